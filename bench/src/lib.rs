@@ -1,0 +1,1 @@
+//! Measures the cost of verbs through libibverbs.

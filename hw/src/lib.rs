@@ -1,0 +1,1 @@
+//! What crosses between software and an hns RoCE device.

@@ -1,0 +1,1 @@
+//! What crosses between user space and the hns kernel driver.

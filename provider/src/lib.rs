@@ -1,0 +1,1 @@
+//! The libibverbs provider for hns RoCE devices.

@@ -1,0 +1,1 @@
+//! A register-level model of HIP08 and HIP09.

@@ -1,0 +1,1 @@
+//! Runs a command with a modelled hns RoCE device.

@@ -1,0 +1,1 @@
+//! Black-box tests through the public verbs API.

@@ -1,0 +1,1 @@
+//! Fetches and unpacks Debian packages into a cache, without root.
