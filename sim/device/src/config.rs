@@ -1,0 +1,161 @@
+//! The choices that the chip and its firmware make.
+
+/// The generation of the chip.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chip {
+    /// Kunpeng 920.
+    Hip08,
+    /// Its successor, with XRC, user UD, FRMR and direct WQE.
+    Hip09,
+}
+
+impl Chip {
+    /// The PCI vendor id of both chips.
+    pub const PCI_VENDOR: u16 = 0x19e5;
+
+    /// The PCI device id of the physical function.
+    pub const fn pci_device(self) -> u16 {
+        match self {
+            Self::Hip08 => 0xa222,
+            Self::Hip09 => 0xa228,
+        }
+    }
+
+    /// The PCI revision, by which kernel drivers tell the chips apart.
+    pub const fn pci_revision(self) -> u8 {
+        match self {
+            Self::Hip08 => 0x21,
+            Self::Hip09 => 0x30,
+        }
+    }
+}
+
+/// The optional capabilities that firmware announces. Using one that is off draws a complaint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Features {
+    /// A lone WQE may be stored straight into the QP's page of BAR 4. HIP09 only.
+    pub direct_wqe: bool,
+    /// The device may fetch a WQE by its owner bit, before the doorbell.
+    pub owner_mode: bool,
+    /// Small messages are delivered over the receive WQE.
+    pub rq_inline: bool,
+    /// Small messages are delivered inside the CQE. HIP09 only.
+    pub cqe_inline: bool,
+    /// A CQ's consumer index is a word in memory.
+    pub cq_record: bool,
+    /// A QP's producer indexes are words in memory. Without it a user QP cannot be flushed.
+    pub qp_record: bool,
+    /// An SRQ's producer index is a word in memory.
+    pub srq_record: bool,
+    /// Extended reliable connections. HIP09 only.
+    pub xrc: bool,
+    /// Dynamic context attachment: a QP's rings may come and go.
+    pub dca: bool,
+}
+
+/// The depths of the tables that firmware asks the driver to build.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hops {
+    /// The QPC, CQC, SRQC and MPT tables: 0 to 2.
+    pub contexts: u8,
+    /// CQ and SRQ buffers: 0 to 2.
+    pub buffers: u8,
+    /// Send queues: 0 to 3.
+    pub sq: u8,
+    /// Extended SGE areas: 0 to 3.
+    pub sge: u8,
+    /// Receive queues: 0 to 3.
+    pub rq: u8,
+}
+
+impl Default for Hops {
+    fn default() -> Self {
+        Self {
+            contexts: 1,
+            buffers: 1,
+            sq: 2,
+            sge: 1,
+            rq: 2,
+        }
+    }
+}
+
+/// What kind of device to model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The generation of the chip.
+    pub chip: Chip,
+    /// Its optional capabilities.
+    pub features: Features,
+    /// The depths of its tables.
+    pub hops: Hops,
+    /// The number of QPs, eight reserved ones included: a power of two from 64 to 2^20.
+    pub qps: u32,
+    /// The number of completion event queues: 1 to 63.
+    pub completion_vectors: u16,
+}
+
+impl Config {
+    /// The bytes of BAR 2 that hold registers.
+    pub const REGISTER_BAR_SIZE: u64 = 1 << 20;
+    /// The bytes of BAR 4 that belong to each QP.
+    pub const DIRECT_WQE_PAGE_SIZE: u64 = 1 << 16;
+
+    /// The capabilities that Linux assumes of `chip`, and DCA.
+    pub fn new(chip: Chip) -> Self {
+        let hip09 = chip == Chip::Hip09;
+        Self {
+            chip,
+            features: Features {
+                direct_wqe: hip09,
+                owner_mode: false,
+                rq_inline: false,
+                cqe_inline: false,
+                cq_record: true,
+                qp_record: true,
+                srq_record: false,
+                xrc: hip09,
+                dca: true,
+            },
+            hops: Hops::default(),
+            qps: 1 << 12,
+            completion_vectors: 2,
+        }
+    }
+
+    /// The number of interrupt vectors of the RoCE engine.
+    pub const fn vectors(&self) -> u16 {
+        crate::Vector::completion(self.completion_vectors).0
+    }
+
+    /// The size of BAR 4. HIP09 has it even without direct WQE, and HIP08 has none.
+    pub const fn direct_wqe_bar_size(&self) -> u64 {
+        match self.chip {
+            Chip::Hip08 => 0,
+            Chip::Hip09 => self.qps as u64 * Self::DIRECT_WQE_PAGE_SIZE,
+        }
+    }
+
+    /// Checks that a chip could be like this.
+    ///
+    /// # Errors
+    /// Names the first value that is out of range.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let Self { features, hops, .. } = self;
+        if !self.qps.is_power_of_two() || !(64..=1 << 20).contains(&self.qps) {
+            Err("the number of QPs must be a power of two from 64 to 1048576")
+        } else if !(1..=63).contains(&self.completion_vectors) {
+            Err("the number of completion vectors must be from 1 to 63")
+        } else if hops.contexts.max(hops.buffers) > 2 {
+            Err("context tables and CQ and SRQ buffers have at most 2 hops")
+        } else if hops.sq.max(hops.sge).max(hops.rq) > 3 {
+            Err("a QP's rings have at most 3 hops")
+        } else if self.chip == Chip::Hip08
+            && (features.direct_wqe || features.cqe_inline || features.xrc)
+        {
+            Err("HIP08 has no direct WQE, CQE inline or XRC")
+        } else {
+            Ok(())
+        }
+    }
+}
