@@ -1,0 +1,100 @@
+//! The command line of `hns-sim`.
+
+use std::ffi::{OsStr, OsString};
+use std::process::Command;
+
+/// The chip to model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chip {
+    /// RC only.
+    Hip08,
+    /// Adds UD, XRC, direct WQE and DCA.
+    Hip09,
+}
+
+impl Chip {
+    /// Both chips.
+    pub const ALL: [Self; 2] = [Self::Hip08, Self::Hip09];
+
+    /// The value of `--chip`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hip08 => "hip08",
+            Self::Hip09 => "hip09",
+        }
+    }
+}
+
+/// The library that should take the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provider {
+    /// Ours, from `target/dist`.
+    Rust,
+    /// The C libhns.
+    System,
+}
+
+impl Provider {
+    /// Both providers.
+    pub const ALL: [Self; 2] = [Self::Rust, Self::System];
+
+    /// The value of `--provider`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rust => "rust",
+            Self::System => "system",
+        }
+    }
+}
+
+/// One configuration of `hns-sim`. Each [`Sim::command`] gets a device of its own.
+#[derive(Clone, Debug)]
+pub struct Sim {
+    /// The chip.
+    pub chip: Chip,
+    /// The provider.
+    pub provider: Provider,
+    options: Vec<OsString>,
+}
+
+impl Sim {
+    /// The chip with its default capabilities.
+    pub fn new(chip: Chip, provider: Provider) -> Self {
+        Self {
+            chip,
+            provider,
+            options: Vec::new(),
+        }
+    }
+
+    /// Switches a capability on.
+    #[must_use]
+    pub fn enable(self, capability: &str) -> Self {
+        self.option("--enable", capability)
+    }
+
+    /// Switches a capability off.
+    #[must_use]
+    pub fn disable(self, capability: &str) -> Self {
+        self.option("--disable", capability)
+    }
+
+    /// Any other option of `hns-sim`, such as `option("--memlock", "64k")`.
+    #[must_use]
+    pub fn option(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.options.extend([name.into(), value.as_ref().into()]);
+        self
+    }
+
+    /// `hns-sim … -- program`. Arguments and environment added to it reach `program`.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(crate::dist("bin/hns-sim"));
+        command
+            .args(["--chip", self.chip.name()])
+            .args(["--provider", self.provider.name()])
+            .args(&self.options)
+            .arg("--")
+            .arg(program);
+        command
+    }
+}
