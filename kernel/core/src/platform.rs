@@ -1,0 +1,201 @@
+//! What the driver needs from the system that it runs on.
+//!
+//! A method marked *sleeps* is never called under a [`RawSpinLock`] or from
+//! [`Device::interrupt`](crate::Device::interrupt). Every other method may be.
+#![allow(unsafe_code)]
+
+use core::alloc::Layout;
+use core::fmt;
+use core::ptr::NonNull;
+use core::sync::atomic::AtomicU64;
+use core::time::Duration;
+
+use crate::Result;
+use crate::verbs::{Cookie, Event};
+
+/// An address as the device sees it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DmaAddr(pub u64);
+
+impl DmaAddr {
+    /// The address `bytes` further on.
+    pub const fn offset(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+/// Memory that is contiguous to the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DmaRun {
+    /// Where it starts.
+    pub addr: DmaAddr,
+    /// Its length in bytes.
+    pub len: u64,
+}
+
+/// The PCI regions that hold RoCE registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bar {
+    /// BAR 2: the command queue, the interrupt controls and the shared doorbells.
+    Registers,
+    /// BAR 4, on HIP09: 64 KiB per QP, for its send doorbell.
+    DirectWqe,
+}
+
+/// Where the function stands in a reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// No reset has begun since the probe.
+    Running,
+    /// A reset has begun. Registers are out of bounds, yet DMA may go on.
+    Resetting,
+    /// The device has been reset or removed since the probe, and has forgotten every address.
+    Reset,
+}
+
+/// How serious a log line is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// The device misbehaved.
+    Error,
+    /// A caller was refused, and this says why. Any user can cause these.
+    Debug,
+}
+
+/// The heap and the locks: all that the driver's containers need.
+///
+/// # Safety
+/// `alloc` must return memory that fits the layout, and that is the caller's alone until `free`.
+pub unsafe trait Runtime: Sized + 'static {
+    /// A lock whose waiters and holder may sleep.
+    type Mutex: RawMutex;
+    /// A lock that also keeps interrupts out.
+    type SpinLock: RawSpinLock;
+
+    /// Allocates uninitialised memory, aligned to 8 bytes at most and never empty. *Sleeps.*
+    fn alloc(layout: Layout) -> Option<NonNull<u8>>;
+
+    /// Frees memory. *Sleeps* only if the block is larger than 4 KiB.
+    ///
+    /// # Safety
+    /// `block` came from `alloc` with this layout, and is not used again.
+    unsafe fn free(block: NonNull<u8>, layout: Layout);
+}
+
+/// One RoCE function, and the system around it.
+pub trait Platform: Runtime + Send + Sync {
+    /// Coherent DMA memory. Dropping it frees it, and *sleeps*.
+    type Dma: DmaMemory;
+    /// Pinned user memory. Dropping it unpins it, and *sleeps*.
+    type Pinned: PinnedMemory;
+    /// Memory that a process can map. It must outlive its mappings, even once dropped.
+    type Shared: SharedMemory;
+    /// The process on whose behalf a verb runs.
+    type Caller: ?Sized;
+
+    /// The base-2 logarithm of the system's page size: 12, 14 or 16.
+    fn page_shift(&self) -> u32;
+
+    /// Allocates `len` zeroed bytes, a multiple of 4 KiB. The address is aligned to `len` if that
+    /// is a power of two, and otherwise to 4 KiB. *Sleeps.*
+    fn alloc_dma(&self, len: usize) -> Result<Self::Dma>;
+
+    /// Allocates `len` zeroed bytes, a multiple of the page size. *Sleeps.*
+    fn alloc_shared(&self, len: usize) -> Result<Self::Shared>;
+
+    /// Pins the pages under `len` bytes at `addr`, charges them to the caller's locked-memory limit
+    /// and maps them for the device. The range is not empty and does not wrap. *Sleeps.*
+    fn pin(
+        &self,
+        caller: &Self::Caller,
+        addr: u64,
+        len: u64,
+        writable: bool,
+    ) -> Result<Self::Pinned>;
+
+    /// Reads a register of [`Bar::Registers`]. Later reads of DMA memory stay behind it.
+    fn read32(&self, offset: usize) -> u32;
+    /// Writes a register of [`Bar::Registers`], after all earlier writes to DMA memory.
+    fn write32(&self, offset: usize, value: u32);
+    /// Writes a doorbell in one access, after all earlier writes to DMA memory.
+    fn write64(&self, bar: Bar, offset: usize, value: u64);
+    /// Orders earlier accesses to DMA memory before later ones, as the device sees them.
+    fn dma_barrier(&self);
+
+    /// The time on a monotonic clock.
+    fn now(&self) -> Duration;
+    /// Waits for at least `time`; given zero, only lets other tasks run. *Sleeps.*
+    fn sleep(&self, time: Duration);
+    /// Has [`Device::work`](crate::Device::work) called soon, even if it is running now or has
+    /// asked for a later call.
+    fn schedule_work(&self);
+
+    /// Delivers an event to the owner of a CQ, QP or SRQ. It runs under a spin lock and may post,
+    /// poll and arm. None is delivered once the object's `drop` has returned.
+    fn deliver(&self, object: Cookie, event: Event);
+
+    /// Asks the NIC driver about resets. It is called before every command and kernel doorbell.
+    fn health(&self) -> Health;
+    /// Asks the NIC driver for a function reset, without waiting for it. *Sleeps.*
+    fn request_reset(&self);
+    /// The priority of a DSCP value, if the NIC maps traffic classes by DSCP.
+    fn dscp_priority(&self, dscp: u8) -> Option<u8>;
+
+    /// Logs one line, at a limited rate.
+    fn log(&self, level: Level, message: fmt::Arguments<'_>);
+}
+
+/// Memory that the driver and the device both reach.
+pub trait DmaMemory: Send + Sync + 'static {
+    /// Where the device sees it.
+    fn addr(&self) -> DmaAddr;
+    /// All of it. The driver sees to the byte order.
+    fn words(&self) -> &[AtomicU64];
+}
+
+/// Memory that the driver and a process both reach.
+pub trait SharedMemory: Send + Sync + 'static {
+    /// All of it.
+    fn words(&self) -> &[AtomicU64];
+}
+
+/// Whole system pages of a process, held for the device.
+pub trait PinnedMemory: Send + Sync + 'static {
+    /// The pages in the order of their virtual addresses. Each run is whole pages; neighbours
+    /// need not be merged.
+    fn runs(&self) -> impl Iterator<Item = DmaRun>;
+    /// Reads the aligned little-endian word `offset` bytes into the first page.
+    fn read_u32(&self, offset: usize) -> u32;
+}
+
+/// A sleeping lock. It can be moved while unlocked, and dropped without sleeping.
+///
+/// # Safety
+/// Between `lock` and `unlock` no other `lock` may return, and each holder must see the last one's writes.
+pub unsafe trait RawMutex: Sized + Send + Sync {
+    /// Makes an unlocked lock. *Sleeps.*
+    fn new() -> Result<Self>;
+    /// Takes the lock. *Sleeps.*
+    fn lock(&self);
+    /// Releases the lock.
+    ///
+    /// # Safety
+    /// This thread holds it.
+    unsafe fn unlock(&self);
+}
+
+/// A spin lock that masks interrupts. It can be moved while unlocked, and dropped without sleeping.
+///
+/// # Safety
+/// As for [`RawMutex`].
+pub unsafe trait RawSpinLock: Sized + Send + Sync {
+    /// Makes an unlocked lock. *Sleeps.*
+    fn new() -> Result<Self>;
+    /// Takes the lock, and returns the interrupt state to restore.
+    fn lock(&self) -> usize;
+    /// Releases the lock.
+    ///
+    /// # Safety
+    /// This thread holds it, and `flags` is what `lock` returned.
+    unsafe fn unlock(&self, flags: usize);
+}
