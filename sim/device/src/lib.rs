@@ -10,6 +10,8 @@ mod bus;
 mod complaint;
 mod config;
 mod device;
+mod nic;
+pub mod pci;
 pub mod trace;
 
 pub use bus::{Bus, BusError, Span, Vector};

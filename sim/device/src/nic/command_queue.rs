@@ -1,0 +1,86 @@
+//! The ring on which hclge sends commands to the firmware.
+
+use super::{Registers, complaint, reaching};
+use crate::pci::Link;
+use crate::{Complaint, ComplaintKind};
+
+const BASE: u64 = 0x2_7000;
+const DEPTH: u64 = 0x2_7008;
+pub(super) const PRODUCER: u64 = 0x2_7010;
+const CONSUMER: u64 = 0x2_7014;
+
+/// The depth register counts descriptors in eights, and has a flag above the count.
+const DEPTH_UNIT: u32 = 8;
+const DEPTH_MASK: u32 = 0xffff;
+const DEPTH_READY_FOR_RESET: u32 = 1 << 16;
+
+const DESCRIPTOR_SIZE: usize = 32;
+const HEADER_SIZE: usize = 8;
+const FLAG_READ: u16 = 1 << 3;
+
+/// The first descriptor of a command. No answer of ours needs the later ones.
+pub(super) struct Command<'a> {
+    pub(super) opcode: u16,
+    pub(super) is_read: bool,
+    /// The request, over which the answer goes.
+    pub(super) data: &'a mut [u8],
+}
+
+/// The ring as the registers describe it at a write of the producer index.
+pub(super) struct CommandQueue {
+    base: u64,
+    producer: u32,
+    consumer: u32,
+}
+
+impl CommandQueue {
+    pub(super) fn new(registers: &Registers) -> Result<Self, Complaint> {
+        let depth = (registers.get(DEPTH) & DEPTH_MASK) * DEPTH_UNIT;
+        let (producer, consumer) = (registers.get(PRODUCER), registers.get(CONSUMER));
+        if producer != consumer && producer.max(consumer) >= depth {
+            let message =
+                format!("commands {consumer} to {producer} lie outside a ring of {depth}");
+            return Err(complaint(ComplaintKind::Command, &message));
+        }
+        Ok(Self {
+            base: registers.address(BASE),
+            producer,
+            consumer,
+        })
+    }
+
+    pub(super) fn allows_reset(registers: &Registers) -> bool {
+        registers.get(DEPTH) & DEPTH_READY_FOR_RESET != 0
+    }
+
+    /// Has `answer` serve what waits. All of it is one command, whatever the chain flags say: the
+    /// driver sends one at a time, and some have raw data in place of later headers. The result
+    /// field stays as the driver left it, zero, which means success.
+    pub(super) fn serve<T>(
+        &self,
+        link: &mut Link,
+        answer: impl FnOnce(Command) -> Option<T>,
+    ) -> Result<Option<T>, Complaint> {
+        if self.producer == self.consumer {
+            return Ok(None);
+        }
+        let offset = u64::from(self.consumer) * DESCRIPTOR_SIZE as u64;
+        let address = self.base.wrapping_add(offset);
+        let mut descriptor = [0; DESCRIPTOR_SIZE];
+        link.fetch(address, &mut descriptor)
+            .map_err(reaching("a command"))?;
+        let (header, data) = descriptor.split_at_mut(HEADER_SIZE);
+        let outcome = answer(Command {
+            opcode: u16::from_le_bytes([header[0], header[1]]),
+            is_read: u16::from_le_bytes([header[2], header[3]]) & FLAG_READ != 0,
+            data,
+        });
+        link.store(address, &descriptor)
+            .map_err(reaching("a command"))?;
+        Ok(outcome)
+    }
+
+    pub(super) fn acknowledge(&self, registers: &mut Registers) {
+        registers.set(CONSUMER, self.producer);
+    }
+}

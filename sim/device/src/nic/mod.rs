@@ -1,0 +1,164 @@
+//! The Ethernet half of the function: as much as hclge and hns3 need to probe, to report the link,
+//! to carry ARP and ping, and to reset the function. It has one queue pair and no offloads.
+
+mod command_queue;
+mod firmware;
+mod neighbour;
+mod rings;
+
+use std::collections::HashMap;
+
+use crate::pci::{Link, MsixVector};
+use crate::{BusError, Complaint, ComplaintKind, Config};
+use command_queue::CommandQueue;
+use firmware::{Effect, Firmware};
+use rings::Rings;
+
+/// One vector for the firmware's events, which never fires, and one for the rings.
+pub(crate) const VECTORS: u16 = 2;
+const RING_VECTOR: MsixVector = MsixVector(1);
+
+/// The port's address, a locally administered one.
+const MAC: [u8; 6] = [0x02, 0x68, 0x6e, 0x73, 0x00, 0x01];
+
+const RING_VECTOR_ENABLE: u64 = 0x2_0000;
+const GLOBAL_RESET: u64 = 0x2_0a00;
+const FUNCTION_RESETTING: u64 = 0x2_0c00;
+
+/// The registers' values. Those that only tune the card, such as interrupt moderation, are just
+/// kept here; the others are read from here by the part that they belong to.
+#[derive(Default)]
+struct Registers(HashMap<u64, u32>);
+
+impl Registers {
+    fn get(&self, offset: u64) -> u32 {
+        self.0.get(&offset).copied().unwrap_or(0)
+    }
+
+    fn set(&mut self, offset: u64, value: u32) {
+        self.0.insert(offset, value);
+    }
+
+    /// The address in the pair of registers at `offset`.
+    fn address(&self, offset: u64) -> u64 {
+        u64::from(self.get(offset + 4)) << 32 | u64::from(self.get(offset))
+    }
+}
+
+pub(crate) struct Nic {
+    firmware: Firmware,
+    registers: Registers,
+    rings: Rings,
+    /// The rings have news that no interrupt has told yet.
+    interrupt_pending: bool,
+}
+
+impl Nic {
+    pub(crate) fn new(config: &Config) -> Self {
+        Self {
+            firmware: Firmware::new(config),
+            registers: Registers::default(),
+            rings: Rings::default(),
+            interrupt_pending: false,
+        }
+    }
+
+    pub(crate) fn set_link(&mut self, up: bool) {
+        self.firmware.link_up = up;
+    }
+
+    pub(crate) fn reset(&mut self) {
+        self.registers = Registers::default();
+        self.rings = Rings::default();
+        self.interrupt_pending = false;
+    }
+
+    /// Whether the driver has asked for a function reset, and has since said that it is prepared.
+    pub(crate) fn is_ready_for_reset(&self) -> bool {
+        self.registers.get(FUNCTION_RESETTING) != 0 && CommandQueue::allows_reset(&self.registers)
+    }
+
+    pub(crate) fn read(&self, offset: u64, data: &mut [u8]) -> Result<(), Complaint> {
+        check_access(offset, data.len())?;
+        data.copy_from_slice(&self.registers.get(offset).to_le_bytes());
+        Ok(())
+    }
+
+    pub(crate) fn write(
+        &mut self,
+        link: &mut Link,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), Complaint> {
+        check_access(offset, data.len())?;
+        let value = u32::from_le_bytes([data[0], data[1], data[2], data[3]]);
+        if offset == GLOBAL_RESET && value != 0 {
+            let message = "a global reset was asked for, and only a function reset is modelled";
+            return Err(complaint(ComplaintKind::Register, message));
+        }
+        self.registers.set(offset, value);
+        match offset {
+            command_queue::PRODUCER => self.serve_commands(link)?,
+            rings::TX_DOORBELL => self.transmit(link, value)?,
+            rings::RX_REFILL => self.rings.refill(value)?,
+            _ => {}
+        }
+        // Firing masks the vector, until the driver has polled and enables it again.
+        if self.interrupt_pending && self.registers.get(RING_VECTOR_ENABLE) != 0 {
+            self.interrupt_pending = false;
+            self.registers.set(RING_VECTOR_ENABLE, 0);
+            link.signal(RING_VECTOR);
+        }
+        Ok(())
+    }
+
+    fn serve_commands(&mut self, link: &mut Link) -> Result<(), Complaint> {
+        let queue = CommandQueue::new(&self.registers)?;
+        match queue.serve(link, |command| self.firmware.answer(command))? {
+            Some(Effect::RewindRings) => self.rings = Rings::default(),
+            Some(Effect::BeginReset) => self.registers.set(FUNCTION_RESETTING, 1),
+            None => {}
+        }
+        queue.acknowledge(&mut self.registers);
+        Ok(())
+    }
+
+    fn transmit(&mut self, link: &mut Link, descriptors: u32) -> Result<(), Complaint> {
+        self.interrupt_pending = true;
+        for frame in self.rings.transmit(link, &self.registers, descriptors)? {
+            if let Some(reply) = neighbour::answer(&frame).filter(|_| self.firmware.link_up) {
+                self.rings.receive(link, &self.registers, &reply)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_access(offset: u64, len: usize) -> Result<(), Complaint> {
+    if len == size_of::<u32>() && offset % len as u64 == 0 {
+        return Ok(());
+    }
+    let message = format!("registers are aligned words, not {len} bytes at {offset:#x}");
+    Err(complaint(ComplaintKind::Register, &message))
+}
+
+fn complaint(kind: ComplaintKind, message: &str) -> Complaint {
+    Complaint {
+        kind,
+        message: format!("NIC: {message}"),
+    }
+}
+
+/// Turns a failed DMA into a complaint that names `what` was being reached.
+fn reaching(what: &'static str) -> impl Fn(BusError) -> Complaint {
+    move |error| {
+        let message = match error {
+            BusError::Unmapped(address) => format!("{what} at {address:#x} is not mapped"),
+            BusError::Gone => format!("the owner of {what} is gone"),
+        };
+        complaint(ComplaintKind::Dma, &message)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,230 @@
+//! The whole PCI function: configuration space, the NIC, and the RoCE engine beside it.
+//!
+//! This is what a kernel's drivers bind to. The MSI-X table and its masks are the hypervisor's to
+//! emulate, in the BAR that the capability names; the function only says which vector fires.
+
+mod config_space;
+
+use std::time::Duration;
+
+use crate::nic::{self, Nic};
+use crate::{Bar, Bus, BusError, Complaint, ComplaintKind, Config, Device, Span, Vector};
+use config_space::ConfigSpace;
+
+/// An index into the function's MSI-X table. The NIC's vectors come before the RoCE engine's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MsixVector(pub u16);
+
+/// What lies upstream of the function: memory, and an interrupt controller.
+pub trait RootComplex {
+    /// Reads consecutive bus addresses.
+    fn read(&mut self, address: u64, buffer: &mut [u8]) -> Result<(), BusError>;
+
+    /// Writes consecutive bus addresses. Writes become visible in the order of the calls.
+    fn write(&mut self, address: u64, data: &[u8]) -> Result<(), BusError>;
+
+    /// Sends an interrupt.
+    fn interrupt(&mut self, vector: MsixVector);
+}
+
+/// The address spaces that the function answers in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    /// Configuration space.
+    Config,
+    /// BAR 0, which holds only the MSI-X table.
+    MsixTable,
+    /// BAR 2: the registers of the NIC and of the RoCE engine.
+    Registers,
+    /// BAR 4: a page for each QP. HIP08 has none.
+    DirectWqe,
+}
+
+impl Region {
+    /// The region that base address register `index` maps. Each takes two, being 64 bits wide.
+    pub const fn of_bar(index: u32) -> Option<Self> {
+        match index {
+            0 => Some(Self::MsixTable),
+            2 => Some(Self::Registers),
+            4 => Some(Self::DirectWqe),
+            _ => None,
+        }
+    }
+
+    /// The region's size in bytes on a device of this kind.
+    pub const fn size(self, config: &Config) -> u64 {
+        match self {
+            Self::Config => config_space::SIZE as u64,
+            Self::MsixTable => config_space::MSIX_BAR_SIZE,
+            Self::Registers => Config::REGISTER_BAR_SIZE,
+            Self::DirectWqe => config.direct_wqe_bar_size(),
+        }
+    }
+}
+
+/// One physical function, with a cable to a single neighbour that answers ARP and ping.
+pub struct Function {
+    config_space: ConfigSpace,
+    nic: Nic,
+    roce: Device,
+    complaints: Vec<Complaint>,
+}
+
+impl Function {
+    /// Puts a NIC and a configuration space around `roce`.
+    pub fn new(roce: Device) -> Self {
+        let config = roce.config();
+        Self {
+            config_space: ConfigSpace::new(config, nic::VECTORS + config.vectors()),
+            nic: Nic::new(config),
+            roce,
+            complaints: Vec::new(),
+        }
+    }
+
+    /// What kind of device this is.
+    pub fn config(&self) -> &Config {
+        self.roce.config()
+    }
+
+    /// The number of entries in the MSI-X table.
+    pub fn vectors(&self) -> u16 {
+        nic::VECTORS + self.config().vectors()
+    }
+
+    /// Serves a read. One that nothing answers gives all ones, as on PCI.
+    pub fn read(&mut self, region: Region, offset: u64, data: &mut [u8]) {
+        data.fill(0xff);
+        let outcome = self.check(region, offset, data.len()).and_then(|()| {
+            match region {
+                Region::Config => self.config_space.read(offset as usize, data),
+                Region::MsixTable => data.fill(0),
+                Region::DirectWqe => self.roce.read(Bar::DirectWqe, offset, data),
+                Region::Registers if Device::owns_register(offset) => {
+                    self.roce.read(Bar::Registers, offset, data);
+                }
+                Region::Registers => self.nic.read(offset, data)?,
+            }
+            Ok(())
+        });
+        self.complaints.extend(outcome.err());
+    }
+
+    /// Serves a write, and does all the work that it makes possible.
+    pub fn write(&mut self, host: &mut dyn RootComplex, region: Region, offset: u64, data: &[u8]) {
+        let link = &mut self.link(host);
+        let outcome = self.check(region, offset, data.len()).and_then(|()| {
+            match region {
+                Region::Config => self.config_space.write(offset as usize, data),
+                Region::MsixTable => {}
+                Region::DirectWqe => self.roce.write(link, Bar::DirectWqe, offset, data),
+                Region::Registers if Device::owns_register(offset) => {
+                    self.roce.write(link, Bar::Registers, offset, data);
+                }
+                Region::Registers => self.nic.write(link, offset, data)?,
+            }
+            Ok(())
+        });
+        self.complaints.extend(outcome.err());
+        if self.nic.is_ready_for_reset() {
+            self.reset();
+        }
+    }
+
+    /// As [`Device::advance`].
+    pub fn advance(&mut self, host: &mut dyn RootComplex, now: Duration) {
+        self.roce.advance(&mut self.link(host), now);
+    }
+
+    /// As [`Device::next_deadline`].
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.roce.next_deadline()
+    }
+
+    /// Plugs the cable in, or pulls it out.
+    pub fn set_link(&mut self, up: bool) {
+        self.nic.set_link(up);
+        self.roce.set_link(up);
+    }
+
+    /// A function reset: both halves stop all DMA and forget every address.
+    pub fn reset(&mut self) {
+        self.nic.reset();
+        self.roce.reset();
+    }
+
+    /// Takes the complaints that either half has made since the last call.
+    pub fn take_complaints(&mut self) -> Vec<Complaint> {
+        self.complaints.extend(self.roce.take_complaints());
+        std::mem::take(&mut self.complaints)
+    }
+
+    fn link<'a>(&self, host: &'a mut dyn RootComplex) -> Link<'a> {
+        Link {
+            host,
+            bus_master: self.config_space.is_bus_master(),
+        }
+    }
+
+    fn check(&self, region: Region, offset: u64, len: usize) -> Result<(), Complaint> {
+        if offset.saturating_add(len as u64) <= region.size(self.config()) {
+            return Ok(());
+        }
+        Err(Complaint {
+            kind: ComplaintKind::Register,
+            message: format!("{len} bytes at {offset:#x} lie outside the region {region:?}"),
+        })
+    }
+}
+
+/// The way upstream, which is shut until the driver has made the function a bus master.
+pub(crate) struct Link<'a> {
+    host: &'a mut dyn RootComplex,
+    bus_master: bool,
+}
+
+impl Link<'_> {
+    pub(crate) fn fetch(&mut self, address: u64, buffer: &mut [u8]) -> Result<(), BusError> {
+        if !self.bus_master {
+            return Err(BusError::Unmapped(address));
+        }
+        self.host.read(address, buffer)
+    }
+
+    pub(crate) fn store(&mut self, address: u64, data: &[u8]) -> Result<(), BusError> {
+        if !self.bus_master {
+            return Err(BusError::Unmapped(address));
+        }
+        self.host.write(address, data)
+    }
+
+    pub(crate) fn signal(&mut self, vector: MsixVector) {
+        if self.bus_master {
+            self.host.interrupt(vector);
+        }
+    }
+}
+
+impl Bus for Link<'_> {
+    fn read(&mut self, spans: &[Span], mut buffer: &mut [u8]) -> Result<(), BusError> {
+        for span in spans {
+            let (piece, rest) = buffer.split_at_mut(span.len);
+            self.fetch(span.address, piece)?;
+            buffer = rest;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, spans: &[Span], mut data: &[u8]) -> Result<(), BusError> {
+        for span in spans {
+            let (piece, rest) = data.split_at(span.len);
+            self.store(span.address, piece)?;
+            data = rest;
+        }
+        Ok(())
+    }
+
+    fn interrupt(&mut self, vector: Vector) {
+        self.signal(MsixVector(nic::VECTORS + vector.0));
+    }
+}
