@@ -1,0 +1,130 @@
+//! The DCA_MEM ioctl object and the status area, as openEuler 24.03 has them.
+//!
+//! Every attribute is mandatory, and each method takes a handle as [`ATTR_HANDLE`].
+
+/// The object's id.
+pub const OBJECT: u16 = 0x1000;
+/// The chunk or QP that a method acts on.
+pub const ATTR_HANDLE: u16 = 0x1000;
+/// The size of the pages that a pool lends, whatever the system's.
+pub const PAGE_SIZE: usize = 4096;
+/// The slot number of a QP that has none in the status area.
+pub const NO_SLOT: u32 = u32::MAX;
+
+/// Adds a chunk of memory to the pool, and gives it a new handle.
+pub mod reg {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1000;
+
+    /// The ids of the method's inputs, which differ between openEuler's releases.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Dialect {
+        /// The chunk's length, a `u32`.
+        pub len: u16,
+        /// Its address, a `u64`.
+        pub addr: u16,
+        /// The provider's name for it, a `u64`.
+        pub key: u16,
+    }
+
+    /// openEuler 24.03, late 22.03, and our driver.
+    pub const CURRENT: Dialect = Dialect {
+        len: 0x1002,
+        addr: 0x1003,
+        key: 0x1004,
+    };
+    /// Early openEuler 22.03.
+    pub const EARLY: Dialect = Dialect {
+        len: 0x1001,
+        addr: 0x1002,
+        key: 0x1003,
+    };
+}
+
+/// Removes a chunk from the pool, and destroys its handle.
+pub mod dereg {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1001;
+}
+
+/// Withdraws one wholly free chunk, which the provider then deregisters. Takes any chunk's handle.
+pub mod shrink {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1002;
+    /// Input: the free bytes to keep, a `u64`.
+    pub const RESERVED_SIZE: u16 = 0x1001;
+    /// Output: the withdrawn chunk's key, a `u64`.
+    pub const OUT_FREE_KEY: u16 = 0x1002;
+    /// Output: the wholly free chunks found, at most 2, a `u32`.
+    pub const OUT_FREE_MEMS: u16 = 0x1003;
+}
+
+/// Lends a ring to a QP. Each offset is the producer's, in bytes from the start of its region.
+pub mod attach {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1003;
+    /// Input, a `u32`.
+    pub const SQ_OFFSET: u16 = 0x1001;
+    /// Input, a `u32`.
+    pub const SGE_OFFSET: u16 = 0x1002;
+    /// Input, a `u32`.
+    pub const RQ_OFFSET: u16 = 0x1003;
+    /// Output: [`NEW_BUFFER`], a `u32`.
+    pub const OUT_FLAGS: u16 = 0x1004;
+    /// Output: the ring's pages, or 0 if the pool is short, a `u32`.
+    pub const OUT_PAGES: u16 = 0x1005;
+    /// The ring is on other pages than before.
+    pub const NEW_BUFFER: u32 = 1 << 0;
+}
+
+/// Lets the driver take a QP's ring back once the device has finished with it.
+pub mod detach {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1004;
+    /// Input: the SQ's producer index, masked to the ring, a `u32`.
+    pub const SQ_INDEX: u16 = 0x1001;
+}
+
+/// Finds the run of pool pages that holds a page of a QP's ring.
+pub mod query {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1005;
+    /// Input: the page's index in the ring, a `u32`.
+    pub const PAGE_INDEX: u16 = 0x1001;
+    /// Output: the chunk's key, a `u64`.
+    pub const OUT_KEY: u16 = 0x1002;
+    /// Output: the page's byte offset in the chunk, a `u32`.
+    pub const OUT_OFFSET: u16 = 0x1003;
+    /// Output: the pages in the run from there on, a `u32`.
+    pub const OUT_PAGE_COUNT: u16 = 0x1004;
+}
+
+/// A QP's two bits in the status area, seen as an array of 64-bit words.
+///
+/// The area's first half holds the "attached" bits, which the driver writes. The second holds the
+/// lock bits, which either side takes with a test-and-set before it touches the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StatusSlot {
+    /// The index of the word with the "attached" bit.
+    pub attached_word: usize,
+    /// The index of the word with the lock bit.
+    pub lock_word: usize,
+    /// The bit within both words.
+    pub mask: u64,
+}
+
+impl StatusSlot {
+    /// Locates slot `dcan` in an area of `area_bytes`, if it is within it.
+    pub const fn locate(dcan: u32, area_bytes: usize) -> Option<Self> {
+        let half = area_bytes / size_of::<u64>() / 2;
+        let word = (dcan / u64::BITS) as usize;
+        if word >= half {
+            return None;
+        }
+        Some(Self {
+            attached_word: word,
+            lock_word: half + word,
+            mask: 1 << (dcan % u64::BITS),
+        })
+    }
+}
