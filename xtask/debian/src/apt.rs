@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::Flock;
 
-use crate::{Arch, Suite, cache, process};
+use crate::{Arch, Suite, cache, process, unpack};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -189,24 +189,38 @@ impl Apt {
         Ok(debs.iter().map(|deb| pool.join(&deb.file)).collect())
     }
 
-    /// Downloads a source package, and unpacks it with Debian's patches applied into `destination`.
+    /// Downloads the upstream tarball of a source package, and unpacks it into `destination`.
     pub fn unpack_source(&self, name: &str, destination: &Path) -> Result<()> {
         let incoming = self.state.join("incoming");
         cache::create_empty(&incoming)?;
         let mut command = self.apt_get();
-        process::show(command.current_dir(&incoming).args([
+        command.args([
             "--only-source",
+            "--tar-only",
+            "--download-only",
             "source",
             "--",
             name,
-        ]))?;
-        for entry in fs::read_dir(&incoming)? {
-            let path = entry?.path();
-            if path.is_dir() {
-                return Ok(fs::rename(path, destination)?);
-            }
-        }
-        anyhow::bail!("apt unpacked no source for {name}")
+        ]);
+        process::show(command.current_dir(&incoming))?;
+
+        let files = unpack::files(&incoming)?;
+        let is_upstream = |path: &Path| {
+            path.file_stem()
+                .is_some_and(|stem| stem.as_encoded_bytes().ends_with(b".orig.tar"))
+        };
+        let (tarball, _) = files
+            .iter()
+            .find(|(path, _)| is_upstream(path))
+            .context("it has no upstream tarball")?;
+        let mut tar = Command::new("tar");
+        tar.args([
+            "--extract",
+            "--no-same-owner",
+            "--strip-components=1",
+            "--file",
+        ]);
+        process::output(tar.arg(tarball).current_dir(destination)).map(drop)
     }
 }
 

@@ -146,7 +146,7 @@ impl Packages {
     }
 }
 
-/// Returns the directory of the source package `name`, unpacked and patched. Needs dpkg-dev.
+/// Returns the directory of the source package `name`: upstream's release, without Debian's patches.
 pub fn source(suite: Suite, name: &str) -> Result<PathBuf> {
     cache::tree(&label(name, suite, "source"), name, |staging, _| {
         eprintln!("Fetching the source of {name} ({})", suite.name());

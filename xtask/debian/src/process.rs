@@ -25,7 +25,11 @@ pub fn output(command: &mut Command) -> Result<String> {
 pub fn show(command: &mut Command) -> Result<()> {
     let status = command.stdin(Stdio::null()).stdout(io::stderr()).status();
     let status = status.with_context(|| cannot_start(command))?;
-    ensure!(status.success(), "{command:?} failed ({status})");
+    ensure!(
+        status.success(),
+        "{:?} failed ({status}), as it says above",
+        command.get_program()
+    );
     Ok(())
 }
 
