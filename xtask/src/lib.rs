@@ -1,1 +1,7 @@
-//! Builds, tests, measures and packages the project.
+//! Builds, tests, measures and packages the project. Each `cargo xtask` command has a module.
+
+pub mod demo;
+pub mod dist;
+pub mod host;
+pub mod shell;
+pub mod test;

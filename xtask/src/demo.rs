@@ -1,0 +1,62 @@
+//! `cargo xtask demo`: Debian's unmodified programs, through our provider, on the model.
+
+use std::net::{Ipv4Addr, TcpListener};
+
+use anyhow::Result;
+
+use crate::dist::{self, Dist};
+use crate::host::{self, Level};
+use crate::shell::Run;
+
+/// Starts the program in its arguments as a silent server and, once that listens, as its client.
+const SERVER_AND_CLIENT: &str = r#"
+port=$1; shift
+"$@" -p "$port" >/dev/null & server=$!
+until grep -qs ":$(printf %04X "$port") 0*:0000 0A" /proc/net/tcp /proc/net/tcp6; do
+    kill -0 "$server" || exit
+    sleep 0.05
+done
+"$@" -p "$port" 127.0.0.1 && wait "$server"
+"#;
+
+/// The index of the port's RoCE v2 GID.
+const GID: &str = "3";
+
+/// Installs, builds and shows.
+pub fn run() -> Result<()> {
+    host::provide(Level::Demo)?;
+    let dist = dist::build()?;
+
+    println!("\n$ hns-sim -- ibv_devinfo");
+    dist.sim().args(["--", "ibv_devinfo"]).run()?;
+    for (program, size) in [
+        ("ib_write_bw", "65536"),
+        ("ib_read_bw", "65536"),
+        ("ib_write_lat", "8"),
+        ("ib_send_lat", "8"),
+    ] {
+        pair(
+            &dist,
+            &[
+                program, "-d", "hns_0", "-x", GID, "-F", "-s", size, "-n", "1000",
+            ],
+        )?;
+    }
+    println!("\nThese rates are the software model's. They say nothing about the card's.");
+    println!("Run your own program with: target/dist/bin/hns-sim -- COMMAND");
+    Ok(())
+}
+
+fn pair(dist: &Dist, program: &[&str]) -> Result<()> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+        .local_addr()?
+        .port();
+    println!(
+        "\n$ {}    # server and client, under one hns-sim",
+        program.join(" ")
+    );
+    dist.sim()
+        .args(["--", "sh", "-c", SERVER_AND_CLIENT, "sh", &port.to_string()])
+        .args(program)
+        .run()
+}

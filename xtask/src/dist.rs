@@ -1,0 +1,54 @@
+//! `cargo xtask dist`: the release files, laid out as an installation.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::host::{self, Level};
+use crate::shell::{self, Run};
+
+/// The finished `target/dist`.
+pub struct Dist(PathBuf);
+
+impl Dist {
+    /// The directory above `bin`, `lib` and `include`.
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    /// Prepares to run `hns-sim`.
+    pub fn sim(&self) -> Command {
+        Command::new(self.0.join("bin/hns-sim"))
+    }
+}
+
+/// Builds the provider and the simulator for this machine.
+pub fn build() -> Result<Dist> {
+    host::provide(Level::Dist)?;
+    let (release, dist) = (
+        shell::target().join("release"),
+        shell::target().join("dist"),
+    );
+    shell::cargo("build")
+        .args(["--release", "-p", "hns-sim", "-p", "hns-sim-preload"])
+        .run()?;
+    install(&release.join("hns-sim"), &dist.join("bin/hns-sim"))?;
+    install(
+        &release.join("libhns_sim_preload.so"),
+        &dist.join("lib/libhns-sim-preload.so"),
+    )?;
+    Ok(Dist(dist))
+}
+
+/// Copies a file into place by renaming, which leaves a running copy of the old one unharmed.
+pub fn install(from: &Path, to: &Path) -> Result<()> {
+    let staged = to.with_extension(format!("{}.new", std::process::id()));
+    let copy = || {
+        fs::create_dir_all(to.parent().unwrap_or(to))?;
+        fs::copy(from, &staged)?;
+        fs::rename(&staged, to)
+    };
+    copy().with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}

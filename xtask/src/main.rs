@@ -1,0 +1,34 @@
+//! The command line of `cargo xtask`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Builds, tests, measures and packages the project.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what is missing, build, and run perftest through our provider.
+    Demo,
+    /// Install what is missing, then lint and run the tests.
+    Test(xtask::test::Options),
+    /// Build the release files into target/dist.
+    Dist,
+}
+
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
+        Task::Demo => xtask::demo::run()?,
+        Task::Test(options) => xtask::test::run(&options)?,
+        Task::Dist => println!("{}", xtask::dist::build()?.root().display()),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        ExitCode::FAILURE
+    })
+}
