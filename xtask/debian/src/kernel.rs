@@ -77,6 +77,18 @@ impl Kernel {
         })
     }
 
+    /// The flavour of this arm64 kernel that has 16 KiB pages.
+    #[must_use]
+    pub fn with_16k_pages(mut self) -> Self {
+        self.release += "-16k";
+        self
+    }
+
+    /// The architecture that it runs on.
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
     /// What `uname -r` prints under it.
     pub fn release(&self) -> &str {
         &self.release
@@ -84,8 +96,9 @@ impl Kernel {
 
     /// The release without its architecture, which names the packages that all flavours share.
     fn abi(&self) -> &str {
+        let flavour = format!("-{}", self.arch.name());
         self.release
-            .rsplit_once('-')
+            .split_once(&flavour)
             .map_or(&self.release, |(abi, _)| abi)
     }
 
