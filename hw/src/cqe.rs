@@ -65,3 +65,32 @@ codes! {
         XRC_VIOLATION_ERR = 0x24,
     }
 }
+
+impl CqeStatus {
+    /// The matching `ibv_wc_status`, whose numbers the kernel's `ib_wc_status` shares.
+    pub const fn verbs_status(self) -> u32 {
+        match self {
+            Self::SUCCESS => 0,
+            Self::LOCAL_LENGTH_ERR => 1,
+            Self::LOCAL_QP_OP_ERR => 2,
+            Self::LOCAL_PROT_ERR => 4,
+            Self::WR_FLUSH_ERR => 5,
+            Self::MW_BIND_ERR => 6,
+            Self::BAD_RESP_ERR => 7,
+            Self::LOCAL_ACCESS_ERR => 8,
+            Self::REMOTE_INVAL_REQ_ERR => 9,
+            Self::REMOTE_ACCESS_ERR => 10,
+            Self::REMOTE_OP_ERR => 11,
+            Self::TRANSPORT_RETRY_EXC_ERR => 12,
+            Self::RNR_RETRY_EXC_ERR => 13,
+            Self::XRC_VIOLATION_ERR => 15,
+            Self::REMOTE_ABORT_ERR => 16,
+            _ => 21,
+        }
+    }
+
+    /// Whether the QP has stopped, so that software must have the rest of its requests flushed.
+    pub const fn stops_qp(self) -> bool {
+        !matches!(self, Self::SUCCESS | Self::GENERAL_ERR)
+    }
+}

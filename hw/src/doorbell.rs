@@ -45,3 +45,29 @@ codes! {
         CEQ_ARMED = 3,
     }
 }
+
+impl Doorbell {
+    /// A doorbell for queue `number`, with no index yet.
+    #[inline(always)]
+    pub const fn new(kind: DoorbellKind, number: u32) -> Self {
+        Self([Self::TAG.put(number as u64) | Self::CMD.put(kind.bits())])
+    }
+
+    /// Adds a work queue's producer index.
+    #[inline(always)]
+    pub const fn producer(self, head: u16) -> Self {
+        Self([self.0[0] | Self::PI.put(head as u64)])
+    }
+
+    /// Adds a send queue's service level.
+    #[inline(always)]
+    pub const fn service_level(self, level: u8) -> Self {
+        Self([self.0[0] | Self::SL.put(level as u64)])
+    }
+
+    /// Adds a CQ's consumer index and its count of events, which starts at 1. Both wrap.
+    #[inline(always)]
+    pub const fn consumer(self, index: u32, sequence: u32) -> Self {
+        Self([self.0[0] | Self::CQ_CI.put(index as u64) | Self::CQ_CMD_SN.put(sequence as u64)])
+    }
+}

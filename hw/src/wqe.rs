@@ -3,6 +3,10 @@
 //! A send WQE is 64 bytes. What does not fit goes into the QP's extended SGE ring, from
 //! `MSG_START_SGE_IDX` on. A receive WQE is a list of [`Sge`]s.
 
+mod compose;
+
+pub use compose::{Binding, Header, Sink};
+
 layout! {
     /// The first half of an RC or XRC send WQE. Two [`Sge`]s or 32 inline bytes follow.
     pub struct RcWqe[32] {

@@ -1,0 +1,272 @@
+//! Composes WQEs, for user and kernel QPs alike.
+//!
+//! A request is [`Sink::begin`], its operands, one kind of payload, and last of all its [`Header`],
+//! which holds the owner bit. Nothing here reads the ring, and no step depends on an earlier lap.
+
+use core::ops::{BitOr, BitXor};
+
+use super::{AtomicSegment, BindSegment, RcWqe, SendOpcode, Sge, UdWqe};
+use crate::{Field, Layout};
+
+/// The first 32 bits of a send WQE, which RC and UD share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Header(pub u32);
+
+impl Header {
+    /// No bit set.
+    pub const NONE: Self = Self(0);
+    /// The owner bit.
+    pub const OWNER: Self = Self::field(RcWqe::OWNER, 1);
+    /// Asks for a completion.
+    pub const SIGNALED: Self = Self::field(RcWqe::CQE, 1);
+    /// Waits for earlier reads and atomics, data included. Not for UD.
+    pub const FENCED: Self = Self::field(RcWqe::SO, 1);
+    /// Raises a solicited event at the receiver.
+    pub const SOLICITED: Self = Self::field(RcWqe::SE, 1);
+    /// The payload is in the ring.
+    pub const INLINE: Self = Self::field(RcWqe::INLINE, 1);
+
+    const fn field(field: Field<RcWqe>, value: u64) -> Self {
+        Self(field.put(value) as u32)
+    }
+
+    /// A header that holds only `opcode`.
+    #[inline(always)]
+    pub const fn new(opcode: SendOpcode) -> Self {
+        Self::field(RcWqe::OPCODE, opcode.bits())
+    }
+
+    /// The header's opcode.
+    #[inline(always)]
+    pub const fn opcode(self) -> SendOpcode {
+        SendOpcode::from_bits(RcWqe::OPCODE.take(self.0 as u64))
+    }
+
+    /// The owner bit that makes request number `index` valid in a ring of `depth`, a power of two.
+    #[inline(always)]
+    pub const fn owner(index: u64, depth: u64) -> Self {
+        Self::field(RcWqe::OWNER, (index & depth == 0) as u64)
+    }
+
+    /// Names the QP, as every WQE in a borrowed ring must.
+    #[inline(always)]
+    pub const fn dca(qpn: u32) -> Self {
+        let low_bits = RcWqe::SQPN_L.max().count_ones();
+        Self::field(RcWqe::SQPN_L, qpn as u64)
+            .or(Self::field(RcWqe::SQPN_H, (qpn >> low_bits) as u64))
+    }
+
+    /// Makes a WQE its own doorbell. `head` is the producer index after it.
+    #[inline(always)]
+    pub const fn direct(service_level: u8, head: u16) -> Self {
+        let low_bits = RcWqe::DB_SL_L.max().count_ones();
+        Self::field(RcWqe::FLAG, 1)
+            .or(Self::field(RcWqe::DB_SL_L, service_level as u64))
+            .or(Self::field(
+                RcWqe::DB_SL_H,
+                (service_level >> low_bits) as u64,
+            ))
+            .or(Self::field(RcWqe::WQE_IDX, head as u64))
+    }
+
+    /// `|`, for constants.
+    #[inline(always)]
+    pub const fn or(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitOr for Header {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        self.or(other)
+    }
+}
+
+impl BitXor for Header {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitxor(self, other: Self) -> Self {
+        Self(self.0 ^ other.0)
+    }
+}
+
+/// What a window binding allows the peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding {
+    /// The window's key from now on.
+    pub new_rkey: u32,
+    /// The key of the region beneath it.
+    pub region_rkey: u32,
+    /// The window's first address.
+    pub address: u64,
+    /// Its length.
+    pub length: u64,
+    /// Its type and access bits.
+    pub access: BindSegment,
+}
+
+/// Somewhere to write a WQE or an SGE: a slot of a ring, or bytes that are copied there later.
+///
+/// Offsets are constants once inlined, so that each step comes down to a few plain stores.
+pub trait Sink {
+    /// Writes `bytes` at `offset`.
+    fn write(&mut self, offset: usize, bytes: &[u8]);
+
+    /// Writes a field of whole bytes, in a structure that starts at `base`.
+    #[inline(always)]
+    fn set<L: Layout>(&mut self, base: usize, field: Field<L>, value: u64) {
+        let (low, end) = (field.bits().low as usize, field.bits().high as usize + 1);
+        debug_assert!(low % 8 == 0 && end % 8 == 0);
+        self.write(base + low / 8, &value.to_le_bytes()[..(end - low) / 8]);
+    }
+
+    /// Writes the 32 bits that start with `first`, and clears the rest of them.
+    #[inline(always)]
+    fn set_word<L: Layout>(&mut self, first: Field<L>, word: u32) {
+        debug_assert!(first.bits().low % 32 == 0);
+        self.write(first.bits().low as usize / 8, &word.to_le_bytes());
+    }
+
+    /// Starts a request. `immediate` is in host order, or the key to invalidate. `domain` is the
+    /// remote SRQ for XRC, the PD for UD, and otherwise 0; the payload's count then replaces its
+    /// top byte.
+    #[inline(always)]
+    fn begin(&mut self, immediate: u32, domain: u32) {
+        self.set(0, RcWqe::INV_KEY_IMMTDATA, immediate.into());
+        self.set_word(RcWqe::XRC_SRQN, domain);
+    }
+
+    /// Names the memory that an RDMA or atomic request acts on.
+    #[inline(always)]
+    fn remote(&mut self, rkey: u32, address: u64) {
+        self.set(0, RcWqe::RKEY, rkey.into());
+        self.set(0, RcWqe::VA, address);
+    }
+
+    /// Gives an atomic its operands. `compare` is 0 for an addition.
+    #[inline(always)]
+    fn atomic(&mut self, swap_or_add: u64, compare: u64) {
+        let base = RcWqe::BYTES + Sge::BYTES;
+        self.set(base, AtomicSegment::SWAP_ADD, swap_or_add);
+        self.set(base, AtomicSegment::COMPARE, compare);
+    }
+
+    /// Describes a payload of `count` SGEs or, with [`Header::INLINE`], one within the WQE.
+    /// `first_extended` is the extended ring's producer index before this request.
+    #[inline(always)]
+    fn payload(&mut self, length: u32, count: u8, first_extended: u32) {
+        self.set(0, RcWqe::MSG_LEN, length.into());
+        self.set(0, RcWqe::SGE_NUM, count.into());
+        self.set_word(RcWqe::MSG_START_SGE_IDX, first_extended);
+    }
+
+    /// Describes inline data that lies in the extended ring from `first_extended` on.
+    #[inline(always)]
+    fn extended_inline(&mut self, length: u32, first_extended: u32) {
+        let in_extended_ring = (RcWqe::INLINE_TYPE.put(1)) as u32;
+        let count = length.div_ceil(Sge::BYTES as u32) as u8;
+        self.payload(length, count, first_extended | in_extended_ring);
+    }
+
+    /// Spreads up to 8 inline bytes over a UD WQE's spare fields. `data` is read little-endian.
+    #[inline(always)]
+    fn ud_inline(&mut self, length: u8, data: u64) {
+        let last_of_word_4 = (data >> 24) & UdWqe::INLINE_DATA_47_24.max();
+        self.payload(length.into(), (data >> 16) as u8, last_of_word_4 as u32);
+        self.set(0, UdWqe::INLINE_DATA_15_0, data);
+        self.set(0, UdWqe::INLINE_DATA_63_48, data >> 48);
+    }
+
+    /// Addresses a UD WQE. `path` has the fields that come from the address handle, less the PD.
+    #[inline(always)]
+    fn ud_destination(&mut self, path: &UdWqe, qpn: u32, qkey: u32) {
+        self.set(0, UdWqe::UDPSPN, path.get(UdWqe::UDPSPN));
+        self.set(0, UdWqe::QKEY, qkey.into());
+        self.set_word(UdWqe::DQPN, qpn & UdWqe::DQPN.max() as u32);
+        for word in UdWqe::VLAN.word()..path.0.len() {
+            self.write(word * size_of::<u64>(), &path.0[word].to_le_bytes());
+        }
+    }
+
+    /// Writes all of a window binding but its header.
+    #[inline(always)]
+    fn bind(&mut self, binding: &Binding) {
+        self.set(0, RcWqe::MSG_LEN, 0);
+        self.set(0, RcWqe::INV_KEY_IMMTDATA, binding.new_rkey.into());
+        self.set(0, RcWqe::RANGE_LEN, binding.length);
+        self.remote(binding.region_rkey, binding.address);
+        self.write(RcWqe::BYTES, &binding.access.0[0].to_le_bytes());
+    }
+
+    /// Writes an SGE at `offset`. An RC WQE's own two start at `RcWqe::BYTES`.
+    #[inline(always)]
+    fn sge(&mut self, offset: usize, address: u64, length: u32, lkey: u32) {
+        self.set(offset, Sge::LEN, length.into());
+        self.set(offset, Sge::LKEY, lkey.into());
+        self.set(offset, Sge::ADDR, address);
+    }
+
+    /// Writes the header. In owner-bit mode the rest must have reached memory first.
+    #[inline(always)]
+    fn header(&mut self, header: Header) {
+        self.set_word(RcWqe::OPCODE, header.0);
+    }
+}
+
+impl<const N: usize> Sink for [u8; N] {
+    #[inline(always)]
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STALE: [u8; 64] = [0xff; 64];
+
+    #[test]
+    fn a_write_leaves_nothing_of_an_earlier_lap() {
+        let mut wqe = STALE;
+        wqe.begin(7, 0);
+        wqe.remote(0x1234, 0xabcd_0000_1000);
+        wqe.payload(100, 1, 5);
+        wqe.header(Header::new(SendOpcode::RDMA_WRITE) | Header::owner(0, 64));
+        let expected = RcWqe::ZERO
+            .with(RcWqe::OPCODE, SendOpcode::RDMA_WRITE.bits())
+            .with(RcWqe::OWNER, 1)
+            .with(RcWqe::MSG_LEN, 100)
+            .with(RcWqe::INV_KEY_IMMTDATA, 7)
+            .with(RcWqe::SGE_NUM, 1)
+            .with(RcWqe::MSG_START_SGE_IDX, 5)
+            .with(RcWqe::RKEY, 0x1234)
+            .with(RcWqe::VA, 0xabcd_0000_1000);
+        assert_eq!(RcWqe::from_bytes(&wqe), expected);
+    }
+
+    #[test]
+    fn ud_inline_bytes_and_the_address_leave_each_other_alone() {
+        let mut wqe = STALE;
+        wqe.begin(0, 9);
+        wqe.ud_inline(8, 0x8877_6655_4433_2211);
+        wqe.ud_destination(&UdWqe::ZERO.with(UdWqe::UDPSPN, 0xc001), 3, 4);
+        wqe.header(Header::NONE);
+        let expected = UdWqe::ZERO
+            .with(UdWqe::MSG_LEN, 8)
+            .with(UdWqe::INLINE_DATA_15_0, 0x2211)
+            .with(UdWqe::INLINE_DATA_23_16, 0x33)
+            .with(UdWqe::INLINE_DATA_47_24, 0x66_5544)
+            .with(UdWqe::INLINE_DATA_63_48, 0x8877)
+            .with(UdWqe::PD, 9)
+            .with(UdWqe::UDPSPN, 0xc001)
+            .with(UdWqe::DQPN, 3)
+            .with(UdWqe::QKEY, 4);
+        assert_eq!(UdWqe::from_bytes(&wqe), expected);
+    }
+}
