@@ -1,0 +1,108 @@
+//! The usual set-up: connected QPs, each with its CQs and some registered memory.
+
+use crate::{Access, Buffer, Context, Cq, CqSpec, Mr, Path, Pd, Qp, QpSpec};
+
+/// `len` bytes that depend on `seed` and on their position. None is zero, as fresh memory is.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    const LOW_BITS: u64 = 0x0101_0101_0101_0101;
+    let mut bytes = Vec::with_capacity(len + 8);
+    let mut state = seed.wrapping_add(1).wrapping_mul(GOLDEN_RATIO) | 1;
+    while bytes.len() < len {
+        state ^= state << 13;
+        state ^= state >> 7;
+        state ^= state << 17;
+        bytes.extend_from_slice(&(state | LOW_BITS).to_le_bytes());
+    }
+    bytes.truncate(len);
+    bytes
+}
+
+/// A context and a protection domain. Its methods panic if the device refuses.
+#[derive(Clone)]
+pub struct Rig {
+    /// The open device.
+    pub context: Context,
+    /// The domain of everything that the rig makes.
+    pub pd: Pd,
+}
+
+/// One end of a connection.
+#[derive(Clone)]
+pub struct End {
+    /// The QP.
+    pub qp: Qp,
+    /// Where its sends complete.
+    pub send_cq: Cq,
+    /// Where its receives complete.
+    pub recv_cq: Cq,
+    /// [`End::MEMORY`] zeroed bytes, with every right.
+    pub mr: Mr,
+}
+
+impl End {
+    /// The size of [`End::mr`].
+    pub const MEMORY: usize = 64 << 10;
+}
+
+impl Rig {
+    /// Allocates the domain.
+    pub fn new(context: Context) -> Self {
+        let pd = context.alloc_pd().expect("ibv_alloc_pd");
+        Self { context, pd }
+    }
+
+    /// Zeroed memory with every right.
+    pub fn memory(&self, len: usize) -> Mr {
+        self.memory_with(len, Access::ALL)
+    }
+
+    /// Zeroed memory with the given rights.
+    pub fn memory_with(&self, len: usize, access: Access) -> Mr {
+        let region = self.pd.register(&Buffer::new(len), access);
+        region.expect("ibv_reg_mr")
+    }
+
+    /// A plain CQ.
+    pub fn cq(&self, entries: u32) -> Cq {
+        let cq = self.context.create_cq(&CqSpec::of(entries));
+        cq.expect("ibv_create_cq")
+    }
+
+    /// A QP in RESET, with CQs of its own.
+    pub fn end(&self, spec: &QpSpec) -> End {
+        let receives = spec.srq.map_or(spec.recv_wr, |srq| srq.granted().max_wr);
+        let cq_for = |requests: u32| self.cq(2 * requests.max(1));
+        self.end_on(spec, &cq_for(spec.send_wr), &cq_for(receives))
+    }
+
+    /// A QP in RESET, on the given CQs.
+    pub fn end_on(&self, spec: &QpSpec, send_cq: &Cq, recv_cq: &Cq) -> End {
+        let qp = self.pd.create_qp(spec, send_cq, recv_cq);
+        End {
+            qp: qp.expect("ibv_create_qp"),
+            send_cq: send_cq.clone(),
+            recv_cq: recv_cq.clone(),
+            mr: self.memory(End::MEMORY),
+        }
+    }
+
+    /// Two like QPs, connected to each other.
+    pub fn pair(&self, spec: &QpSpec) -> (End, End) {
+        self.pair_over(spec, &Path::default())
+    }
+
+    /// [`Rig::pair`] with other connection attributes.
+    pub fn pair_over(&self, spec: &QpSpec, path: &Path) -> (End, End) {
+        let (a, b) = (self.end(spec), self.end(spec));
+        a.qp.join(&b.qp, path);
+        (a, b)
+    }
+
+    /// A new default QP, connected with `end`.
+    pub fn peer_of(&self, end: &End) -> End {
+        let peer = self.end(&QpSpec::default());
+        peer.qp.join(&end.qp, &Path::default());
+        peer
+    }
+}
