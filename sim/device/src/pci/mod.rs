@@ -153,6 +153,11 @@ impl Function {
         self.roce.reset();
     }
 
+    /// Drops the RoCE engine's trace sink, so that it writes out what it holds.
+    pub fn close_trace(&mut self) {
+        self.roce.set_trace(None);
+    }
+
     /// Takes the complaints that either half has made since the last call.
     pub fn take_complaints(&mut self) -> Vec<Complaint> {
         self.complaints.extend(self.roce.take_complaints());
