@@ -1,1 +1,2 @@
 //! Runs a command with a modelled hns RoCE device.
+pub mod vfio;
