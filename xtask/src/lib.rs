@@ -6,3 +6,4 @@ pub mod dist;
 pub mod host;
 pub mod shell;
 pub mod test;
+pub mod vm;

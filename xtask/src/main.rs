@@ -15,6 +15,8 @@ enum Task {
     Test(xtask::test::Options),
     /// Build the release files into target/dist.
     Dist,
+    /// Run a command in an arm64 guest whose NIC is the model.
+    Vm(Box<xtask::vm::Options>),
 }
 
 fn run(task: Task) -> Result<ExitCode> {
@@ -22,6 +24,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Demo => xtask::demo::run()?,
         Task::Test(options) => xtask::test::run(&options)?,
         Task::Dist => println!("{}", xtask::dist::build()?.root().display()),
+        Task::Vm(options) => return Ok(xtask::vm::run(&options)),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,0 +1,183 @@
+//! The command line of `cargo xtask vm`.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use debian_archive::{Arch, Kernel, Series, Suite};
+
+/// The options of `cargo xtask vm`.
+#[derive(clap::Args)]
+pub struct Options {
+    /// The chip to model.
+    #[arg(long, default_value = "hip09", ignore_case = true)]
+    chip: Chip,
+    /// The library that takes the device.
+    #[arg(long, default_value = "rust", ignore_case = true)]
+    pub(super) provider: Provider,
+    /// The kernel's RoCE driver.
+    #[arg(long, default_value = "stock", ignore_case = true)]
+    pub(super) driver: Driver,
+    /// Which of Debian's kernels.
+    #[arg(long, default_value = "6.12", ignore_case = true)]
+    kernel: KernelSeries,
+    /// The kernel's page size.
+    #[arg(long, default_value = "4k", ignore_case = true)]
+    page_size: PageSize,
+    /// Put the device behind an IOMMU, so that DMA to a stale address is caught.
+    #[arg(long)]
+    pub(super) iommu: bool,
+    /// The Debian release of the user space, and so of libibverbs and the C provider.
+    #[arg(long, default_value = "trixie", ignore_case = true)]
+    pub(super) suite: UserSpace,
+    /// Add Debian packages to the guest.
+    #[arg(long = "package", value_name = "NAME", value_delimiter = ',')]
+    pub(super) packages: Vec<String>,
+    /// Load more of the kernel's modules.
+    #[arg(long = "module", value_name = "NAME", value_delimiter = ',')]
+    pub(super) modules: Vec<String>,
+    /// Switch capabilities of the model on, as `hns-sim --help` lists them.
+    #[arg(long, value_name = "CAPABILITY")]
+    enable: Vec<String>,
+    /// Switch capabilities of the model off.
+    #[arg(long, value_name = "CAPABILITY")]
+    disable: Vec<String>,
+    /// Set the depth of the model's tables, as for hns-sim.
+    #[arg(long, value_name = "TABLE=N")]
+    hops: Vec<String>,
+    /// The number of QPs that the model has.
+    #[arg(long, value_name = "N")]
+    qps: Option<String>,
+    /// Record what reaches the device.
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Take the guest to have hung after this long.
+    #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// What to run, as root, in the current folder.
+    #[arg(required = true, trailing_var_arg = true)]
+    pub(super) command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Chip {
+    Hip08,
+    Hip09,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Provider {
+    /// Ours.
+    Rust,
+    /// Debian's C libhns.
+    System,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Driver {
+    /// Ours.
+    Rust,
+    /// Debian's hns-roce-hw-v2.
+    Stock,
+}
+
+impl Driver {
+    pub(super) fn module(self) -> &'static str {
+        match self {
+            Self::Rust => "hns_roce_rs",
+            Self::Stock => "hns_roce_hw_v2",
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KernelSeries {
+    /// Debian 13's own.
+    #[value(name = "6.12")]
+    Stable,
+    /// The newest backport.
+    Latest,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PageSize {
+    #[value(name = "4k")]
+    Small,
+    #[value(name = "16k")]
+    Large,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum UserSpace {
+    /// Debian 13.
+    Trixie,
+    #[value(alias = "sid")]
+    Unstable,
+}
+
+impl From<UserSpace> for Suite {
+    fn from(suite: UserSpace) -> Self {
+        match suite {
+            UserSpace::Trixie => Self::Trixie,
+            UserSpace::Unstable => Self::Unstable,
+        }
+    }
+}
+
+fn name(value: impl ValueEnum) -> String {
+    let value = value.to_possible_value();
+    value.expect("no variant is skipped").get_name().to_owned()
+}
+
+impl Options {
+    pub(super) fn kernel(&self) -> Result<Kernel> {
+        let series = match self.kernel {
+            KernelSeries::Stable => Series::Stable,
+            KernelSeries::Latest => Series::Latest,
+        };
+        let kernel = Kernel::resolve(series, Arch::Arm64)?;
+        Ok(match self.page_size {
+            PageSize::Small => kernel,
+            PageSize::Large => kernel.with_16k_pages(),
+        })
+    }
+
+    /// The quickest processor to emulate, of those that have the page size.
+    pub(super) fn processor(&self) -> &'static str {
+        match self.page_size {
+            PageSize::Small => "cortex-a72",
+            PageSize::Large => "cortex-a76",
+        }
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout.into())
+    }
+
+    /// The options that `hns-sim` knows best how to check.
+    pub(super) fn model_arguments(&self) -> Vec<OsString> {
+        let mut arguments = vec![format!("--chip={}", name(self.chip)).into()];
+        for (option, values) in [
+            ("enable", &self.enable[..]),
+            ("disable", &self.disable),
+            ("hops", &self.hops),
+            ("qps", self.qps.as_slice()),
+        ] {
+            arguments.extend(values.iter().map(|v| format!("--{option}={v}").into()));
+        }
+        if let Some(file) = &self.trace {
+            arguments.extend(["--trace".into(), file.into()]);
+        }
+        arguments
+    }
+}
+
+impl fmt::Display for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (chip, driver, provider) = (name(self.chip), name(self.driver), name(self.provider));
+        write!(f, "{chip}, {driver} driver, {provider} provider")
+    }
+}
