@@ -95,7 +95,7 @@ impl Kernel {
     }
 
     /// The release without its architecture, which names the packages that all flavours share.
-    fn abi(&self) -> &str {
+    pub fn abi(&self) -> &str {
         let flavour = format!("-{}", self.arch.name());
         self.release
             .split_once(&flavour)
@@ -156,7 +156,7 @@ impl Kernel {
         let package = format!("{name}={}", self.version);
         cache::tree(
             &name,
-            &format!("{package} {SOURCE_DIRECTORIES:?}"),
+            &format!("{SOURCE_DIRECTORIES:?} of {package}"),
             |staging, _| {
                 let tree = Packages::new(self.suite, self.arch, [&package]).fetch()?;
                 eprintln!("Extracting the hns drivers from {name}");
@@ -166,8 +166,7 @@ impl Kernel {
                     "--no-same-owner",
                     "--strip-components=1",
                 ]);
-                // Stops reading once the last directory has gone by.
-                tar.args(["--occurrence", "--file"])
+                tar.arg("--file")
                     .arg(tree.path(format!("usr/src/{name}.tar.xz")));
                 tar.args(SOURCE_DIRECTORIES.map(|dir| format!("{name}/{dir}")));
                 process::output(&mut tar).map(drop)
