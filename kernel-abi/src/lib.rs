@@ -35,6 +35,7 @@ macro_rules! plain {
 
 pub mod dca;
 pub mod hns;
+pub mod uverbs;
 
 /// A structure of integers with no implicit padding, of which every bit pattern is a value.
 pub trait Plain: Copy + Default {
