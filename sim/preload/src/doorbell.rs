@@ -1,0 +1,190 @@
+//! Device memory: pages that fault on every store.
+//!
+//! Polling a page would lose one of two stores in a row, so the page is read-only, and the fault
+//! handler decodes the store, sends it, and steps over it. The page says what it stands for in a
+//! [`Label`] at its start: there is no table to lock in a signal handler, or to mend after `munmap`.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+
+use hns_sim_protocol::{Register, Request, STORE_WORDS};
+
+use crate::store::{self, Store};
+use crate::system::{self, Result, check};
+use crate::{channel, memory, signals};
+
+#[repr(C)]
+struct Label {
+    magic: u32,
+    /// The label's own address, so that a copy of it is not taken for one.
+    address: usize,
+    register: u64,
+}
+
+const MAGIC: u32 = u32::from_be_bytes(*b"hnsD");
+
+/// Set in the first word of a direct WQE, and clear in a doorbell that is rung at the same address.
+const DIRECT_WQE_FLAG: u64 = 1 << 31;
+
+/// Maps `length` bytes whose first page stands for the device memory at `register`.
+///
+/// # Safety
+/// `hint` and `flags` are what the program gave to `mmap`.
+pub unsafe fn map(
+    hint: *mut c_void,
+    length: usize,
+    flags: c_int,
+    register: Register,
+) -> Result<isize> {
+    signals::claim_faults();
+    let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
+    let flags = placement | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: the mapping goes where the program asked, is at least a page long, and is ours alone
+    // until it is returned.
+    unsafe {
+        let page = libc::mmap(
+            hint,
+            length,
+            libc::PROT_READ | libc::PROT_WRITE,
+            flags,
+            -1,
+            0,
+        );
+        check(page as isize)?;
+        let label = Label {
+            magic: MAGIC,
+            address: page as usize,
+            register: register.to_word(),
+        };
+        page.cast::<Label>().write(label);
+        check(libc::mprotect(page, length, libc::PROT_READ))
+            .inspect_err(|_| _ = libc::munmap(page, length))?;
+        Ok(page as isize)
+    }
+}
+
+/// The first register of the page that holds `address`, and the offset into it.
+fn locate(address: usize) -> Option<(Register, usize)> {
+    let offset = address % system::page_size();
+    let page = address - offset;
+    if memory::holds(page, MAGIC) != Ok(true) {
+        return None;
+    }
+    // SAFETY: the kernel has just read from this page.
+    let label = unsafe { (page as *const Label).read_volatile() };
+    (label.address == page).then(|| (Register::from_word(label.register), offset))
+}
+
+thread_local! {
+    /// The direct WQE that this thread is writing, and how many of its words have come. A write
+    /// combining buffer does the same for the card.
+    static COMBINED: Cell<([u64; STORE_WORDS], usize)> = const { Cell::new(([0; STORE_WORDS], 0)) };
+}
+
+fn send(register: Register, stored: &[u64]) {
+    let mut words = [0; STORE_WORDS];
+    words[..stored.len()].copy_from_slice(stored);
+    // A store cannot fail. If `hns-sim` is gone, it is lost as it would be on a dead card.
+    _ = channel::call(&Request::Store {
+        register,
+        count: stored.len() as u64,
+        words,
+    });
+}
+
+fn deliver(page: Register, offset: usize, stored: &[u64]) {
+    if let Register::DirectWqe(_) = page {
+        let (mut words, count) = COMBINED.take();
+        let begins = offset == 0 && stored[0] & DIRECT_WQE_FLAG != 0;
+        let continues = count > 0 && offset == count * size_of::<u64>();
+        let start = if begins { 0 } else { count };
+        let end = start + stored.len();
+        if (begins || continues) && end <= STORE_WORDS {
+            words[start..end].copy_from_slice(stored);
+            return if end == STORE_WORDS {
+                send(page, &words)
+            } else {
+                COMBINED.set((words, end))
+            };
+        }
+    }
+    send(page.plus(offset as u64), stored);
+}
+
+/// Carries out the store that faulted at `address`, if it was to device memory.
+///
+/// # Safety
+/// `context` is the one that the kernel passed to the handler of that fault.
+pub unsafe fn emulate(address: usize, context: &mut libc::ucontext_t) -> bool {
+    let Some((page, offset)) = locate(address) else {
+        return false;
+    };
+    // SAFETY: the caller's promise.
+    let Some(store) = (unsafe { step(context) }) else {
+        system::complain(
+            "hns-sim: device memory was written by an instruction that is not emulated\n",
+        );
+        return false;
+    };
+    deliver(page, offset, store.words());
+    true
+}
+
+/// Decodes the instruction that faulted, and moves the thread past it.
+///
+/// # Safety
+/// `context` is the one that the kernel passed to the handler of a fault on a data access.
+#[cfg(target_arch = "x86_64")]
+unsafe fn step(context: &mut libc::ucontext_t) -> Option<Store> {
+    use libc::*;
+    const IN_ENCODING_ORDER: [c_int; 16] = [
+        REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9,
+        REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
+    ];
+    let machine = &mut context.uc_mcontext;
+    let start = machine.gregs[REG_RIP as usize] as *const u8;
+    // SAFETY: the processor has fetched this instruction, and the decoder reads no further.
+    let code = (0..).map(|index| unsafe { start.add(index).read() });
+    let general = |number: usize| machine.gregs[IN_ENCODING_ORDER[number] as usize] as u64;
+    let vector = |number: usize| {
+        // SAFETY: the kernel saves the vector registers in the signal's frame.
+        let lanes = unsafe { (*machine.fpregs)._xmm[number].element };
+        lanes
+            .iter()
+            .rev()
+            .fold(0, |value, lane| (value << 32) | u128::from(*lane))
+    };
+    let (store, length) = store::x86_64::decode(code, general, vector)?;
+    machine.gregs[REG_RIP as usize] += length as i64;
+    Some(store)
+}
+
+/// Decodes the instruction that faulted, and moves the thread past it.
+///
+/// # Safety
+/// `context` is the one that the kernel passed to the handler of a fault on a data access.
+#[cfg(target_arch = "aarch64")]
+unsafe fn step(context: &mut libc::ucontext_t) -> Option<Store> {
+    /// The kernel's `sigcontext`, with the record that it always puts first in the reserved space.
+    #[repr(C)]
+    struct Frame {
+        fault_address: u64,
+        /// x0 to x30, then the stack pointer.
+        general: [u64; 32],
+        pc: u64,
+        pstate: u64,
+        vectors: Vectors,
+    }
+    #[repr(C, align(16))]
+    struct Vectors {
+        header: [u32; 4],
+        registers: [u128; 32],
+    }
+    // SAFETY: `Frame` is a prefix of what the kernel wrote there.
+    let frame = unsafe { &mut *(&raw mut context.uc_mcontext).cast::<Frame>() };
+    // SAFETY: the processor has fetched this instruction.
+    let instruction = unsafe { (frame.pc as *const u32).read() };
+    let store = store::aarch64::execute(instruction, &mut frame.general, &frame.vectors.registers)?;
+    frame.pc += size_of::<u32>() as u64;
+    Some(store)
+}

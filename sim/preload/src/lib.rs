@@ -1,0 +1,25 @@
+//! Makes the stock libibverbs find `hns-sim`'s device.
+//!
+//! `hns-sim` preloads this library into its command. It stands where the kernel's system calls
+//! would: [`files`] shows the device node and forwards what is done to it, [`doorbell`] turns stores
+//! to device memory into messages, and [`signals`] keeps the program's own use of SIGSEGV working.
+//!
+//! Any of this can run in a signal handler, between `fork` and `exec`, or inside an allocator, so
+//! none of it allocates. Without `HNS_SIM_DIR` in the environment the library does nothing.
+
+// The test harness must not get the C library's functions replaced.
+#![cfg_attr(test, allow(dead_code))]
+
+#[allow(unsafe_code)]
+mod channel;
+#[allow(unsafe_code)]
+mod doorbell;
+#[allow(unsafe_code)]
+mod files;
+#[allow(unsafe_code)]
+mod memory;
+#[allow(unsafe_code)]
+mod signals;
+mod store;
+#[allow(unsafe_code)]
+mod system;

@@ -1,0 +1,161 @@
+//! The C library underneath this one: its errno, its environment, and the functions that we hide.
+
+use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
+
+use hns_sim_protocol::DIRECTORY_VARIABLE;
+
+/// The definition of a C function that this library hides.
+///
+/// It is called with whatever arguments the caller gives it, so the macro is as unsafe as the call.
+macro_rules! next {
+    ($name:ident: $type:ty) => {{
+        use std::sync::atomic::{AtomicPtr, Ordering};
+        static ADDRESS: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
+        let mut address = ADDRESS.load(Ordering::Relaxed);
+        if address.is_null() {
+            address = libc::dlsym(
+                libc::RTLD_NEXT,
+                concat!(stringify!($name), "\0").as_ptr().cast(),
+            );
+            assert!(
+                !address.is_null(),
+                concat!("the C library has no ", stringify!($name))
+            );
+            ADDRESS.store(address, Ordering::Relaxed);
+        }
+        std::mem::transmute::<*mut libc::c_void, $type>(address)
+    }};
+}
+pub(crate) use next;
+
+/// A positive errno.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub c_int);
+
+pub type Result<T> = std::result::Result<T, Errno>;
+
+impl Errno {
+    /// The calling thread's errno.
+    pub fn last() -> Self {
+        // SAFETY: the C library gives each thread a valid errno.
+        Self(unsafe { *libc::__errno_location() })
+    }
+
+    /// Makes this the calling thread's errno.
+    pub fn set(self) {
+        // SAFETY: as above.
+        unsafe { *libc::__errno_location() = self.0 }
+    }
+}
+
+/// Runs `work` and leaves errno as it was.
+pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    let errno = Errno::last();
+    let value = work();
+    errno.set();
+    value
+}
+
+/// A C function's result, where -1 means errno.
+pub fn check<T: PartialEq + From<i8>>(value: T) -> Result<T> {
+    if value == T::from(-1) {
+        Err(Errno::last())
+    } else {
+        Ok(value)
+    }
+}
+
+/// The inverse of [`check`].
+pub fn report<T: From<i8>>(result: Result<T>) -> T {
+    result.unwrap_or_else(|errno| {
+        errno.set();
+        T::from(-1)
+    })
+}
+
+pub fn page_size() -> usize {
+    // SAFETY: reads a value that the kernel left for every process.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// Closes a descriptor of ours, behind the back of our own `close`.
+pub fn close(fd: c_int) {
+    // SAFETY: takes no pointer.
+    unsafe { libc::syscall(libc::SYS_close, fd) };
+}
+
+/// The inode behind a descriptor.
+pub fn inode(fd: c_int) -> Result<u64> {
+    let mut status = std::mem::MaybeUninit::<libc::stat>::zeroed();
+    // SAFETY: the kernel's `stat` is the C library's on both targets, and zeros are a valid one.
+    unsafe {
+        check(libc::syscall(libc::SYS_fstat, fd, status.as_mut_ptr()))?;
+        Ok(status.assume_init().st_ino)
+    }
+}
+
+/// Writes a line to standard error without taking a lock.
+pub fn complain(line: &str) {
+    // SAFETY: the pointer and length are those of `line`.
+    unsafe {
+        libc::syscall(
+            libc::SYS_write,
+            libc::STDERR_FILENO,
+            line.as_ptr(),
+            line.len(),
+        )
+    };
+}
+
+/// Room for `hns-sim`'s directory, which has to fit in a socket's address.
+const DIRECTORY_MAX: usize = 108;
+
+/// The directory of the `hns-sim` that this process runs under.
+///
+/// It is copied at first sight, because programs clear their environment.
+pub fn directory() -> Option<&'static [u8]> {
+    static DIRECTORY: OnceLock<([u8; DIRECTORY_MAX], usize)> = OnceLock::new();
+    if DIRECTORY.get().is_none() {
+        // SAFETY: the name is a C string.
+        let value = unsafe { libc::getenv(DIRECTORY_VARIABLE.as_ptr()) };
+        if value.is_null() {
+            return None;
+        }
+        // SAFETY: `getenv` returned a C string.
+        let value = unsafe { CStr::from_ptr(value) }.to_bytes();
+        let mut copy = [0; DIRECTORY_MAX];
+        copy.get_mut(..value.len())?.copy_from_slice(value);
+        DIRECTORY.get_or_init(|| (copy, value.len()));
+    }
+    DIRECTORY.get().map(|(bytes, length)| &bytes[..*length])
+}
+
+/// Joins `parts` into a C string in `buffer`, if they fit.
+pub fn join<'a>(buffer: &'a mut [u8], parts: &[&[u8]]) -> Option<&'a CStr> {
+    let mut length = 0;
+    for part in parts {
+        buffer
+            .get_mut(length..length + part.len())?
+            .copy_from_slice(part);
+        length += part.len();
+    }
+    *buffer.get_mut(length)? = 0;
+    CStr::from_bytes_until_nul(buffer).ok()
+}
+
+extern "C" fn start() {
+    if directory().is_some() {
+        crate::signals::start();
+        // SAFETY: the handler stays loaded, and makes only calls that are allowed after `fork`.
+        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+    }
+}
+
+unsafe extern "C" fn in_forked_child() {
+    keeping_errno(crate::channel::forget_all);
+    crate::signals::unlock_in_forked_child();
+}
+
+#[cfg_attr(not(test), used, unsafe(link_section = ".init_array"))]
+static START: extern "C" fn() = start;

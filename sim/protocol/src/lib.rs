@@ -1,0 +1,282 @@
+//! What `hns-sim` and its preload library say to each other.
+//!
+//! A conversation is one system call as the kernel would have seen it. The program sends a
+//! [`Request`] on a sequenced-packet socket and reads [`Reply`]s until a final one. The others ask
+//! for what only the calling process can do, and get a [`Request::Answer`].
+//!
+//! Nothing here allocates, because doorbells are sent from a signal handler.
+
+#![no_std]
+
+use core::ffi::CStr;
+
+/// The environment variable that names the directory of the running `hns-sim`.
+pub const DIRECTORY_VARIABLE: &CStr = c"HNS_SIM_DIR";
+/// The socket in that directory on which requests arrive.
+pub const SOCKET: &str = "kernel";
+/// The device node that libibverbs opens.
+pub const DEVICE_NODE: &CStr = c"/dev/infiniband/uverbs0";
+/// Its major and minor numbers, as under Linux.
+pub const DEVICE_NUMBER: (u32, u32) = (231, 192);
+/// The 64-bit words of a direct WQE, which is the longest store.
+pub const STORE_WORDS: usize = 8;
+
+const WORDS: usize = 3 + STORE_WORDS;
+
+/// A message as it travels.
+pub type Packet = [u8; WORDS * 8];
+/// A buffer to receive into.
+pub const EMPTY_PACKET: Packet = [0; WORDS * 8];
+
+/// An open device file, named by the inode of the pipe that stands for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId(pub u64);
+
+/// Device memory as a program maps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Register {
+    /// An offset into the BAR that holds the shared doorbell.
+    Doorbell(u64),
+    /// An offset into the BAR that holds a page for each QP.
+    DirectWqe(u64),
+}
+
+impl Register {
+    /// The register `bytes` further on.
+    pub const fn plus(self, bytes: u64) -> Self {
+        match self {
+            Self::Doorbell(offset) => Self::Doorbell(offset + bytes),
+            Self::DirectWqe(offset) => Self::DirectWqe(offset + bytes),
+        }
+    }
+
+    /// The register as one word, whose lowest bit names the BAR.
+    pub const fn to_word(self) -> u64 {
+        match self {
+            Self::Doorbell(offset) => offset << 1,
+            Self::DirectWqe(offset) => (offset << 1) | 1,
+        }
+    }
+
+    /// The inverse of [`Self::to_word`].
+    pub const fn from_word(word: u64) -> Self {
+        if word & 1 == 0 {
+            Self::Doorbell(word >> 1)
+        } else {
+            Self::DirectWqe(word >> 1)
+        }
+    }
+}
+
+/// From a program to `hns-sim`. Addresses are the program's; `hns-sim` reads and writes through them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(
+    missing_docs,
+    reason = "the fields are the arguments of the system calls"
+)]
+pub enum Request {
+    /// `open` of the device node.
+    Open,
+    /// Follows a `close` of a device file, so that its objects are gone when `close` returns.
+    Closed,
+    /// `write`.
+    Write {
+        file: FileId,
+        address: u64,
+        length: u64,
+    },
+    /// `ioctl` with `RDMA_VERBS_IOCTL`.
+    Ioctl { file: FileId, address: u64 },
+    /// `mmap`.
+    Map {
+        file: FileId,
+        offset: u64,
+        length: u64,
+    },
+    /// A store of the first `count` of `words` to device memory.
+    Store {
+        register: Register,
+        count: u64,
+        words: [u64; STORE_WORDS],
+    },
+    /// The result of a reply that asked for something: a value, or a negative errno.
+    Answer(i64),
+}
+
+/// From `hns-sim` to a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants say what their fields are")]
+pub enum Reply {
+    /// Final: the call's value, or a negative errno.
+    Done(i64),
+    /// Final, for `mmap`: stores to the mapping are to be sent as stores from this register on.
+    Trap(Register),
+    /// Final, for `mmap`: map the descriptor that comes with this message, from this offset.
+    Memory { offset: u64 },
+    /// Keep the descriptor that comes with this message, and answer with its number.
+    Install,
+    /// Fault these pages in, as pinning them would.
+    Populate {
+        address: u64,
+        length: u64,
+        writable: bool,
+    },
+}
+
+fn pack(head: &[u64], tail: &[u64]) -> Packet {
+    let mut packet = EMPTY_PACKET;
+    for (bytes, word) in packet.chunks_exact_mut(8).zip(head.iter().chain(tail)) {
+        bytes.copy_from_slice(&word.to_ne_bytes());
+    }
+    packet
+}
+
+fn unpack(packet: &Packet) -> [u64; WORDS] {
+    core::array::from_fn(|word| u64::from_ne_bytes(core::array::from_fn(|i| packet[word * 8 + i])))
+}
+
+impl Request {
+    /// The message to send.
+    pub fn encode(&self) -> Packet {
+        match *self {
+            Self::Open => pack(&[1], &[]),
+            Self::Closed => pack(&[2], &[]),
+            Self::Write {
+                file,
+                address,
+                length,
+            } => pack(&[3], &[file.0, address, length]),
+            Self::Ioctl { file, address } => pack(&[4], &[file.0, address]),
+            Self::Map {
+                file,
+                offset,
+                length,
+            } => pack(&[5], &[file.0, offset, length]),
+            Self::Store {
+                register,
+                count,
+                words,
+            } => pack(&[6, register.to_word(), count], &words),
+            Self::Answer(value) => pack(&[7], &[value as u64]),
+        }
+    }
+
+    /// What a message means, if anything.
+    pub fn decode(packet: &Packet) -> Option<Self> {
+        Some(match unpack(packet) {
+            [1, ..] => Self::Open,
+            [2, ..] => Self::Closed,
+            [3, file, address, length, ..] => Self::Write {
+                file: FileId(file),
+                address,
+                length,
+            },
+            [4, file, address, ..] => Self::Ioctl {
+                file: FileId(file),
+                address,
+            },
+            [5, file, offset, length, ..] => Self::Map {
+                file: FileId(file),
+                offset,
+                length,
+            },
+            [6, register, count, words @ ..] if count <= STORE_WORDS as u64 => Self::Store {
+                register: Register::from_word(register),
+                count,
+                words,
+            },
+            [7, value, ..] => Self::Answer(value as i64),
+            _ => return None,
+        })
+    }
+}
+
+impl Reply {
+    /// The message to send.
+    pub fn encode(&self) -> Packet {
+        match *self {
+            Self::Done(value) => pack(&[1], &[value as u64]),
+            Self::Trap(register) => pack(&[2], &[register.to_word()]),
+            Self::Memory { offset } => pack(&[3], &[offset]),
+            Self::Install => pack(&[4], &[]),
+            Self::Populate {
+                address,
+                length,
+                writable,
+            } => pack(&[5], &[address, length, writable.into()]),
+        }
+    }
+
+    /// What a message means, if anything.
+    pub fn decode(packet: &Packet) -> Option<Self> {
+        Some(match unpack(packet) {
+            [1, value, ..] => Self::Done(value as i64),
+            [2, register, ..] => Self::Trap(Register::from_word(register)),
+            [3, offset, ..] => Self::Memory { offset },
+            [4, ..] => Self::Install,
+            [5, address, length, writable, ..] => Self::Populate {
+                address,
+                length,
+                writable: writable != 0,
+            },
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_message_survives_the_trip() {
+        let file = FileId(9);
+        let words = [1, 2, 3, 4, 5, 6, 7, u64::MAX];
+        for request in [
+            Request::Open,
+            Request::Closed,
+            Request::Write {
+                file,
+                address: 1,
+                length: 2,
+            },
+            Request::Ioctl { file, address: 3 },
+            Request::Map {
+                file,
+                offset: 4,
+                length: 5,
+            },
+            Request::Store {
+                register: Register::DirectWqe(1 << 36),
+                count: 8,
+                words,
+            },
+            Request::Answer(-14),
+        ] {
+            assert_eq!(Request::decode(&request.encode()), Some(request));
+        }
+        for reply in [
+            Reply::Done(-22),
+            Reply::Trap(Register::Doorbell(0x230)),
+            Reply::Memory { offset: 4096 },
+            Reply::Install,
+            Reply::Populate {
+                address: 1,
+                length: 2,
+                writable: true,
+            },
+        ] {
+            assert_eq!(Reply::decode(&reply.encode()), Some(reply));
+        }
+    }
+
+    #[test]
+    fn a_store_longer_than_a_message_is_refused() {
+        let store = Request::Store {
+            register: Register::Doorbell(0),
+            count: 9,
+            words: [0; 8],
+        };
+        assert_eq!(Request::decode(&store.encode()), None);
+    }
+}
