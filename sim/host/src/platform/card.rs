@@ -1,0 +1,152 @@
+//! The model as a card in a slot: with a bus, a clock and interrupt lines.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use hns_core::platform::Health;
+use hns_device::{Bar, Bus, BusError, Complaint, Span, Vector};
+use parking_lot::{Condvar, Mutex};
+
+use super::bus::Iommu;
+
+/// Wakes one thread at the earliest of the times that others ask for.
+#[derive(Default)]
+pub struct Alarm {
+    time: Mutex<Option<Duration>>,
+    moved: Condvar,
+}
+
+impl Alarm {
+    /// Makes the alarm go off at `time` at the latest.
+    pub fn set(&self, time: Duration) {
+        let mut current = self.time.lock();
+        if current.is_none_or(|current| time < current) {
+            *current = Some(time);
+            self.moved.notify_one();
+        }
+    }
+
+    /// Waits until the alarm goes off by the clock `now`, and clears it.
+    pub fn wait(&self, now: impl Fn() -> Duration) {
+        let mut time = self.time.lock();
+        loop {
+            match time.map(|time| time.saturating_sub(now())) {
+                None => self.moved.wait(&mut time),
+                Some(Duration::ZERO) => break *time = None,
+                Some(left) => _ = self.moved.wait_for(&mut time, left),
+            }
+        }
+    }
+}
+
+struct Slot {
+    iommu: Arc<Iommu>,
+    raised: BTreeSet<Vector>,
+}
+
+impl Bus for Slot {
+    fn read(&mut self, spans: &[Span], buffer: &mut [u8]) -> Result<(), BusError> {
+        self.iommu.read(spans, buffer)
+    }
+
+    fn write(&mut self, spans: &[Span], data: &[u8]) -> Result<(), BusError> {
+        self.iommu.write(spans, data)
+    }
+
+    fn interrupt(&mut self, vector: Vector) {
+        self.raised.insert(vector);
+    }
+}
+
+/// The model, usable from any thread.
+pub struct Card {
+    model: Mutex<(hns_device::Device, Slot)>,
+    iommu: Arc<Iommu>,
+    health: Mutex<Health>,
+    started: Instant,
+    skipped_nanoseconds: AtomicU64,
+    alarm: Alarm,
+}
+
+impl Card {
+    /// Powers `model` up.
+    pub fn new(model: hns_device::Device) -> Self {
+        let iommu = Arc::new(Iommu::default());
+        let slot = Slot {
+            iommu: Arc::clone(&iommu),
+            raised: BTreeSet::new(),
+        };
+        Self {
+            model: Mutex::new((model, slot)),
+            iommu,
+            health: Mutex::new(Health::Running),
+            started: Instant::now(),
+            skipped_nanoseconds: AtomicU64::new(0),
+            alarm: Alarm::default(),
+        }
+    }
+
+    pub(super) fn bus(&self) -> &Arc<Iommu> {
+        &self.iommu
+    }
+
+    /// Brings the model's clock up to date, and lends it to `work` with its bus.
+    pub fn with<T>(&self, work: impl FnOnce(&mut hns_device::Device, &mut dyn Bus) -> T) -> T {
+        let (model, slot) = &mut *self.model.lock();
+        model.advance(slot, self.now());
+        let value = work(model, slot);
+        if let Some(deadline) = model.next_deadline() {
+            self.alarm.set(deadline);
+        }
+        value
+    }
+
+    /// Writes to a BAR. The model has done all that follows from it when this returns.
+    pub fn store(&self, bar: Bar, offset: u64, data: &[u8]) {
+        self.with(|model, bus| model.write(bus, bar, offset, data));
+    }
+
+    /// Takes one of the interrupts that the model has raised.
+    pub fn take_interrupt(&self) -> Option<Vector> {
+        self.model.lock().1.raised.pop_first()
+    }
+
+    /// Takes the model's complaints since the last call.
+    pub fn take_complaints(&self) -> Vec<Complaint> {
+        self.model.lock().0.take_complaints()
+    }
+
+    /// The time since power-up, including what was skipped.
+    pub fn now(&self) -> Duration {
+        self.started.elapsed() + Duration::from_nanos(self.skipped_nanoseconds.load(Relaxed))
+    }
+
+    /// Moves the clock on, for the model and the driver alike.
+    pub fn skip(&self, time: Duration) {
+        self.skipped_nanoseconds
+            .fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Goes off when one of the model's timers is due.
+    pub fn alarm(&self) -> &Alarm {
+        &self.alarm
+    }
+
+    /// What the NIC driver would say of resets.
+    pub fn health(&self) -> Health {
+        *self.health.lock()
+    }
+
+    /// Announces a reset, which [`Self::reset`] completes.
+    pub fn begin_reset(&self) {
+        *self.health.lock() = Health::Resetting;
+    }
+
+    /// A function reset.
+    pub fn reset(&self) {
+        self.with(|model, _| model.reset());
+        *self.health.lock() = Health::Reset;
+    }
+}
