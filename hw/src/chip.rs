@@ -17,6 +17,17 @@ pub enum Chip {
 }
 
 impl Chip {
+    /// The PCI vendor id of both chips.
+    pub const PCI_VENDOR: u16 = PCI_VENDOR_ID;
+
+    /// The PCI device id of a typical physical function.
+    pub const fn pci_device(self) -> u16 {
+        match self {
+            Self::Hip08 => 0xa222,
+            Self::Hip09 => 0xa228,
+        }
+    }
+
     /// The chip with this PCI revision. Later revisions behave as HIP09.
     pub const fn from_pci_revision(revision: u8) -> Self {
         if revision == Self::Hip08.pci_revision() {

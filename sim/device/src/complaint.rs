@@ -37,3 +37,45 @@ impl fmt::Display for Complaint {
 }
 
 impl std::error::Error for Complaint {}
+
+/// Why the device gave up on a piece of work.
+#[derive(Debug)]
+pub(crate) enum Abort {
+    Complaint(Complaint),
+    /// The work's memory belongs to a process that has died.
+    Gone,
+}
+
+pub(crate) type Outcome<T = ()> = Result<T, Abort>;
+
+impl Abort {
+    /// Says what the device was doing.
+    pub fn during(self, work: impl fmt::Display) -> Self {
+        match self {
+            Self::Complaint(Complaint { kind, message }) => Self::Complaint(Complaint {
+                kind,
+                message: format!("{work}: {message}"),
+            }),
+            Self::Gone => Self::Gone,
+        }
+    }
+}
+
+/// Makes an [`Abort`] from a [`ComplaintKind`] and a message.
+macro_rules! complaint {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::complaint::Abort::Complaint($crate::Complaint {
+            kind: $crate::ComplaintKind::$kind,
+            message: format!($($message)*),
+        })
+    };
+}
+
+/// Returns a complaint unless a condition holds.
+macro_rules! require {
+    ($condition:expr, $($complaint:tt)*) => {
+        if !$condition {
+            return Err(complaint!($($complaint)*));
+        }
+    };
+}

@@ -1,34 +1,7 @@
 //! The choices that the chip and its firmware make.
 
-/// The generation of the chip.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chip {
-    /// Kunpeng 920.
-    Hip08,
-    /// Its successor, with XRC, user UD, FRMR and direct WQE.
-    Hip09,
-}
-
-impl Chip {
-    /// The PCI vendor id of both chips.
-    pub const PCI_VENDOR: u16 = 0x19e5;
-
-    /// The PCI device id of the physical function.
-    pub const fn pci_device(self) -> u16 {
-        match self {
-            Self::Hip08 => 0xa222,
-            Self::Hip09 => 0xa228,
-        }
-    }
-
-    /// The PCI revision, by which kernel drivers tell the chips apart.
-    pub const fn pci_revision(self) -> u8 {
-        match self {
-            Self::Hip08 => 0x21,
-            Self::Hip09 => 0x30,
-        }
-    }
-}
+use hns_hw::Chip;
+use hns_hw::registers::DIRECT_WQE_STRIDE;
 
 /// The optional capabilities that firmware announces. Using one that is off draws a complaint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +22,7 @@ pub struct Features {
     pub srq_record: bool,
     /// Extended reliable connections. HIP09 only.
     pub xrc: bool,
-    /// Dynamic context attachment: a QP's rings may come and go.
+    /// Dynamic context attachment: a QP's rings may come and go. HIP09 only.
     pub dca: bool,
 }
 
@@ -93,15 +66,17 @@ pub struct Config {
     pub qps: u32,
     /// The number of completion event queues: 1 to 63.
     pub completion_vectors: u16,
+    /// The root slots of each context table, of which the QPC table has four times as many: 1 to 256.
+    pub root_slots: u16,
 }
 
 impl Config {
     /// The bytes of BAR 2 that hold registers.
     pub const REGISTER_BAR_SIZE: u64 = 1 << 20;
     /// The bytes of BAR 4 that belong to each QP.
-    pub const DIRECT_WQE_PAGE_SIZE: u64 = 1 << 16;
+    pub const DIRECT_WQE_PAGE_SIZE: u64 = DIRECT_WQE_STRIDE;
 
-    /// The capabilities that Linux assumes of `chip`, and DCA.
+    /// The capabilities that Linux assumes of `chip`, and on HIP09 DCA.
     pub fn new(chip: Chip) -> Self {
         let hip09 = chip == Chip::Hip09;
         Self {
@@ -115,11 +90,12 @@ impl Config {
                 qp_record: true,
                 srq_record: false,
                 xrc: hip09,
-                dca: true,
+                dca: hip09,
             },
             hops: Hops::default(),
             qps: 1 << 12,
             completion_vectors: 2,
+            root_slots: 64,
         }
     }
 
@@ -146,14 +122,16 @@ impl Config {
             Err("the number of QPs must be a power of two from 64 to 1048576")
         } else if !(1..=63).contains(&self.completion_vectors) {
             Err("the number of completion vectors must be from 1 to 63")
+        } else if !(1..=256).contains(&self.root_slots) {
+            Err("the number of root slots must be from 1 to 256")
         } else if hops.contexts.max(hops.buffers) > 2 {
             Err("context tables and CQ and SRQ buffers have at most 2 hops")
         } else if hops.sq.max(hops.sge).max(hops.rq) > 3 {
             Err("a QP's rings have at most 3 hops")
         } else if self.chip == Chip::Hip08
-            && (features.direct_wqe || features.cqe_inline || features.xrc)
+            && (features.direct_wqe || features.cqe_inline || features.xrc || features.dca)
         {
-            Err("HIP08 has no direct WQE, CQE inline or XRC")
+            Err("HIP08 has no direct WQE, CQE inline, XRC or DCA")
         } else {
             Ok(())
         }

@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
-use crate::{Bus, Complaint, Config, trace};
+use crate::engine::{Engine, Harness, State};
+use crate::registers::Registers;
+use crate::{Bus, Complaint, Config, FaultHook, Inspector, trace};
+
+/// The NIC's registers begin here.
+const REGISTERS_END: u64 = 0x2_0000;
 
 /// The BARs that the RoCE engine answers in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,16 +21,24 @@ pub enum Bar {
 /// The RoCE engine of one physical function, with its port looped back to itself.
 pub struct Device {
     config: Config,
+    registers: Registers,
+    state: State,
+    harness: Harness,
 }
 
-#[allow(unused_variables)]
 impl Device {
     /// A device just out of reset, with its link up.
     ///
     /// # Panics
     /// If [`Config::check`] refuses `config`.
     pub fn new(config: Config) -> Self {
-        Self { config }
+        assert_eq!(config.check(), Ok(()));
+        Self {
+            config,
+            registers: Registers::default(),
+            state: State::default(),
+            harness: Harness::default(),
+        }
     }
 
     /// What kind of device this is.
@@ -35,53 +48,134 @@ impl Device {
 
     /// Whether `offset` in BAR 2 belongs to the RoCE engine, and not to the NIC.
     pub fn owns_register(offset: u64) -> bool {
-        offset < 0x2_0000
+        offset < REGISTERS_END
     }
 
     /// Reads a register.
-    pub fn read(&mut self, bar: Bar, offset: u64, data: &mut [u8]) {}
+    pub fn read(&mut self, bar: Bar, offset: u64, data: &mut [u8]) {
+        let value = match bar {
+            Bar::Registers => self.registers.read(&self.state, offset),
+            Bar::DirectWqe => None,
+        };
+        match value.map(u32::to_le_bytes) {
+            Some(bytes) if bytes.len() == data.len() => data.copy_from_slice(&bytes),
+            _ => {
+                data.fill(0);
+                let len = data.len();
+                let unreadable = complaint!(Register, "read of {len} bytes at {bar:?} {offset:#x}");
+                self.harness.report(unreadable);
+            }
+        }
+    }
 
     /// Writes a register, and does all the work that this makes possible, unless held.
     ///
-    /// A doorbell is 8 bytes, or two halves in rising order. A direct WQE is 64 bytes, or 8-byte
-    /// pieces in rising order.
-    pub fn write(&mut self, bus: &mut dyn Bus, bar: Bar, offset: u64, data: &[u8]) {}
+    /// A doorbell is 8 bytes, or two halves in rising order. A direct WQE is 64 bytes, or pieces
+    /// in rising order.
+    pub fn write(&mut self, bus: &mut dyn Bus, bar: Bar, offset: u64, data: &[u8]) {
+        let Self {
+            config,
+            registers,
+            state,
+            harness,
+        } = self;
+        let mut engine = Engine {
+            bus,
+            config,
+            state,
+            harness,
+        };
+        let outcome = match bar {
+            Bar::Registers => registers.write(&mut engine, offset, data),
+            Bar::DirectWqe => engine.write_direct(offset, data),
+        };
+        engine.settle(outcome);
+        engine.run();
+    }
 
     /// Moves the clock to `now`, counted from any fixed instant, and serves the timers that are due.
     /// Call it before each [`write`](Self::write), and when [`next_deadline`](Self::next_deadline)
     /// comes.
-    pub fn advance(&mut self, bus: &mut dyn Bus, now: Duration) {}
+    pub fn advance(&mut self, bus: &mut dyn Bus, now: Duration) {
+        self.harness.now = self.harness.now.max(now);
+        let mut engine = self.engine(bus);
+        engine.expire_timers();
+        engine.run();
+    }
 
     /// When the earliest timer is due.
     pub fn next_deadline(&self) -> Option<Duration> {
-        None
+        self.state.scheduler.next_deadline()
     }
 
     /// Takes the link up or down. While it is down, packets are lost.
-    pub fn set_link(&mut self, up: bool) {}
+    pub fn set_link(&mut self, up: bool) {
+        self.harness.link_down = !up;
+    }
 
     /// A function reset: stops all DMA and forgets every address.
-    pub fn reset(&mut self) {}
+    pub fn reset(&mut self) {
+        self.registers = Registers::default();
+        self.state = State::default();
+    }
 
     /// Stops executing work requests. Commands are still served, and doorbells noted.
-    pub fn hold(&mut self) {}
+    pub fn hold(&mut self) {
+        self.harness.held = true;
+    }
 
     /// Executes one work request although held. Returns whether there was one.
     pub fn step(&mut self, bus: &mut dyn Bus) -> bool {
-        false
+        self.engine(bus).step()
     }
 
     /// Ends a [`hold`](Self::hold), and executes all that waits.
-    pub fn release(&mut self, bus: &mut dyn Bus) {}
+    pub fn release(&mut self, bus: &mut dyn Bus) {
+        self.harness.held = false;
+        self.engine(bus).run();
+    }
 
     /// Lets every QP in owner mode fetch the WQEs whose owner bit is set, without a doorbell.
-    pub fn prefetch(&mut self, bus: &mut dyn Bus) {}
+    pub fn prefetch(&mut self, bus: &mut dyn Bus) {
+        let mut engine = self.engine(bus);
+        engine.prefetch();
+        engine.run();
+    }
 
     /// Takes the complaints made since the last call.
     pub fn take_complaints(&mut self) -> Vec<Complaint> {
-        Vec::new()
+        std::mem::take(&mut self.harness.complaints)
     }
 
     /// Sends a record of all that reaches the device to `sink`.
-    pub fn set_trace(&mut self, sink: Option<trace::Sink>) {}
+    pub fn set_trace(&mut self, sink: Option<trace::Sink>) {
+        self.harness.trace = sink;
+    }
+
+    /// Asks `hook` whether each command shall fail. A mailbox that an earlier fault left busy
+    /// becomes free.
+    pub fn set_faults(&mut self, hook: Option<FaultHook>) {
+        self.harness.faults = hook;
+        self.state.firmware.mailbox_busy = false;
+    }
+
+    /// Looks at contexts and tables as the device would find them.
+    pub fn inspect<'a>(&'a mut self, bus: &'a mut dyn Bus) -> Inspector<'a> {
+        Inspector(self.engine(bus))
+    }
+
+    fn engine<'a>(&'a mut self, bus: &'a mut dyn Bus) -> Engine<'a> {
+        let Self {
+            config,
+            state,
+            harness,
+            ..
+        } = self;
+        Engine {
+            bus,
+            config,
+            state,
+            harness,
+        }
+    }
 }

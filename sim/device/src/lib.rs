@@ -6,15 +6,28 @@
 
 #![forbid(unsafe_code)]
 
-mod bus;
+#[macro_use]
 mod complaint;
+
+mod bus;
 mod config;
 mod device;
+mod engine;
+mod firmware;
+mod inspect;
+mod memory;
 mod nic;
 pub mod pci;
+mod port;
+mod queue;
+mod registers;
 pub mod trace;
+mod transport;
 
 pub use bus::{Bus, BusError, Span, Vector};
 pub use complaint::{Complaint, ComplaintKind};
-pub use config::{Chip, Config, Features, Hops};
+pub use config::{Config, Features, Hops};
 pub use device::{Bar, Device};
+pub use firmware::{Command, Fault, FaultHook};
+pub use hns_hw::Chip;
+pub use inspect::{Inspector, RingPages};

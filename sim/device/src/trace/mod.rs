@@ -1,5 +1,7 @@
 //! A record of what reaches the device, decoded by field name.
 
+pub(crate) mod describe;
+
 use std::fmt;
 
 /// One doorbell, WQE, command or context. It prints as one line.

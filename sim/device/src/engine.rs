@@ -1,0 +1,74 @@
+//! The device at work: its state, joined with a bus for the length of one call.
+//!
+//! Contexts live in host memory and are read again for each use, so [`State`] holds only what the
+//! card keeps on chip. The other modules each add their part of the work to [`Engine`].
+
+use std::time::Duration;
+
+use crate::complaint::Abort;
+use crate::firmware::{FaultHook, Firmware};
+use crate::memory::ContextTables;
+use crate::port::Port;
+use crate::queue::{DirectWqes, EventQueues, Loans};
+use crate::trace::{Record, Sink};
+use crate::transport::Scheduler;
+use crate::{Bus, Complaint, Config};
+
+/// A runaway driver must not exhaust the host's memory; its first mistakes tell the most.
+const MAX_COMPLAINTS: usize = 1024;
+
+/// What a function clear forgets.
+#[derive(Default)]
+pub(crate) struct State {
+    pub firmware: Firmware,
+    pub tables: ContextTables,
+    pub events: EventQueues,
+    pub port: Port,
+    pub scheduler: Scheduler,
+    pub direct_wqes: DirectWqes,
+    pub loans: Loans,
+}
+
+/// What lies outside the chip, and so survives a reset.
+#[derive(Default)]
+pub(crate) struct Harness {
+    pub now: Duration,
+    pub link_down: bool,
+    pub held: bool,
+    pub complaints: Vec<Complaint>,
+    pub trace: Option<Sink>,
+    pub faults: Option<FaultHook>,
+    /// Payloads pass through here.
+    pub bounce: Vec<u8>,
+}
+
+impl Harness {
+    pub fn report(&mut self, abort: Abort) {
+        match abort {
+            Abort::Complaint(complaint) if self.complaints.len() < MAX_COMPLAINTS => {
+                self.complaints.push(complaint);
+            }
+            Abort::Complaint(_) | Abort::Gone => {}
+        }
+    }
+}
+
+pub(crate) struct Engine<'a> {
+    pub bus: &'a mut dyn Bus,
+    pub config: &'a Config,
+    pub state: &'a mut State,
+    pub harness: &'a mut Harness,
+}
+
+impl Engine<'_> {
+    /// Files the complaint of work that nobody waits for.
+    pub fn settle<T>(&mut self, outcome: Result<T, Abort>) -> Option<T> {
+        outcome.map_err(|abort| self.harness.report(abort)).ok()
+    }
+
+    pub fn trace(&mut self, record: impl FnOnce() -> Record) {
+        if let Some(sink) = &mut self.harness.trace {
+            sink(&record());
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! The commands of the queue.
+
+use std::collections::BTreeMap;
+
+use hns_hw::command::{
+    CommandData, EntryKind, EntrySize, FuncClear, FuncInfo, FwVersion, GidType, GlobalParam,
+    GmvEntryA, GmvEntryB, GmvPage, HwVersion, LinkEntry, LinkTableA, LinkTableB, MailboxPost,
+    MailboxStatus, Opcode, ScccClearDone, SgidEntry, SmacEntry, TableAttr,
+};
+use hns_hw::{Layout, PAGE_SHIFT, PAGE_SIZE, PCI_VENDOR_ID};
+
+use super::capabilities::{GMV_PAGES, HIP08_GIDS, TIMER_RESOURCES};
+use crate::Chip;
+use crate::complaint::Outcome;
+use crate::engine::{Engine, State};
+use crate::memory::{Geometry, Table};
+use crate::port::Address;
+
+const FIRMWARE_VERSION: u64 = 0x0100_0000;
+const GMV_ENTRY_BYTES: u64 = 32;
+
+/// What commands have set, beyond tables and addresses.
+#[derive(Default)]
+pub(crate) struct Firmware {
+    pub(super) mailbox_status: u64,
+    pub mailbox_busy: bool,
+    /// The nanoseconds that timers take for a microsecond. On HIP08 the driver asks for one.
+    pub nanos_per_tick: u64,
+    gmv_pages: BTreeMap<u64, u64>,
+    /// Settings that mean nothing to the model, kept to be read back.
+    settings: BTreeMap<u16, CommandData>,
+}
+
+impl Engine<'_> {
+    /// Runs a command on the data of its descriptors, and leaves the reply there.
+    pub(super) fn execute(
+        &mut self,
+        opcode: Opcode,
+        reads: bool,
+        data: &mut [CommandData],
+    ) -> Outcome {
+        let outcome = match opcode {
+            Opcode::POST_MB if self.state.firmware.mailbox_busy => {
+                Err(complaint!(Command, "the mailbox is busy"))
+            }
+            Opcode::POST_MB => return self.run_mailbox(MailboxPost(data[0])),
+            Opcode::SYNC_MB if self.config.features.dca => {
+                return self.run_mailbox(MailboxPost(data[0]));
+            }
+            _ if reads => self.query(opcode, data),
+            _ => self.configure(opcode, data),
+        };
+        outcome.map_err(|abort| abort.during(format_args!("command {opcode:?}")))
+    }
+
+    fn query(&mut self, opcode: Opcode, data: &mut [CommandData]) -> Outcome {
+        let firmware = &self.state.firmware;
+        let hip09 = self.config.chip == Chip::Hip09;
+        let reply = match opcode {
+            Opcode::QUERY_MB_ST => {
+                let status =
+                    MailboxStatus::ZERO.with(MailboxStatus::COMPLETE, firmware.mailbox_status);
+                vec![
+                    status
+                        .with(MailboxStatus::HW_RUN, firmware.mailbox_busy.into())
+                        .0,
+                ]
+            }
+            Opcode::QUERY_HW_VER => {
+                let version = HwVersion::ZERO.with(HwVersion::VENDOR_ID, PCI_VENDOR_ID.into());
+                vec![
+                    version
+                        .with(HwVersion::HW_VERSION, self.config.chip.hw_version().into())
+                        .0,
+                ]
+            }
+            Opcode::QUERY_FW_VER => {
+                vec![FwVersion::ZERO.with(FwVersion::FW_VER, FIRMWARE_VERSION).0]
+            }
+            Opcode::QUERY_FUNC_INFO if hip09 => {
+                vec![FuncInfo::ZERO.with(FuncInfo::OWN_FUNC_NUM, 1).0]
+            }
+            Opcode::QUERY_PF_CAPS_NUM => self.config.capabilities().into(),
+            Opcode::QUERY_PF_RES => self.config.resources().into(),
+            Opcode::QUERY_PF_TIMER_RES => vec![TIMER_RESOURCES.0],
+            Opcode::QUERY_SCCC => vec![ScccClearDone::ZERO.with(ScccClearDone::CLR_DONE, 1).0],
+            Opcode::FUNC_CLEAR => {
+                let done = !self.state.tables.are_configured();
+                vec![FuncClear::ZERO.with(FuncClear::RST_FUN_DONE, done.into()).0]
+            }
+            Opcode::QUERY_COUNTER if hip09 => {
+                let counters = self.state.port.counters.0.chunks(3);
+                counters
+                    .map(|three| std::array::from_fn(|i| three.get(i).copied().unwrap_or(0)))
+                    .collect()
+            }
+            Opcode::QUERY_RAM_ECC => vec![CommandData::default()],
+            _ if is_setting(opcode) => {
+                vec![firmware.settings.get(&opcode.0).copied().unwrap_or(data[0])]
+            }
+            _ => {
+                return Err(complaint!(
+                    Command,
+                    "cannot be read on {:?}",
+                    self.config.chip
+                ));
+            }
+        };
+        // Older drivers ask for fewer descriptors of capabilities.
+        require!(
+            data.len() <= reply.len(),
+            Command,
+            "{} descriptors are too many",
+            data.len()
+        );
+        data.copy_from_slice(&reply[..data.len()]);
+        Ok(())
+    }
+
+    fn configure(&mut self, opcode: Opcode, data: &[CommandData]) -> Outcome {
+        let hip09 = self.config.chip == Chip::Hip09;
+        let firmware = &mut self.state.firmware;
+        match (opcode, data) {
+            (Opcode::CFG_GLOBAL_PARAM, &[data]) => {
+                firmware.nanos_per_tick = GlobalParam(data).get(GlobalParam::US_CYCLES) + 1;
+            }
+            (Opcode::CFG_BT_ATTR, &[data]) => self.shape_tables(TableAttr(data))?,
+            (Opcode::CFG_ENTRY_SIZE, &[data]) if hip09 => self.size_entries(EntrySize(data))?,
+            (Opcode::CFG_EXT_LLM, &[a, b]) => {
+                self.check_link_table(LinkTableA(a), LinkTableB(b))?
+            }
+            (Opcode::CFG_GMV_BT, &[data]) if hip09 => self.add_gmv_page(GmvPage(data))?,
+            (Opcode::CFG_GMV_TBL, &[a, b]) if hip09 => {
+                self.set_gmv_entry(GmvEntryA(a), GmvEntryB(b))?
+            }
+            (Opcode::CFG_SGID_TB, &[data]) if !hip09 => self.set_sgid_entry(SgidEntry(data))?,
+            (Opcode::CFG_SMAC_TB, &[data]) => {
+                self.state.port.mac = SmacEntry(data).get(SmacEntry::SMAC)
+            }
+            (Opcode::FUNC_CLEAR, [_]) => *self.state = State::default(),
+            (Opcode::ALLOC_VF_RES, [_, _])
+            | (Opcode::CLEAR_EXTDB_LIST_INFO | Opcode::RESET_SCCC | Opcode::CLR_SCCC, [_]) => {}
+            (_, &[data]) if is_setting(opcode) => {
+                firmware.settings.insert(opcode.0, data);
+            }
+            _ => {
+                let (count, chip) = (data.len(), self.config.chip);
+                return Err(complaint!(
+                    Command,
+                    "cannot be written with {count} descriptors on {chip:?}"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn shape_tables(&mut self, attr: TableAttr) -> Outcome {
+        use TableAttr as A;
+        for (table, hops, table_size, chunk_size) in [
+            (Table::Qpc, A::QPC_HOPNUM, A::QPC_BA_PGSZ, A::QPC_BUF_PGSZ),
+            (Table::Cqc, A::CQC_HOPNUM, A::CQC_BA_PGSZ, A::CQC_BUF_PGSZ),
+            (
+                Table::Srqc,
+                A::SRQC_HOPNUM,
+                A::SRQC_BA_PGSZ,
+                A::SRQC_BUF_PGSZ,
+            ),
+            (Table::Mpt, A::MPT_HOPNUM, A::MPT_BA_PGSZ, A::MPT_BUF_PGSZ),
+            (
+                Table::Sccc,
+                A::SCCC_HOPNUM,
+                A::SCCC_BA_PGSZ,
+                A::SCCC_BUF_PGSZ,
+            ),
+        ] {
+            let hops = attr.get(hops) as u32;
+            require!(
+                hops == self.config.hops.contexts.into(),
+                Command,
+                "{hops} hops for the {table:?} table"
+            );
+            let [table_shift, chunk_shift] =
+                [table_size, chunk_size].map(|size| PAGE_SHIFT + attr.get(size) as u32);
+            self.state.tables.configure(
+                table,
+                Geometry {
+                    hops,
+                    table_shift,
+                    chunk_shift,
+                },
+            );
+        }
+        Ok(())
+    }
+
+    fn size_entries(&mut self, size: EntrySize) -> Outcome {
+        let bytes = size.get(EntrySize::VALUE) as usize;
+        let table = match (EntryKind::from_bits(size.get(EntrySize::TYPE)), bytes) {
+            (EntryKind::QPC_SIZE, 256 | 512) => Table::Qpc,
+            (EntryKind::SCCC_SIZE, 32 | 64) => Table::Sccc,
+            (kind, _) => return Err(complaint!(Command, "{kind:?} cannot be {bytes}")),
+        };
+        self.state.tables.set_entry_bytes(table, bytes);
+        Ok(())
+    }
+
+    /// The card queues doorbells in a list of pages. The model only checks that it could.
+    fn check_link_table(&mut self, head: LinkTableA, tail: LinkTableB) -> Outcome {
+        let mut index = head.get(LinkTableA::HEAD_PTR);
+        let mut pages = Vec::new();
+        for _ in 0..head.get(LinkTableA::DEPTH) {
+            let address = head
+                .get(LinkTableA::BA)
+                .wrapping_add(index * LinkEntry::BYTES as u64);
+            let entry: LinkEntry = self.read_layout(address, LinkEntry::BYTES)?;
+            self.probe(entry.get(LinkEntry::PAGE), "linked page")?;
+            pages.push(entry.get(LinkEntry::PAGE));
+            index = entry.get(LinkEntry::NEXT);
+        }
+        let ends = (pages.first().copied(), pages.last().copied());
+        let expected = (
+            Some(head.get(LinkTableA::HEAD_BA)),
+            Some(tail.get(LinkTableB::TAIL_BA)),
+        );
+        require!(
+            ends == expected,
+            Command,
+            "the list does not run from its head to its tail"
+        );
+        Ok(())
+    }
+
+    fn add_gmv_page(&mut self, page: GmvPage) -> Outcome {
+        let (index, address) = (page.get(GmvPage::IDX), page.get(GmvPage::BA));
+        require!(index < GMV_PAGES, Command, "no GMV page {index}");
+        self.probe(address, "GMV page")?;
+        self.state.firmware.gmv_pages.insert(index, address);
+        Ok(())
+    }
+
+    fn set_gmv_entry(&mut self, a: GmvEntryA, b: GmvEntryB) -> Outcome {
+        let index = b.get(GmvEntryB::SGID_IDX);
+        let page = self
+            .state
+            .firmware
+            .gmv_pages
+            .get(&(index * GMV_ENTRY_BYTES / PAGE_SIZE as u64));
+        let page = *page.ok_or_else(|| complaint!(Table, "GID {index} has no GMV page"))?;
+        self.probe(page, "GMV page")?;
+        let address = Address {
+            gid: [a.get(GmvEntryA::SGID_FIRST), a.get(GmvEntryA::SGID_LAST)],
+            kind: GidType::from_bits(a.get(GmvEntryA::VF_SGID_TYPE)),
+            mac: Some(b.get(GmvEntryB::SMAC)),
+            vlan: a
+                .is_set(GmvEntryA::VF_VLAN_EN)
+                .then_some(a.get(GmvEntryA::VF_VLAN_ID)),
+        };
+        self.state.port.set_address(index, address);
+        Ok(())
+    }
+
+    fn set_sgid_entry(&mut self, entry: SgidEntry) -> Outcome {
+        let index = entry.get(SgidEntry::TABLE_IDX);
+        require!(index < HIP08_GIDS, Command, "no GID {index}");
+        let address = Address {
+            gid: [
+                entry.get(SgidEntry::SGID_FIRST),
+                entry.get(SgidEntry::SGID_LAST),
+            ],
+            kind: GidType::from_bits(entry.get(SgidEntry::VF_SGID_TYPE)),
+            mac: None,
+            vlan: None,
+        };
+        self.state.port.set_address(index, address);
+        Ok(())
+    }
+}
+
+fn is_setting(opcode: Opcode) -> bool {
+    matches!(
+        opcode,
+        Opcode::SWITCH_PARAMETER_CFG
+            | Opcode::CFG_DCQCN_PARAM
+            | Opcode::CFG_LDCP_PARAM
+            | Opcode::CFG_HC3_PARAM
+            | Opcode::CFG_DIP_PARAM
+    )
+}

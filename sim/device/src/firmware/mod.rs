@@ -1,0 +1,13 @@
+//! The control path: the command queue, and the mailbox that travels inside it.
+
+mod capabilities;
+mod commands;
+mod fault;
+mod mailbox;
+mod modify_qp;
+mod ring;
+
+pub(crate) use capabilities::{MAX_INLINE, MAX_MTU, MAX_SGES};
+pub(crate) use commands::Firmware;
+pub use fault::{Command, Fault, FaultHook};
+pub(crate) use ring::CommandRing;

@@ -1,0 +1,83 @@
+//! The device's view of host memory, for tests of a driver's tables.
+
+use hns_hw::context::{Cqc, Mpt, Qpc, Srqc};
+
+use crate::complaint::{Abort, Outcome};
+use crate::engine::Engine;
+use crate::memory::{Context, Translation, mpt_index};
+use crate::queue::QpRings;
+use crate::{Complaint, ComplaintKind};
+
+/// Finds contexts and pages through the device's own walks, and changes nothing.
+pub struct Inspector<'a>(pub(crate) Engine<'a>);
+
+/// The pages of a QP's three rings, in order.
+#[derive(Debug, PartialEq, Eq)]
+pub struct RingPages {
+    /// The send queue.
+    pub sq: Vec<u64>,
+    /// The extended SGE area.
+    pub sge: Vec<u64>,
+    /// The receive queue.
+    pub rq: Vec<u64>,
+}
+
+impl Inspector<'_> {
+    /// The context of QP `number`, if the QPC table has a chunk for it.
+    pub fn qpc(&mut self, number: u32) -> Result<Option<Qpc>, Complaint> {
+        self.context(number)
+    }
+
+    /// The context of CQ `number`, if the CQC table has a chunk for it.
+    pub fn cqc(&mut self, number: u32) -> Result<Option<Cqc>, Complaint> {
+        self.context(number)
+    }
+
+    /// The context of SRQ `number`, if the SRQC table has a chunk for it.
+    pub fn srqc(&mut self, number: u32) -> Result<Option<Srqc>, Complaint> {
+        self.context(number)
+    }
+
+    /// The entry that `key` indexes, if the MPT has a chunk for it.
+    pub fn mpt(&mut self, key: u32) -> Result<Option<Mpt>, Complaint> {
+        self.context(mpt_index(key))
+    }
+
+    /// The addresses in a region's table of `count` pages, from page `first` on.
+    pub fn region_pages(
+        &mut self,
+        mpt: &Mpt,
+        first: u64,
+        count: u64,
+    ) -> Result<Vec<u64>, Complaint> {
+        explain(self.0.pages(&Translation::of_region(mpt), first, count))
+    }
+
+    /// The pages of the rings that `qpc` describes.
+    pub fn ring_pages(&mut self, qpc: &Qpc) -> Result<RingPages, Complaint> {
+        let QpRings { sq, sge, rq } = QpRings::of(qpc);
+        let mut pages = |ring| match ring {
+            Some(ring) => explain(self.0.all_pages(&ring)),
+            None => Ok(Vec::new()),
+        };
+        Ok(RingPages {
+            sq: pages(Some(sq))?,
+            sge: pages(sge)?,
+            rq: pages(rq)?,
+        })
+    }
+
+    fn context<C: Context>(&mut self, number: u32) -> Result<Option<C>, Complaint> {
+        Ok(explain(self.0.find::<C>(number))?.map(|stored| *stored))
+    }
+}
+
+fn explain<T>(outcome: Outcome<T>) -> Result<T, Complaint> {
+    outcome.map_err(|abort| match abort {
+        Abort::Complaint(complaint) => complaint,
+        Abort::Gone => Complaint {
+            kind: ComplaintKind::Dma,
+            message: "the memory's owner has died".into(),
+        },
+    })
+}

@@ -1,0 +1,171 @@
+//! Reads, writes and copies on the bus.
+
+use hns_hw::{Field, Layout};
+
+use crate::complaint::{Abort, Outcome};
+use crate::engine::Engine;
+use crate::{BusError, Span};
+
+/// Large enough to spread the cost of a bus call, small enough to stay in the cache.
+const BOUNCE_BYTES: usize = 256 << 10;
+/// The largest structure: HIP09's QPC.
+const MAX_LAYOUT_BYTES: usize = 512;
+
+/// The bytes of a message, wherever they are.
+pub(crate) enum Payload {
+    Bytes(Vec<u8>),
+    Memory(Vec<Span>),
+}
+
+impl Engine<'_> {
+    pub fn gather(&mut self, spans: &[Span], buffer: &mut [u8]) -> Outcome {
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        self.bus
+            .read(spans, buffer)
+            .map_err(|error| abort("read from", error))
+    }
+
+    pub fn scatter(&mut self, spans: &[Span], data: &[u8]) -> Outcome {
+        if data.is_empty() {
+            return Ok(());
+        }
+        self.bus
+            .write(spans, data)
+            .map_err(|error| abort("write to", error))
+    }
+
+    pub fn read_bytes<const N: usize>(&mut self, address: u64) -> Outcome<[u8; N]> {
+        let mut bytes = [0; N];
+        self.gather(&[Span { address, len: N }], &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Checks that memory which the card would use as scratch space is there.
+    pub fn probe(&mut self, address: u64, what: &str) -> Outcome {
+        self.read_bytes::<1>(address)
+            .map(drop)
+            .map_err(|abort| abort.during(what))
+    }
+
+    /// Reads a record doorbell.
+    pub fn read_record(&mut self, address: u64) -> Outcome<u32> {
+        self.read_bytes(address).map(u32::from_le_bytes)
+    }
+
+    /// Reads the first `len` bytes of a structure.
+    pub fn read_layout<L: Layout>(&mut self, address: u64, len: usize) -> Outcome<L> {
+        let bytes = &mut [0; MAX_LAYOUT_BYTES][..len];
+        self.gather(&[Span { address, len }], bytes)?;
+        Ok(L::from_bytes(bytes))
+    }
+
+    /// Writes the first `len` bytes of a structure.
+    pub fn write_layout(&mut self, address: u64, len: usize, layout: &impl Layout) -> Outcome {
+        let bytes = &mut [0; MAX_LAYOUT_BYTES][..len];
+        layout.write_bytes(bytes);
+        self.scatter(&[Span { address, len }], bytes)
+    }
+
+    /// Writes a ring entry so that the byte with its `owner` bit lands after all the others.
+    pub fn publish<L: Layout>(
+        &mut self,
+        address: u64,
+        entry: &mut [u8],
+        owner: Field<L>,
+    ) -> Outcome {
+        let last = owner.bits().low as usize / 8;
+        let after = Span {
+            address: address.wrapping_add(last as u64 + 1),
+            len: entry.len() - last - 1,
+        };
+        let before = Span { address, len: last };
+        let owner = Span {
+            address: address.wrapping_add(last as u64),
+            len: 1,
+        };
+        let spans: Vec<_> = [after, before, owner]
+            .into_iter()
+            .filter(|span| span.len > 0)
+            .collect();
+        entry.rotate_left(last + 1);
+        self.scatter(&spans, entry)
+    }
+
+    /// Fetches a payload of `len` bytes.
+    pub fn collect(&mut self, payload: &Payload, len: usize) -> Outcome<Vec<u8>> {
+        match payload {
+            Payload::Bytes(bytes) => Ok(bytes.clone()),
+            Payload::Memory(spans) => {
+                let mut bytes = vec![0; len];
+                self.gather(spans, &mut bytes)?;
+                Ok(bytes)
+            }
+        }
+    }
+
+    /// Moves a payload into `target`, which is exactly as long.
+    pub fn deliver(&mut self, payload: &Payload, target: &[Span]) -> Outcome {
+        match payload {
+            Payload::Bytes(bytes) => self.scatter(target, bytes),
+            Payload::Memory(source) => self.copy(source, target),
+        }
+    }
+
+    /// Copies between two lists of the same length.
+    pub fn copy(&mut self, source: &[Span], target: &[Span]) -> Outcome {
+        let mut left: usize = source.iter().map(|span| span.len).sum();
+        let (mut source, mut target) = (Cursor::new(source), Cursor::new(target));
+        let mut bounce = std::mem::take(&mut self.harness.bounce);
+        bounce.resize(BOUNCE_BYTES, 0);
+        while left > 0 {
+            let piece = &mut bounce[..left.min(BOUNCE_BYTES)];
+            self.gather(&source.take(piece.len()), piece)?;
+            self.scatter(&target.take(piece.len()), piece)?;
+            left -= piece.len();
+        }
+        self.harness.bounce = bounce;
+        Ok(())
+    }
+}
+
+fn abort(access: &str, error: BusError) -> Abort {
+    match error {
+        BusError::Unmapped(address) => {
+            complaint!(Dma, "DMA {access} unmapped address {address:#x}")
+        }
+        BusError::Gone => Abort::Gone,
+    }
+}
+
+/// Cuts a list of spans into pieces.
+struct Cursor<'a> {
+    spans: &'a [Span],
+    /// How much of the first span has been taken.
+    used: usize,
+}
+
+impl<'a> Cursor<'a> {
+    fn new(spans: &'a [Span]) -> Self {
+        Self { spans, used: 0 }
+    }
+
+    fn take(&mut self, mut wanted: usize) -> Vec<Span> {
+        let mut piece = Vec::new();
+        while wanted > 0 {
+            let first = self.spans[0];
+            let len = wanted.min(first.len - self.used);
+            piece.push(Span {
+                address: first.address.wrapping_add(self.used as u64),
+                len,
+            });
+            wanted -= len;
+            self.used += len;
+            if self.used == first.len {
+                *self = Self::new(&self.spans[1..]);
+            }
+        }
+        piece
+    }
+}
