@@ -147,6 +147,7 @@ impl Engine<'_> {
     fn modify<C: Context>(&mut self, number: u32, input: u64) -> Outcome {
         let mut stored = self.load::<C>(number)?;
         *stored = self.read_modification(number, input)?.applied_to(*stored);
+        self.trace(|| describe::context("result", number, &*stored, &C::default()));
         self.store(&stored)
     }
 

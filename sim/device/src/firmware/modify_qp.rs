@@ -10,6 +10,7 @@ use crate::complaint::Outcome;
 use crate::engine::Engine;
 use crate::memory::Table;
 use crate::queue::{QpFields, QpRings};
+use crate::trace::describe;
 
 impl Modification<Qpc> {
     fn sets(&self, field: Field<Qpc>) -> bool {
@@ -25,6 +26,7 @@ impl Engine<'_> {
         let old: Qpc = self.read_layout(qp.address, len)?;
         let change = self.read_modification::<Qpc>(qpn, input)?;
         *qp = change.applied_to(old);
+        self.trace(|| describe::context("result", qpn, &*qp, &Qpc::ZERO));
 
         match (old.state(), qp.state()) {
             (_, S::RST) | (S::INIT | S::RTR | S::RTS | S::ERR, S::ERR) => {}

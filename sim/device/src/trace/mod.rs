@@ -1,16 +1,48 @@
-//! A record of what reaches the device, decoded by field name.
+//! A record of what reaches the device, decoded by field name, and the comparison of two such.
+//!
+//! | Kind | Is |
+//! |---|---|
+//! | `command:OPCODE`, `mailbox:OP` | a firmware command |
+//! | `qpc:`, `cqc:`, `srqc:`, `mpt:` + `create`, `modify`, `result`, `destroy` | a context: whole, the fields that a mask opens, whole after that, gone |
+//! | `eqc` | an event queue's context |
+//! | `table:BUFFER` | the shape of a new buffer's page table |
+//! | `doorbell:KIND` | a doorbell or a direct WQE |
+//! | `wqe:OPCODE`, then `sge` or `inline` | a WQE, when it is first fetched |
+//! | `cqe`, `event` | what the device writes back |
 
+mod compare;
 pub(crate) mod describe;
+mod normalise;
 
 use std::fmt;
+use std::str::FromStr;
 
-/// One doorbell, WQE, command or context. It prints as one line.
+pub use compare::{Comparison, Mismatch};
+
+/// One doorbell, WQE, command or context. It prints as one line, and parses from it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
-    /// What it is, such as `doorbell` or `qpc`.
+    /// What it is, such as `doorbell:SQ` or `qpc:modify`.
     pub kind: String,
     /// Its fields, by name.
     pub fields: Vec<(String, u64)>,
+}
+
+impl Record {
+    /// The value of a field.
+    pub fn get(&self, name: &str) -> Option<u64> {
+        self.fields
+            .iter()
+            .find(|(field, _)| field == name)
+            .map(|&(_, value)| value)
+    }
+
+    /// The part of the kind before the colon.
+    fn family(&self) -> &str {
+        self.kind
+            .split_once(':')
+            .map_or(&self.kind, |(family, _)| family)
+    }
 }
 
 impl fmt::Display for Record {
@@ -22,5 +54,48 @@ impl fmt::Display for Record {
     }
 }
 
-/// Where records go. A trace file has one on each line.
+/// A line that is not a record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ParseError(String);
+
+impl fmt::Display for ParseError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "expected `KIND NAME=0xVALUE ...` in a trace, but found {:?}",
+            self.0
+        )
+    }
+}
+
+impl std::error::Error for ParseError {}
+
+impl FromStr for Record {
+    type Err = ParseError;
+
+    fn from_str(line: &str) -> Result<Self, ParseError> {
+        let field = |word: &str| {
+            let (name, digits) = word.split_once("=0x")?;
+            Some((name.to_owned(), u64::from_str_radix(digits, 16).ok()?))
+        };
+        let mut words = line.split_whitespace();
+        match (words.next(), words.map(field).collect()) {
+            (Some(kind), Some(fields)) => Ok(Self {
+                kind: kind.to_owned(),
+                fields,
+            }),
+            _ => Err(ParseError(line.to_owned())),
+        }
+    }
+}
+
+/// Reads a trace file, which has a record on each line.
+pub fn parse(text: &str) -> Result<Vec<Record>, ParseError> {
+    text.lines()
+        .filter(|line| !line.trim().is_empty())
+        .map(str::parse)
+        .collect()
+}
+
+/// Where records go.
 pub type Sink = Box<dyn FnMut(&Record) + Send>;
