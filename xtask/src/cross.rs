@@ -74,6 +74,11 @@ impl Toolchain {
         self.tree.path("usr/bin").join(name)
     }
 
+    /// The library that its bindgen must load, rather than this machine's.
+    pub fn libclang(&self) -> PathBuf {
+        self.tree.libraries(Arch::HOST).join("libclang-19.so.1")
+    }
+
     /// Builds the program `name` of a workspace package for the guest, and returns its path.
     pub fn program(&self, package: &str, name: &str) -> Result<PathBuf> {
         self.cargo("build")

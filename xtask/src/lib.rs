@@ -4,6 +4,7 @@ pub mod cross;
 pub mod demo;
 pub mod dist;
 pub mod host;
+pub mod module;
 pub mod shell;
 pub mod test;
 pub mod vm;

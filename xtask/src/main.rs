@@ -17,12 +17,15 @@ enum Task {
     Dist,
     /// Run a command in an arm64 guest whose NIC is the model.
     Vm(Box<xtask::vm::Options>),
+    /// Build the kernel module for one of Debian's kernels.
+    Module(xtask::module::Options),
 }
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo => xtask::demo::run()?,
         Task::Test(options) => xtask::test::run(&options)?,
+        Task::Module(options) => xtask::module::run(&options)?,
         Task::Dist => println!("{}", xtask::dist::build()?.root().display()),
         Task::Vm(options) => return Ok(xtask::vm::run(&options)),
     }

@@ -1,0 +1,66 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What the C and Rust halves of the module know of each other, besides helpers.c. */
+#ifndef HNS_ROCE_RS_GLUE_H
+#define HNS_ROCE_RS_GLUE_H
+
+#include <linux/seq_file.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/uverbs_ioctl.h>
+
+#include "hnae3.h"
+
+/* The Rust functions that C calls. */
+struct hns_rs_calls {
+	struct hnae3_client_ops client;
+	struct ib_mr *(*reg_user_mr)(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access);
+	int (*dca_register)(struct uverbs_attr_bundle *attrs);
+	int (*dca_deregister)(struct ib_uobject *chunk, enum rdma_remove_reason why);
+	int (*dca_shrink)(struct uverbs_attr_bundle *attrs);
+	int (*dca_attach)(struct uverbs_attr_bundle *attrs);
+	int (*dca_detach)(struct uverbs_attr_bundle *attrs);
+	int (*dca_query)(struct uverbs_attr_bundle *attrs);
+	int (*dca_show)(struct ib_device *device, struct seq_file *file);
+};
+
+extern const struct hns_rs_calls hns_rs;
+
+/* module.c */
+extern const bool glue_core_reports_port_state;
+extern bool glue_memory_windows;
+extern const struct ib_device_ops glue_base_ops;
+bool glue_hnae3_ops_match(const struct hnae3_ae_ops *ops);
+struct dentry *glue_create_debugfs(struct ib_device *device);
+
+/* dca.c. The Rust half checks these numbers against its own when it is compiled. */
+extern const struct uapi_definition glue_dca_definitions[];
+
+enum glue_dca_object { GLUE_DCA_CHUNK = 0x1000 };
+enum glue_dca_method {
+	GLUE_DCA_REG = 0x1000,
+	GLUE_DCA_DEREG,
+	GLUE_DCA_SHRINK,
+	GLUE_DCA_ATTACH,
+	GLUE_DCA_DETACH,
+	GLUE_DCA_QUERY,
+};
+
+/* Each method numbers its attributes upwards from the handle. */
+enum glue_dca_attribute { GLUE_DCA_HANDLE = 0x1000 };
+enum { GLUE_DCA_REG_LEN = GLUE_DCA_HANDLE + 2, GLUE_DCA_REG_ADDR, GLUE_DCA_REG_KEY };
+enum { GLUE_DCA_SHRINK_RESERVE = GLUE_DCA_HANDLE + 1, GLUE_DCA_SHRINK_KEY, GLUE_DCA_SHRINK_CHUNKS };
+enum {
+	GLUE_DCA_ATTACH_SQ = GLUE_DCA_HANDLE + 1,
+	GLUE_DCA_ATTACH_SGE,
+	GLUE_DCA_ATTACH_RQ,
+	GLUE_DCA_ATTACH_FLAGS,
+	GLUE_DCA_ATTACH_PAGES,
+};
+enum { GLUE_DCA_DETACH_INDEX = GLUE_DCA_HANDLE + 1 };
+enum {
+	GLUE_DCA_QUERY_PAGE = GLUE_DCA_HANDLE + 1,
+	GLUE_DCA_QUERY_KEY,
+	GLUE_DCA_QUERY_OFFSET,
+	GLUE_DCA_QUERY_PAGES,
+};
+
+#endif

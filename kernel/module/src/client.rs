@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! The hnae3 client: the NIC driver says when a function comes, goes and is reset.
+//!
+//! A reset removes the `ib_device` and registers a new one, as with the stock driver.
+#![allow(unsafe_code)]
+
+use core::ptr::{self, NonNull};
+
+use bindings as c;
+use hns_core::platform::Level;
+use hns_core::{Errno, Result};
+
+use crate::adapter::Instance;
+use crate::ffi::{ENODEV, FromC};
+use crate::linux::heap::KBox;
+use crate::linux::log;
+use crate::nic::Nic;
+
+/// How long the hardware may still touch memory after it has reported the end of a reset.
+const RESET_SETTLE_US: u64 = 100_000;
+
+/// A function's handle, in a callback. The NIC driver makes one at a time for each function.
+pub struct Handle(NonNull<c::hnae3_handle>);
+
+impl FromC for Handle {
+    type C = *mut c::hnae3_handle;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller promises a handle.
+        Self(unsafe { NonNull::new_unchecked(raw) })
+    }
+}
+
+impl Handle {
+    fn nic(&self) -> Result<Nic> {
+        // SAFETY: only the instance keeps the result, and `uninit` drops the instance.
+        unsafe { Nic::new(self.0) }.ok_or(ENODEV)
+    }
+
+    fn slot(&self) -> *mut *mut Instance {
+        // SAFETY: the handle is alive.
+        unsafe { (&raw mut (*self.0.as_ptr()).priv_).cast() }
+    }
+
+    fn instance(&self) -> Option<&Instance> {
+        // SAFETY: `priv` is the client's, and holds null or what `start` put there.
+        unsafe { self.slot().read().as_ref() }
+    }
+
+    fn take(&mut self) -> Option<KBox<Instance>> {
+        self.instance()?;
+        // SAFETY: the slot holds what `start` put there, and gives it up.
+        Some(unsafe { KBox::from_raw(self.slot().replace(ptr::null_mut())) })
+    }
+
+    fn start(&mut self, nic: Nic) -> Result {
+        if self.instance().is_some() || !nic.has_roce() {
+            return Ok(());
+        }
+        let instance = Instance::start(nic).inspect_err(|error| {
+            log::write(
+                &nic,
+                Level::Error,
+                format_args!("cannot start the RoCE engine: {error}"),
+            );
+        })?;
+        // SAFETY: the slot is ours, and empty.
+        unsafe { self.slot().write(instance.into_raw()) };
+        Ok(())
+    }
+}
+
+pub fn init(mut handle: Handle) -> Result {
+    let nic = handle.nic()?;
+    if nic.is_resetting() {
+        log::write(
+            &nic,
+            Level::Error,
+            format_args!("the function is being reset: load the module again"),
+        );
+        return Err(Errno::EBUSY);
+    }
+    handle.start(nic)
+}
+
+pub fn uninit(mut handle: Handle, _is_reset: bool) {
+    drop(handle.take());
+}
+
+pub fn reset(mut handle: Handle, step: c::hnae3_reset_notify_type) -> Result {
+    match step {
+        c::HNAE3_DOWN_CLIENT => {
+            if let Some(instance) = handle.instance() {
+                instance.adapter().stop();
+            }
+        }
+        c::HNAE3_UNINIT_CLIENT => {
+            // SAFETY: the NIC driver calls from a task that may sleep.
+            unsafe { c::glue_sleep_us(RESET_SETTLE_US) };
+            drop(handle.take());
+        }
+        c::HNAE3_INIT_CLIENT => handle.start(handle.nic()?)?,
+        _ => {}
+    }
+    Ok(())
+}

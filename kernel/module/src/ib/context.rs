@@ -1,0 +1,36 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! A process's context.
+
+use bindings as c;
+use hns_core::platform::SharedMemory;
+use hns_core::{Context, Result};
+
+use super::mmap::Window;
+use super::object::{Live, New};
+use super::udata::Udata;
+use crate::linux::Linux;
+
+pub struct UserContext {
+    _doorbells: Window,
+    _dca_status: Option<Window>,
+    pub context: Context<Linux>,
+}
+
+pub fn alloc(new: New<'_, c::ib_ucontext>, udata: Udata<'_>) -> Result {
+    let (context, mut response) = new.driver().alloc_context(&udata.read()?)?;
+    let doorbells = Window::doorbells(&new)?;
+    let status = context
+        .dca_status()
+        .map(|status| Window::dca_status(&new, size_of_val(status.words())));
+    let status = status.transpose()?;
+    response.dca_mmap_key = status.as_ref().map_or(0, Window::key);
+    udata.respond(&response)?;
+    new.install(UserContext {
+        _doorbells: doorbells,
+        _dca_status: status,
+        context,
+    })
+}
+
+/// ib_core does all the work. That this exists lets the device go while processes have it open.
+pub fn disassociate(_: Live<'_, c::ib_ucontext>) {}

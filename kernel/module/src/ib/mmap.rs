@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! What a process may map: the shared doorbells, its QPs' direct WQE pages and its DCA status area.
+#![allow(unsafe_code)]
+
+use core::ops::RangeInclusive;
+use core::ptr::NonNull;
+
+use bindings as c;
+use hns_core::platform::Bar;
+use hns_core::{Errno, Result};
+
+use super::object::{Live, New};
+use crate::ffi::{EPERM, FromC, check, ensure};
+use crate::linux::heap::KBox;
+
+const PAGE_SIZE: usize = 1 << c::PAGE_SHIFT;
+const DIRECT_WQE_SIZE: usize = 64 << 10;
+
+/// Providers expect the doorbells at offset 0, and are told the other offsets.
+const FIRST_PAGE: RangeInclusive<u32> = 0..=0;
+const LATER_PAGES: RangeInclusive<u32> = 1..=u32::MAX;
+
+#[derive(Clone, Copy)]
+enum Target {
+    Registers { physical: u64 },
+    DcaStatus,
+}
+
+/// ib_core counts the references to it, and calls [`free`] after the last.
+#[repr(C)]
+pub struct Entry {
+    ib: c::rdma_user_mmap_entry,
+    target: Target,
+}
+
+/// Offers something at an offset of the device file, until it is dropped.
+pub struct Window(NonNull<c::rdma_user_mmap_entry>);
+
+impl Window {
+    pub fn doorbells(context: &New<'_, c::ib_ucontext>) -> Result<Self> {
+        let physical = context
+            .adapter()
+            .nic()
+            .physical(Bar::Registers, 0, PAGE_SIZE as u64)
+            .ok_or(Errno::EIO)?;
+        // SAFETY: the context is being created, and will own the window.
+        unsafe {
+            Self::open(
+                context.as_ptr(),
+                Target::Registers { physical },
+                PAGE_SIZE,
+                FIRST_PAGE,
+            )
+        }
+    }
+
+    pub fn dca_status(context: &New<'_, c::ib_ucontext>, len: usize) -> Result<Self> {
+        // SAFETY: as for `doorbells`.
+        unsafe { Self::open(context.as_ptr(), Target::DcaStatus, len, LATER_PAGES) }
+    }
+
+    pub fn direct_wqe(context: &Live<'_, c::ib_ucontext>, offset: u64) -> Result<Self> {
+        let physical =
+            context
+                .adapter()
+                .nic()
+                .physical(Bar::DirectWqe, offset, DIRECT_WQE_SIZE as u64);
+        let target = Target::Registers {
+            physical: physical.ok_or(Errno::EIO)?,
+        };
+        // SAFETY: the QP that will own the window is destroyed before its context.
+        unsafe { Self::open(context.as_ptr(), target, DIRECT_WQE_SIZE, LATER_PAGES) }
+    }
+
+    /// # Safety
+    /// `context` outlives the result.
+    unsafe fn open(
+        context: *mut c::ib_ucontext,
+        target: Target,
+        len: usize,
+        pages: RangeInclusive<u32>,
+    ) -> Result<Self> {
+        let entry = KBox::new(Entry {
+            ib: Default::default(),
+            target,
+        })?
+        .into_raw();
+        // SAFETY: ib_core takes the entry over on success, and leaves it ours on failure.
+        unsafe {
+            check(c::rdma_user_mmap_entry_insert_range(
+                context,
+                entry.cast(),
+                len,
+                *pages.start(),
+                *pages.end(),
+            ))
+            .inspect_err(|_| drop(KBox::from_raw(entry)))?;
+            Ok(Self(NonNull::new_unchecked(entry.cast())))
+        }
+    }
+
+    /// The offset to pass to `mmap`.
+    pub fn key(&self) -> u64 {
+        // SAFETY: we hold a reference to the entry, whose offset does not change.
+        unsafe { (*self.0.as_ptr()).start_pgoff << c::PAGE_SHIFT }
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: this gives up the reference that inserting made.
+        unsafe { c::rdma_user_mmap_entry_remove(self.0.as_ptr()) }
+    }
+}
+
+pub fn map(context: Live<'_, c::ib_ucontext>, vma: &mut c::vm_area_struct) -> Result {
+    ensure(!context.adapter().is_stopped(), EPERM)?;
+    // SAFETY: all of our context's entries are `Entry`s, and we hold this one until the end.
+    unsafe {
+        let entry = c::rdma_user_mmap_entry_get_pgoff(context.as_ptr(), c::glue_vma_page(vma));
+        ensure(!entry.is_null(), Errno::EINVAL)?;
+        let result = match (
+            (*entry.cast::<Entry>()).target,
+            context.context.dca_status(),
+        ) {
+            (Target::Registers { physical }, _) => {
+                check(c::glue_map_registers(vma, entry, physical))
+            }
+            (Target::DcaStatus, Some(status)) => status.map_into(vma),
+            (Target::DcaStatus, None) => Err(Errno::EINVAL),
+        };
+        c::rdma_user_mmap_entry_put(entry);
+        result
+    }
+}
+
+/// An entry that ib_core gives back.
+impl FromC for KBox<Entry> {
+    type C = *mut c::rdma_user_mmap_entry;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: all our entries come from `Window::open`.
+        unsafe { KBox::from_raw(raw.cast()) }
+    }
+}
+
+pub fn free(entry: KBox<Entry>) {
+    drop(entry);
+}

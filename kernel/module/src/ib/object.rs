@@ -1,0 +1,279 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! Each of ib_core's objects is followed in memory by the driver's. A callback gets it as [`New`],
+//! [`Live`] or [`Dying`], which say whether the driver's half exists.
+#![allow(unsafe_code)]
+
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::ops::{Deref, DerefMut};
+use core::ptr::NonNull;
+
+use bindings as c;
+use hns_core::verbs::Cookie;
+use hns_core::{Ah, Cq, Device, Mr, Mw, Pd, Result, Srq, Xrcd};
+
+use super::context::UserContext;
+use super::qp::QueuePair;
+use super::udata::Udata;
+use crate::adapter::Adapter;
+use crate::ffi::FromC;
+use crate::linux::Linux;
+use crate::linux::heap::KBox;
+
+/// A structure of ib_core's that carries an object of the driver's.
+pub trait Carrier: Sized {
+    type Inner;
+
+    /// How much ib_core must allocate for both.
+    const SIZE: usize = size_of::<Object<Self>>();
+
+    /// # Safety
+    /// `this` is alive.
+    unsafe fn device(this: *const Self) -> *mut c::ib_device;
+}
+
+macro_rules! carriers {
+    ($($ib:ident => $inner:ty,)*) => {$(
+        impl Carrier for c::$ib {
+            type Inner = $inner;
+
+            unsafe fn device(this: *const Self) -> *mut c::ib_device {
+                // SAFETY: the caller's promise.
+                unsafe { (*this).device }
+            }
+        }
+    )*};
+}
+
+carriers! {
+    ib_ah => Ah,
+    ib_cq => Cq<Linux>,
+    ib_mr => Mr<Linux>,
+    ib_mw => Mw<Linux>,
+    ib_pd => Pd<Linux>,
+    ib_qp => QueuePair,
+    ib_srq => Srq<Linux>,
+    ib_ucontext => UserContext,
+    ib_xrcd => Xrcd<Linux>,
+}
+
+#[repr(C)]
+struct Object<T: Carrier> {
+    ib: T,
+    inner: MaybeUninit<T::Inner>,
+}
+
+/// # Safety
+/// `ib` starts an [`Object`].
+unsafe fn inner<T: Carrier>(ib: *mut T) -> *mut T::Inner {
+    // SAFETY: the caller's promise.
+    unsafe { (&raw mut (*ib.cast::<Object<T>>()).inner).cast() }
+}
+
+/// An object that ib_core has allocated and filled in, and not yet shown to anyone else.
+pub struct New<'a, T>(NonNull<T>, PhantomData<&'a mut T>);
+
+impl<T: Carrier> FromC for New<'_, T> {
+    type C = *mut T;
+
+    unsafe fn from_c(raw: *mut T) -> Self {
+        // SAFETY: the caller promises an object.
+        Self(unsafe { NonNull::new_unchecked(raw) }, PhantomData)
+    }
+}
+
+impl<'a, T: Carrier> New<'a, T> {
+    pub fn adapter(&self) -> &'a Adapter {
+        // SAFETY: ib_core has set the device, which is ours and running.
+        unsafe { FromC::from_c(T::device(self.0.as_ptr())) }
+    }
+
+    pub fn driver(&self) -> &'a Device<Linux> {
+        self.adapter().driver()
+    }
+
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+
+    /// What the driver will call the object in events and completions.
+    pub fn cookie(&self) -> Cookie {
+        Cookie(self.0.as_ptr() as usize)
+    }
+
+    pub fn ib(&mut self) -> &mut T {
+        // SAFETY: no one else knows of the object yet.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// Completes the object. The callback must return the result, which ib_core takes as its existence.
+    pub fn install(self, value: T::Inner) -> Result {
+        // SAFETY: ib_core allocated `SIZE` bytes.
+        unsafe { inner(self.0.as_ptr()).write(value) };
+        Ok(())
+    }
+}
+
+macro_rules! in_pd {
+    ($($ib:ident),*) => {$(
+        impl<'a> New<'a, c::$ib> {
+            /// XRC targets have none.
+            pub fn pd(&self) -> Option<&'a Pd<Linux>> {
+                // SAFETY: ib_core has set the PD, and holds it for the object.
+                unsafe { Live::linked((*self.0.as_ptr()).pd) }
+            }
+        }
+    )*};
+}
+
+in_pd!(ib_mw, ib_qp, ib_srq);
+
+/// An object that is complete, and stays so for `'a`. Other threads may be using it.
+pub struct Live<'a, T>(NonNull<T>, PhantomData<&'a T>);
+
+impl<T: Carrier> FromC for Live<'_, T> {
+    type C = *mut T;
+
+    unsafe fn from_c(raw: *mut T) -> Self {
+        // SAFETY: the caller promises an object.
+        Self(unsafe { NonNull::new_unchecked(raw) }, PhantomData)
+    }
+}
+
+impl<'a, T: Carrier> Live<'a, T> {
+    /// Follows a pointer in one of ib_core's structures.
+    ///
+    /// # Safety
+    /// `raw` is null, or one of our objects that stays complete for `'a`.
+    pub unsafe fn linked(raw: *mut T) -> Option<&'a T::Inner> {
+        // SAFETY: the caller's promise.
+        NonNull::new(raw).map(|raw| unsafe { &*inner(raw.as_ptr()) })
+    }
+
+    pub fn get(&self) -> &'a T::Inner {
+        // SAFETY: the object is complete.
+        unsafe { &*inner(self.0.as_ptr()) }
+    }
+
+    pub fn adapter(&self) -> &'a Adapter {
+        // SAFETY: the object's device is ours, and runs until all objects are gone.
+        unsafe { FromC::from_c(T::device(self.0.as_ptr())) }
+    }
+
+    pub fn driver(&self) -> &'a Device<Linux> {
+        self.adapter().driver()
+    }
+
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<T: Carrier> Deref for Live<'_, T> {
+    type Target = T::Inner;
+
+    fn deref(&self) -> &T::Inner {
+        self.get()
+    }
+}
+
+impl Live<'_, c::ib_qp> {
+    /// Fills in what the QP was created with, as far as ib_core remembers it.
+    pub fn recall(&self, init: &mut c::ib_qp_init_attr) {
+        let qp = self.as_ptr();
+        // SAFETY: the QP is alive, and these members do not change.
+        unsafe {
+            (init.qp_context, init.qp_type) = ((*qp).qp_context, (*qp).qp_type);
+            (init.send_cq, init.recv_cq, init.srq) = ((*qp).send_cq, (*qp).recv_cq, (*qp).srq);
+        }
+    }
+}
+
+/// The driver's half of an object that ib_core is about to free.
+pub struct Dying<T: Carrier>(T::Inner);
+
+impl<T: Carrier> FromC for Dying<T> {
+    type C = *mut T;
+
+    unsafe fn from_c(raw: *mut T) -> Self {
+        // SAFETY: the object is complete, and no one will look at it again.
+        Self(unsafe { inner(raw).read() })
+    }
+}
+
+/// Destroying is dropping, and cannot fail: the driver keeps whatever the device may still touch.
+pub fn destroy<T: Carrier>(object: Dying<T>, _: Udata<'_>) -> Result {
+    release(object);
+    Ok(())
+}
+
+pub fn release<T: Carrier>(object: Dying<T>) {
+    drop(object.0);
+}
+
+/// Gives `mr` its `ib_mr`, which alone among the objects is the driver's to allocate.
+pub fn box_mr(mr: Mr<Linux>) -> Result<*mut c::ib_mr> {
+    let ib = c::ib_mr {
+        lkey: mr.key(),
+        rkey: mr.key(),
+        ..Default::default()
+    };
+    Ok(KBox::new(BoxedMr { ib, mr })?.into_raw().cast())
+}
+
+/// An `Object<ib_mr>` that drops its MR.
+#[repr(C)]
+pub struct BoxedMr {
+    ib: c::ib_mr,
+    mr: Mr<Linux>,
+}
+
+/// An MR that ib_core gives up.
+impl FromC for KBox<BoxedMr> {
+    type C = *mut c::ib_mr;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: all our MRs come from `box_mr`.
+        unsafe { KBox::from_raw(raw.cast()) }
+    }
+}
+
+/// An MR that no other thread is using.
+pub struct LockedMr<'a>(Live<'a, c::ib_mr>);
+
+impl FromC for LockedMr<'_> {
+    type C = *mut c::ib_mr;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { Live::from_c(raw) })
+    }
+}
+
+impl LockedMr<'_> {
+    pub fn page_size(&self) -> u32 {
+        // SAFETY: the MR is alive.
+        unsafe { (*self.0.as_ptr()).page_size }
+    }
+
+    pub fn set_range(&mut self, iova: u64, length: u64) {
+        let ib = self.0.as_ptr();
+        // SAFETY: the MR is alive, and ours alone.
+        unsafe { ((*ib).iova, (*ib).length) = (iova, length) };
+    }
+}
+
+impl Deref for LockedMr<'_> {
+    type Target = Mr<Linux>;
+
+    fn deref(&self) -> &Mr<Linux> {
+        &self.0
+    }
+}
+
+impl DerefMut for LockedMr<'_> {
+    fn deref_mut(&mut self) -> &mut Mr<Linux> {
+        // SAFETY: the MR is complete, and ours alone.
+        unsafe { &mut *inner(self.0.as_ptr()) }
+    }
+}

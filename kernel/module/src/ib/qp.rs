@@ -1,0 +1,184 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! Queue pairs.
+
+use bindings as c;
+use hns_core::verbs::{Access, QpAttr, QpCap, QpMask, QpState, QpType};
+use hns_core::{Errno, Qp, QpInit, Result};
+
+use super::mmap::Window;
+use super::object::{Live, New};
+use super::udata::{Request, Udata};
+use super::{PORT, address};
+use crate::ffi::ensure;
+use crate::linux::Linux;
+
+pub struct QueuePair {
+    _direct_wqe: Option<Window>,
+    pub kind: QpType,
+    pub qp: Qp<Linux>,
+}
+
+fn read_cap(cap: c::ib_qp_cap) -> QpCap {
+    QpCap {
+        max_send_wr: cap.max_send_wr,
+        max_recv_wr: cap.max_recv_wr,
+        max_send_sge: cap.max_send_sge,
+        max_recv_sge: cap.max_recv_sge,
+        max_inline_data: cap.max_inline_data,
+    }
+}
+
+fn write_cap(cap: QpCap, out: &mut c::ib_qp_cap) {
+    out.max_send_wr = cap.max_send_wr;
+    out.max_recv_wr = cap.max_recv_wr;
+    out.max_send_sge = cap.max_send_sge;
+    out.max_recv_sge = cap.max_recv_sge;
+    out.max_inline_data = cap.max_inline_data;
+}
+
+pub fn create(
+    mut new: New<'_, c::ib_qp>,
+    init: &mut c::ib_qp_init_attr,
+    udata: Udata<'_>,
+) -> Result {
+    ensure(init.create_flags == 0, Errno::EOPNOTSUPP)?;
+    let kind = QpType::try_from(init.qp_type)?;
+    #[allow(unsafe_code)]
+    // SAFETY: ib_core holds these objects for the QP.
+    let parts = unsafe {
+        QpInit {
+            kind,
+            pd: new.pd(),
+            xrcd: Live::linked(init.xrcd),
+            send_cq: Live::linked(init.send_cq),
+            recv_cq: Live::linked(init.recv_cq),
+            srq: Live::linked(init.srq),
+            cap: read_cap(init.cap),
+            signal_all: init.sq_sig_type == c::IB_SIGNAL_ALL_WR,
+            cookie: new.cookie(),
+        }
+    };
+    let request = udata.request()?;
+    let (qp, mut response) = new
+        .driver()
+        .create_qp(parts, request.as_ref().map(Request::user))?;
+
+    let window = udata.context().zip(qp.direct_wqe_offset());
+    let window = window
+        .map(|(context, offset)| Window::direct_wqe(&context, offset))
+        .transpose()?;
+    response.dwqe_mmap_key = window.as_ref().map_or(0, Window::key);
+    udata.respond(&response)?;
+    write_cap(qp.cap(), &mut init.cap);
+    new.ib().qp_num = qp.number();
+    new.install(QueuePair {
+        _direct_wqe: window,
+        kind,
+        qp,
+    })
+}
+
+/// Members that `mask` does not name may hold anything.
+fn read_attr(attr: &c::ib_qp_attr, mask: QpMask, state: QpState) -> Result<QpAttr> {
+    let state_or_current = |flag, value| {
+        if mask.has(flag) {
+            QpState::try_from(value)
+        } else {
+            Ok(state)
+        }
+    };
+    Ok(QpAttr {
+        state: state_or_current(QpMask::STATE, attr.qp_state)?,
+        current_state: state_or_current(QpMask::CUR_STATE, attr.cur_qp_state)?,
+        access: Access(attr.qp_access_flags as u32),
+        pkey_index: attr.pkey_index,
+        // No port and no MTU is 0, so the driver refuses a value that does not fit.
+        port: attr.port_num.try_into().unwrap_or(0),
+        path_mtu: attr.path_mtu.try_into().unwrap_or(0),
+        qkey: attr.qkey,
+        path: if mask.has(QpMask::AV) {
+            address::read_path(&attr.ah_attr)?
+        } else {
+            Default::default()
+        },
+        timeout: attr.timeout,
+        retry_count: attr.retry_cnt,
+        rnr_retry: attr.rnr_retry,
+        rq_psn: attr.rq_psn,
+        sq_psn: attr.sq_psn,
+        max_rd_atomic: attr.max_rd_atomic,
+        max_dest_rd_atomic: attr.max_dest_rd_atomic,
+        min_rnr_timer: attr.min_rnr_timer,
+        dest_qpn: attr.dest_qp_num,
+    })
+}
+
+/// Whether the specification allows the transition, with these attributes.
+#[allow(unsafe_code)]
+fn is_legal(kind: QpType, from: QpState, to: QpState, mask: QpMask) -> bool {
+    // SAFETY: the states and the type, which index its table, are in range.
+    unsafe { c::ib_modify_qp_is_ok(from as _, to as _, kind as _, mask.0) }
+}
+
+pub fn modify(
+    pair: Live<'_, c::ib_qp>,
+    attr: &mut c::ib_qp_attr,
+    mask: i32,
+    udata: Udata<'_>,
+) -> Result {
+    let (mask, state) = (QpMask(mask as u32), pair.qp.state());
+    let attr = read_attr(attr, mask, state)?;
+    ensure(is_legal(pair.kind, state, attr.state, mask), Errno::EINVAL)?;
+    ensure(
+        mask.0 & !c::GLUE_QP_ATTR_STANDARD_BITS == 0,
+        Errno::EOPNOTSUPP,
+    )?;
+    udata.respond(&pair.qp.modify(&attr, mask)?)
+}
+
+pub fn query(
+    pair: Live<'_, c::ib_qp>,
+    out: &mut c::ib_qp_attr,
+    _mask: i32,
+    init: &mut c::ib_qp_init_attr,
+) -> Result {
+    let attr = pair.qp.query()?;
+    *out = c::ib_qp_attr {
+        qp_state: attr.state as _,
+        cur_qp_state: attr.state as _,
+        qp_access_flags: attr.access.0 as _,
+        pkey_index: attr.pkey_index,
+        qkey: attr.qkey,
+        path_mtu: attr.path_mtu.into(),
+        timeout: attr.timeout,
+        retry_cnt: attr.retry_count,
+        rnr_retry: attr.rnr_retry,
+        rq_psn: attr.rq_psn,
+        sq_psn: attr.sq_psn,
+        max_rd_atomic: attr.max_rd_atomic,
+        max_dest_rd_atomic: attr.max_dest_rd_atomic,
+        min_rnr_timer: attr.min_rnr_timer,
+        dest_qp_num: attr.dest_qpn,
+        ..Default::default()
+    };
+    if attr.state != QpState::Reset {
+        out.port_num = PORT;
+        out.path_mig_state = c::IB_MIG_ARMED;
+        if !matches!(pair.kind, QpType::Gsi | QpType::Ud) {
+            out.ah_attr = address::write_path(&attr.path);
+        }
+    }
+    write_cap(pair.qp.cap(), &mut out.cap);
+
+    *init = c::ib_qp_init_attr {
+        cap: out.cap,
+        ..Default::default()
+    };
+    init.sq_sig_type = if pair.qp.signals_all() {
+        c::IB_SIGNAL_ALL_WR
+    } else {
+        c::IB_SIGNAL_REQ_WR
+    };
+    pair.recall(init);
+    Ok(())
+}

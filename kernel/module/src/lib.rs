@@ -1,0 +1,41 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! `hns_roce_rs.ko`: `hns_core` on Linux.
+//!
+//! [`linux`] is the platform under the driver, and [`ib`] the `ib_device` above it. [`client`] answers
+//! the NIC driver, and gives each function an [`adapter`]. Calls from C all pass through [`ffi`].
+#![no_std]
+#![deny(unsafe_code, unsafe_op_in_unsafe_fn)]
+#![warn(clippy::undocumented_unsafe_blocks)]
+
+mod adapter;
+mod client;
+mod ffi;
+mod ib;
+mod linux;
+mod nic;
+
+use bindings as c;
+
+use crate::ffi::callback;
+
+/// All that the C half can see of this one.
+#[allow(unsafe_code)]
+#[unsafe(export_name = "hns_rs")]
+static CALLS: c::hns_rs_calls = c::hns_rs_calls {
+    client: c::hnae3_client_ops {
+        init_instance: callback(client::init),
+        uninit_instance: callback(client::uninit),
+        reset_notify: callback(client::reset),
+        // The network device tells us of its link.
+        link_status_change: None,
+        process_hw_error: None,
+    },
+    reg_user_mr: callback(ib::memory::reg_user_mr),
+    dca_register: callback(ib::dca::register),
+    dca_deregister: callback(ib::dca::deregister),
+    dca_shrink: callback(ib::dca::shrink),
+    dca_attach: callback(ib::dca::attach),
+    dca_detach: callback(ib::dca::detach),
+    dca_query: callback(ib::dca::query),
+    dca_show: callback(ib::dca::show),
+};

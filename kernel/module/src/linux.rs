@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! The driver's platform, in the kernel.
+#![allow(unsafe_code)]
+
+pub mod heap;
+mod lock;
+pub mod log;
+pub mod memory;
+pub mod work;
+
+use core::alloc::Layout;
+use core::fmt;
+use core::ptr::NonNull;
+use core::time::Duration;
+
+use bindings as c;
+use hns_core::Result;
+use hns_core::platform::{Bar, Health, Level, Platform, Runtime};
+use hns_core::verbs::{Cookie, Event};
+
+use crate::ib;
+use crate::nic::Nic;
+use work::Work;
+
+/// One RoCE function, as its adapter lends it to the driver.
+pub struct Linux {
+    nic: Nic,
+    ib: *mut c::ib_device,
+    work: NonNull<Work>,
+}
+
+// SAFETY: the pointers are to kernel objects that any thread may use.
+unsafe impl Send for Linux {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Linux {}
+
+impl Linux {
+    /// # Safety
+    /// `ib` and `work` outlive the result and all that it allocates or pins.
+    pub unsafe fn new(nic: Nic, ib: *mut c::ib_device, work: &Work) -> Self {
+        Self {
+            nic,
+            ib,
+            work: work.into(),
+        }
+    }
+
+    pub fn nic(&self) -> &Nic {
+        &self.nic
+    }
+}
+
+// SAFETY: kvmalloc's blocks are exclusive, and aligned to the 8 bytes that the driver may ask for.
+unsafe impl Runtime for Linux {
+    type Mutex = lock::Mutex;
+    type SpinLock = lock::SpinLock;
+
+    fn alloc(layout: Layout) -> Option<NonNull<u8>> {
+        // SAFETY: any size may be asked for.
+        NonNull::new(unsafe { c::glue_alloc(layout.size()) }.cast())
+    }
+
+    unsafe fn free(block: NonNull<u8>, _: Layout) {
+        // SAFETY: the caller gives up a block of `alloc`'s.
+        unsafe { c::kvfree(block.as_ptr().cast()) }
+    }
+}
+
+impl Platform for Linux {
+    type Dma = memory::Coherent;
+    type Pinned = memory::Pinned;
+    type Shared = memory::Mappable;
+    /// The kernel knows its current task.
+    type Caller = ();
+
+    fn page_shift(&self) -> u32 {
+        c::PAGE_SHIFT
+    }
+
+    fn alloc_dma(&self, len: usize) -> Result<Self::Dma> {
+        // SAFETY: the driver frees all its memory before the adapter lets go of the function.
+        unsafe { memory::Coherent::new(self.nic.device(), len) }
+    }
+
+    fn alloc_shared(&self, len: usize) -> Result<Self::Shared> {
+        memory::Mappable::new(len)
+    }
+
+    fn pin(&self, (): &(), addr: u64, len: u64, writable: bool) -> Result<Self::Pinned> {
+        // SAFETY: `new`'s caller keeps the device, and only a registered one is given user verbs.
+        unsafe { memory::Pinned::new(self.ib, addr, len, writable) }
+    }
+
+    // Past the end of a region, as on the bus, reads give all ones and writes are lost.
+
+    fn read32(&self, offset: usize) -> u32 {
+        let register = self.nic.register::<u32>(Bar::Registers, offset);
+        // SAFETY: the register is within the mapping.
+        register.map_or(u32::MAX, |register| unsafe { c::glue_readl(register) })
+    }
+
+    fn write32(&self, offset: usize, value: u32) {
+        if let Some(register) = self.nic.register::<u32>(Bar::Registers, offset) {
+            // SAFETY: the register is within the mapping.
+            unsafe { c::glue_writel(value, register) }
+        }
+    }
+
+    fn write64(&self, bar: Bar, offset: usize, value: u64) {
+        // The hardware can enter a reset before the NIC driver, and so `health`, has heard of it.
+        if self.nic.is_hardware_resetting() {
+            return;
+        }
+        if let Some(register) = self.nic.register::<u64>(bar, offset) {
+            // SAFETY: the register is within the mapping.
+            unsafe { c::glue_writeq(value, register) }
+        }
+    }
+
+    fn dma_barrier(&self) {
+        // SAFETY: it has no preconditions.
+        unsafe { c::glue_dma_barrier() }
+    }
+
+    fn now(&self) -> Duration {
+        // SAFETY: it has no preconditions.
+        Duration::from_nanos(unsafe { c::glue_now_ns() })
+    }
+
+    fn sleep(&self, time: Duration) {
+        // SAFETY: the driver calls this only where it may sleep.
+        unsafe { c::glue_sleep_us(work::microseconds(time).into()) }
+    }
+
+    fn schedule_work(&self) {
+        // SAFETY: `new`'s caller keeps it alive.
+        unsafe { self.work.as_ref() }.run_soon();
+    }
+
+    fn deliver(&self, object: Cookie, event: Event) {
+        // SAFETY: the driver returns the cookie that the object was created with, until it is dropped.
+        unsafe { ib::events::deliver(object, event) }
+    }
+
+    fn health(&self) -> Health {
+        self.nic.health()
+    }
+
+    fn request_reset(&self) {
+        self.nic.request_reset();
+    }
+
+    fn dscp_priority(&self, dscp: u8) -> Option<u8> {
+        self.nic.dscp_priority(dscp)
+    }
+
+    fn log(&self, level: Level, message: fmt::Arguments<'_>) {
+        log::write(&self.nic, level, message);
+    }
+}

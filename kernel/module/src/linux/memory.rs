@@ -1,0 +1,201 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! Memory that the driver shares with the device, or with a process.
+
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+use core::sync::atomic::AtomicU64;
+
+use bindings as c;
+use hns_core::Result;
+use hns_core::platform::{DmaAddr, DmaMemory, DmaRun, PinnedMemory, SharedMemory};
+
+use crate::ffi::{check, check_pointer};
+
+/// Zeroed pages. Another party writes them, so they are seen only as atomics.
+struct Words(NonNull<[AtomicU64]>);
+
+// SAFETY: atomics can be shared, and the kernel frees pages from any thread.
+unsafe impl Send for Words {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Words {}
+
+impl Words {
+    /// # Safety
+    /// `start` is null, or `len` bytes of initialised pages that outlive the result.
+    unsafe fn new(start: *mut core::ffi::c_void, len: usize) -> Result<Self> {
+        let start = check_pointer(start)?.cast();
+        Ok(Self(NonNull::slice_from_raw_parts(
+            start,
+            len / size_of::<u64>(),
+        )))
+    }
+
+    fn get(&self) -> &[AtomicU64] {
+        // SAFETY: `new`'s caller keeps the pages.
+        unsafe { self.0.as_ref() }
+    }
+
+    fn start(&self) -> *mut core::ffi::c_void {
+        self.0.as_ptr().cast()
+    }
+}
+
+/// Coherent DMA memory.
+pub struct Coherent {
+    words: Words,
+    addr: DmaAddr,
+    device: *mut c::device,
+}
+
+// SAFETY: `device` is used only to free the memory, which any thread may do.
+unsafe impl Send for Coherent {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Coherent {}
+
+impl Coherent {
+    /// # Safety
+    /// `device` outlives the result.
+    pub unsafe fn new(device: *mut c::device, len: usize) -> Result<Self> {
+        let mut addr = 0;
+        // SAFETY: the device is alive. The pages come zeroed, and stay until `drop`.
+        let words = unsafe { Words::new(c::glue_alloc_dma(device, len, &mut addr), len)? };
+        Ok(Self {
+            words,
+            addr: DmaAddr(addr),
+            device,
+        })
+    }
+}
+
+impl DmaMemory for Coherent {
+    fn addr(&self) -> DmaAddr {
+        self.addr
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        self.words.get()
+    }
+}
+
+impl Drop for Coherent {
+    fn drop(&mut self) {
+        let len = size_of_val(self.words.get());
+        // SAFETY: these are the values of the allocation, which is not used again.
+        unsafe { c::glue_free_dma(self.device, len, self.words.start(), self.addr.0) }
+    }
+}
+
+/// Memory that a process can map.
+pub struct Mappable(Words);
+
+impl Mappable {
+    pub fn new(len: usize) -> Result<Self> {
+        // SAFETY: the pages come zeroed, and stay until `drop`.
+        unsafe { Words::new(c::glue_alloc_mappable(len), len) }.map(Self)
+    }
+
+    pub fn map_into(&self, vma: &mut c::vm_area_struct) -> Result {
+        // SAFETY: the memory is vmalloc_user's, and the kernel checks the mapping's size against it.
+        check(unsafe { c::glue_map_memory(vma, self.0.start()) })
+    }
+}
+
+impl SharedMemory for Mappable {
+    fn words(&self) -> &[AtomicU64] {
+        self.0.get()
+    }
+}
+
+impl Drop for Mappable {
+    fn drop(&mut self) {
+        // SAFETY: we own the allocation, and mappings hold their own references to its pages.
+        unsafe { c::vfree(self.0.start()) }
+    }
+}
+
+/// A process's pages, pinned and mapped for the device.
+pub struct Pinned(NonNull<c::ib_umem>);
+
+// SAFETY: an `ib_umem` does not change once made, and any thread may release it.
+unsafe impl Send for Pinned {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    /// # Safety
+    /// `device` is registered, and outlives the result.
+    pub unsafe fn new(
+        device: *mut c::ib_device,
+        addr: u64,
+        len: u64,
+        writable: bool,
+    ) -> Result<Self> {
+        // SAFETY: the device is alive, and ib_core checks the range.
+        check_pointer(unsafe { c::glue_pin(device, addr, len as usize, writable) }).map(Self)
+    }
+
+    fn table(&self) -> &c::sg_table {
+        // SAFETY: we own the `ib_umem`.
+        unsafe { &self.0.as_ref().sgt_append.sgt }
+    }
+}
+
+impl PinnedMemory for Pinned {
+    fn runs(&self) -> impl Iterator<Item = DmaRun> {
+        // SAFETY: the table has that many mapped entries, and lives as long as `self`.
+        unsafe { Runs::new(self.table().sgl, self.table().nents) }
+    }
+
+    fn read_u32(&self, offset: usize) -> u32 {
+        assert!(offset < 1 << c::PAGE_SHIFT && offset % size_of::<u32>() == 0);
+        // SAFETY: the table starts at a pinned page, in which the word lies.
+        let word = unsafe {
+            c::glue_sg_virt(self.table().sgl)
+                .byte_add(offset)
+                .cast::<u32>()
+                .read_volatile()
+        };
+        u32::from_le(word)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: we own the `ib_umem`, and its device is alive.
+        unsafe { c::ib_umem_release(self.0.as_ptr()) }
+    }
+}
+
+/// The mapped entries of a scatterlist.
+pub struct Runs<'a> {
+    next: *mut c::scatterlist,
+    left: u32,
+    list: PhantomData<&'a c::scatterlist>,
+}
+
+impl Runs<'_> {
+    /// # Safety
+    /// `list` has at least `count` mapped entries, and outlives the result.
+    pub unsafe fn new(list: *mut c::scatterlist, count: u32) -> Self {
+        Self {
+            next: list,
+            left: count,
+            list: PhantomData,
+        }
+    }
+}
+
+impl Iterator for Runs<'_> {
+    type Item = DmaRun;
+
+    fn next(&mut self) -> Option<DmaRun> {
+        self.left = self.left.checked_sub(1)?;
+        let (mut addr, mut len) = (0, 0);
+        // SAFETY: an entry was left.
+        self.next = unsafe { c::glue_sg_step(self.next, &mut addr, &mut len) };
+        Some(DmaRun {
+            addr: DmaAddr(addr),
+            len,
+        })
+    }
+}

@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: GPL-2.0-only
+//! A function that runs later, on a queue of its own.
+
+use core::cell::UnsafeCell;
+use core::ffi::c_void;
+use core::ptr::NonNull;
+use core::time::Duration;
+
+use bindings as c;
+use hns_core::Result;
+
+use super::heap::KBox;
+use crate::ffi::check_pointer;
+
+/// Rounds up, without the 128-bit division that the kernel lacks.
+pub fn microseconds(time: Duration) -> u32 {
+    let whole = u32::try_from(time.as_secs())
+        .unwrap_or(u32::MAX)
+        .saturating_mul(1_000_000);
+    whole.saturating_add(time.subsec_nanos().div_ceil(1000))
+}
+
+/// Does the work, and says when to be called again.
+pub type Function = unsafe fn(*const c_void) -> Option<Duration>;
+
+#[repr(C)]
+pub struct Work {
+    item: UnsafeCell<c::delayed_work>,
+    queue: NonNull<c::workqueue_struct>,
+    function: Function,
+    argument: *const c_void,
+}
+
+impl Work {
+    /// Makes work that ignores all requests until it is [enabled](Self::enable).
+    pub fn new(function: Function, argument: *const c_void) -> Result<KBox<Self>> {
+        // SAFETY: it has no preconditions.
+        let queue = check_pointer(unsafe { c::glue_alloc_workqueue() })?;
+        let work = KBox::new(Self {
+            item: UnsafeCell::default(),
+            queue,
+            function,
+            argument,
+        })?;
+        // SAFETY: the item has reached its final place, and nothing else knows of it.
+        unsafe {
+            c::glue_init_work(work.item.get(), Some(Self::run));
+            c::disable_delayed_work(work.item.get());
+        }
+        Ok(work)
+    }
+
+    /// Lets the work run, starting now.
+    ///
+    /// # Safety
+    /// The function may be called with its argument until `disable`.
+    pub unsafe fn enable(&self) {
+        // SAFETY: the item is initialised.
+        unsafe { c::enable_delayed_work(self.item.get()) };
+        self.run_soon();
+    }
+
+    /// Waits for the work to end, and has it ignore all further requests.
+    pub fn disable(&self) {
+        // SAFETY: the item is initialised.
+        unsafe { c::disable_delayed_work_sync(self.item.get()) };
+    }
+
+    pub fn run_soon(&self) {
+        // SAFETY: the item is initialised, and the queue alive.
+        unsafe { c::glue_work_now(self.queue.as_ptr(), self.item.get()) }
+    }
+
+    unsafe extern "C" fn run(item: *mut c::work_struct) {
+        // SAFETY: a `Work` starts with its item. It is enabled, so its function may be called.
+        unsafe {
+            let work = &*item.cast::<Self>();
+            if let Some(delay) = (work.function)(work.argument) {
+                // This leaves alone a request that came in meanwhile.
+                c::glue_work_after_us(work.queue.as_ptr(), work.item.get(), microseconds(delay));
+            }
+        }
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        // SAFETY: we own the queue, on which nothing is pending while the work is disabled.
+        unsafe { c::destroy_workqueue(self.queue.as_ptr()) }
+    }
+}

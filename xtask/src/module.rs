@@ -1,0 +1,196 @@
+//! `cargo xtask module`: builds `hns_roce_rs.ko` for one of Debian's kernels, with its own Kbuild.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, thread};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use debian_archive::{Arch, Kernel, Packages, Series, Suite};
+use nix::fcntl::{Flock, FlockArg};
+
+use crate::cross::Toolchain;
+use crate::host::{self, Level};
+use crate::shell::{self, Run};
+
+const MODULE: &str = "kernel/module";
+
+/// What a build reads, from the top of the source tree.
+const SOURCES: [&str; 7] = [
+    "hw/src",
+    "kernel-abi/src",
+    "kernel/core/src",
+    "kernel/module/Kbuild",
+    "kernel/module/Makefile",
+    "kernel/module/glue",
+    "kernel/module/src",
+];
+
+/// Debian builds hns3 for arm64 alone. Declaring its exports leaves any other undefined symbol an error.
+const HNAE3_EXPORTS: &str = "0x0\thnae3_register_client\thnae3\tEXPORT_SYMBOL\t\n\
+                             0x0\thnae3_unregister_client\thnae3\tEXPORT_SYMBOL\t\n";
+
+/// The options of `cargo xtask module`.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Which of Debian's kernels to build for.
+    #[arg(long, default_value = "6.12", value_parser = ["6.12", "latest"])]
+    kernel: String,
+    /// An x86-64 module is only a check: Debian has no hns3 there to load it beside.
+    #[arg(long, default_value = "arm64", value_parser = ["arm64", "amd64"])]
+    arch: String,
+}
+
+/// Builds the module, and prints its path.
+pub fn run(options: &Options) -> Result<()> {
+    host::provide(Level::Bench)?;
+    let series = if options.kernel == "latest" {
+        Series::Latest
+    } else {
+        Series::Stable
+    };
+    let arch = if options.arch == "amd64" {
+        Arch::Amd64
+    } else {
+        Arch::Arm64
+    };
+    println!("{}", build(&Kernel::resolve(series, arch)?)?.display());
+    Ok(())
+}
+
+/// Checks the module's formatting, and builds it for 6.12 on arm64; with `full`, for every kernel.
+pub fn check(full: bool) -> Result<()> {
+    let mut rustfmt = Command::new("rustfmt");
+    rustfmt.current_dir(shell::root().join(MODULE));
+    rustfmt
+        .args([
+            "--check",
+            "--edition=2024",
+            "src/lib.rs",
+            "glue/compiler_builtins.rs",
+        ])
+        .run()?;
+
+    let targets = [
+        (Series::Stable, Arch::Arm64),
+        (Series::Stable, Arch::Amd64),
+        (Series::Latest, Arch::Arm64),
+        (Series::Latest, Arch::Amd64),
+    ];
+    for &(series, arch) in &targets[..if full { targets.len() } else { 1 }] {
+        build(&Kernel::resolve(series, arch)?)?;
+    }
+    Ok(())
+}
+
+/// Builds the module for `kernel`, and returns its path. A warning from gcc, clippy or objtool is an error.
+pub fn build(kernel: &Kernel) -> Result<PathBuf> {
+    let top = shell::target().join("module").join(kernel.release());
+    ensure!(
+        !top.to_string_lossy().contains([' ', ':']),
+        "Kbuild cannot work in {}, whose name has a space or a colon",
+        top.display()
+    );
+    fs::create_dir_all(&top)?;
+    let _lock = Flock::lock(File::create(top.join("lock"))?, FlockArg::LockExclusive)
+        .map_err(|(_, errno)| anyhow!("cannot lock {}: {errno}", top.display()))?;
+
+    stage(&top)?;
+    let directory = top.join(MODULE);
+    let output = make(kernel, &directory)?
+        .output()
+        .context("cannot run make")?;
+    let log = String::from_utf8_lossy(&output.stderr);
+    let is_clean = !log.contains("objtool:");
+    if !is_clean {
+        // objtool only warns, and would not run again on an object that is up to date.
+        fs::remove_file(directory.join("hns_roce_rs.o")).ok();
+    }
+    ensure!(
+        output.status.success() && is_clean,
+        "the module does not build cleanly for {}:\n{log}",
+        kernel.release()
+    );
+    Ok(directory.join("hns_roce_rs.ko"))
+}
+
+/// Copies the module's sources under `top`, laid out as here. `make` in `kernel/module` builds them.
+pub fn stage(top: &Path) -> Result<()> {
+    SOURCES
+        .iter()
+        .try_for_each(|path| update(&shell::root().join(path), &top.join(path)))
+}
+
+/// Leaves unchanged files alone, so that make does not rebuild them.
+fn update(from: &Path, to: &Path) -> Result<()> {
+    if from.is_dir() {
+        return fs::read_dir(from)?.try_for_each(|entry| {
+            let name = entry?.file_name();
+            update(&from.join(&name), &to.join(&name))
+        });
+    }
+    let text = fs::read(from).with_context(|| format!("cannot read {}", from.display()))?;
+    if fs::read(to).is_ok_and(|old| old == text) {
+        return Ok(());
+    }
+    fs::create_dir_all(to.parent().context("no directory")?)?;
+    fs::write(to, text).with_context(|| format!("cannot write {}", to.display()))
+}
+
+fn make(kernel: &Kernel, directory: &Path) -> Result<Command> {
+    let (toolchain, headers) = (Toolchain::fetch()?, kernel.headers()?);
+    let hnae3 = kernel
+        .sources()?
+        .join("drivers/net/ethernet/hisilicon/hns3");
+    let objects = headers.path(format!("usr/src/linux-headers-{}", kernel.release()));
+    let common = headers.path(format!("usr/src/linux-headers-{}-common", kernel.abi()));
+
+    eprintln!("Building hns_roce_rs.ko for {}", kernel.release());
+    let mut make = Command::new("make");
+    make.arg(format!("--jobs={}", thread::available_parallelism()?));
+    // Debian's own makefile, in `objects`, would look for the common headers in /usr/src.
+    make.arg("--directory")
+        .arg(common)
+        .arg(setting("O", &objects));
+    make.args([setting("M", directory), setting("HNAE3_DIR", &hnae3)]);
+    for (variable, tool) in [
+        ("RUSTC", "rustc"),
+        ("CLIPPY_DRIVER", "clippy-driver"),
+        ("BINDGEN", "bindgen"),
+    ] {
+        make.arg(setting(variable, &toolchain.tool(tool)));
+    }
+    make.env("LIBCLANG_PATH", toolchain.libclang());
+    make.args([
+        "CLIPPY=1",
+        "HNS_RUSTFLAGS=--deny=warnings",
+        "KCFLAGS=-Werror",
+    ]);
+    // Type information for BPF would need pahole, and the kernel loads a module without it.
+    make.arg("CONFIG_DEBUG_INFO_BTF_MODULES=");
+
+    let compilers = match kernel.arch() {
+        Arch::Arm64 => toolchain.tool(""),
+        Arch::Amd64 => {
+            let exports = directory.join("hnae3.symvers");
+            fs::write(&exports, HNAE3_EXPORTS)?;
+            make.arg(setting("KBUILD_EXTRA_SYMBOLS", &exports));
+            let gcc = Packages::new(Suite::Trixie, Arch::HOST, ["gcc-x86-64-linux-gnu"]);
+            gcc.runnable().fetch()?.path("usr/bin")
+        }
+    };
+    let path = env::var_os("PATH").unwrap_or_default();
+    make.env(
+        "PATH",
+        env::join_paths([compilers].into_iter().chain(env::split_paths(&path)))?,
+    );
+    make.arg("modules");
+    Ok(make)
+}
+
+fn setting(variable: &str, path: &Path) -> OsString {
+    let mut setting = OsString::from(format!("{variable}="));
+    setting.push(path);
+    setting
+}
