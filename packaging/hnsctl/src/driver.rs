@@ -1,0 +1,69 @@
+//! The kernel's RoCE driver. hns3 takes one at a time, for all of its devices.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Driver {
+    /// Ours, hns_roce_rs.
+    Rust,
+    /// The kernel's own, hns_roce_hw_v2.
+    Stock,
+}
+
+impl Driver {
+    pub fn module(self) -> &'static str {
+        match self {
+            Self::Rust => "hns_roce_rs",
+            Self::Stock => "hns_roce_hw_v2",
+        }
+    }
+
+    pub fn loaded() -> Option<Self> {
+        let is_loaded = |driver: &Self| Path::new("/sys/module").join(driver.module()).exists();
+        [Self::Rust, Self::Stock].into_iter().find(is_loaded)
+    }
+
+    fn modprobe(self, options: &[&str]) -> Result<()> {
+        let mut modprobe = Command::new("/sbin/modprobe");
+        // An `install` line may stand one driver in for the other at boot.
+        modprobe.arg("--ignore-install").args(options);
+        run(modprobe.arg(self.module()))
+    }
+
+    /// Unlike `modprobe -r`, this leaves the modules that the other driver is about to need.
+    fn unload(self) -> Result<()> {
+        run(Command::new("/sbin/rmmod").arg(self.module()))
+    }
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let output = command.output();
+    let output = output.with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", complaint.trim_end());
+    Ok(())
+}
+
+/// Loads `new` in place of the other driver, which is put back if `new` will not load.
+pub fn change_to(new: Driver) -> Result<()> {
+    let old = Driver::loaded();
+    if old == Some(new) {
+        return Ok(());
+    }
+    let module = new.module();
+    new.modprobe(&["--dry-run"])
+        .with_context(|| format!("{module} is not installed for this kernel"))?;
+    let Some(old) = old else {
+        return new.modprobe(&[]);
+    };
+    old.unload()
+        .with_context(|| format!("cannot unload {}", old.module()))?;
+    new.modprobe(&[]).with_context(|| match old.modprobe(&[]) {
+        Ok(()) => format!("cannot load {module}, so {} is back", old.module()),
+        Err(error) => format!("cannot load {module}, nor the old driver again ({error})"),
+    })
+}

@@ -1,0 +1,109 @@
+//! `hnsctl`: enables and disables the provider, says what is running, and tests it.
+
+mod driver;
+mod installation;
+mod self_test;
+mod status;
+mod switch;
+mod verbs;
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
+
+use installation::Installation;
+use switch::Switch;
+
+/// Manages the Rust provider and driver for HiSilicon RoCE devices.
+#[derive(Parser)]
+#[command(version)]
+enum Action {
+    /// Make the Rust provider take hns devices, in every program started from now on.
+    Enable,
+    /// Give the devices back to the C provider.
+    Disable,
+    /// Show each device's chip, kernel driver and provider, and whether it has DCA.
+    Status {
+        /// Print JSON.
+        #[arg(long)]
+        json: bool,
+    },
+    /// Send checked data from each device to itself.
+    #[command(alias = "selftest")]
+    SelfTest(self_test::Options),
+    /// Change the kernel driver until the next boot. This ends all RDMA traffic on hns devices.
+    Driver {
+        #[arg(ignore_case = true)]
+        driver: driver::Driver,
+    },
+}
+
+/// The library that drives a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Provider {
+    /// Ours.
+    Rust,
+    /// The distribution's C libhns.
+    System,
+}
+
+impl Provider {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Rust => "rust",
+            Self::System => "system",
+        }
+    }
+}
+
+fn run(action: Action, out: &mut impl Write) -> Result<()> {
+    let switch = Switch::under(Path::new("/etc"));
+    match action {
+        Action::Enable => {
+            require_root()?;
+            let installation = Installation::find()?;
+            installation.check_fit_for_all_users()?;
+            installation.check_accepts_libibverbs()?;
+            switch.enable(installation.directory(), switch::ldconfig)?;
+            writeln!(out, "Programs started from now on use the Rust provider.")?;
+        }
+        Action::Disable => {
+            require_root()?;
+            switch.disable(switch::ldconfig)?;
+            writeln!(out, "Programs started from now on use the C provider.")?;
+        }
+        Action::Status { json } => {
+            let status = status::Status::gather(&switch)?;
+            match json {
+                true => writeln!(out, "{:#}", status.json())?,
+                false => write!(out, "{status}")?,
+            }
+        }
+        Action::SelfTest(options) => self_test::run(&options, &switch, out)?,
+        Action::Driver { driver } => {
+            require_root()?;
+            driver::change_to(driver)?;
+            writeln!(out, "The kernel driver is {}.", driver.module())?;
+        }
+    }
+    Ok(())
+}
+
+fn require_root() -> Result<()> {
+    ensure!(verbs::is_root(), "only root can do this");
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Action::parse(), &mut io::stdout()) else {
+        return ExitCode::SUCCESS;
+    };
+    let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    if cause != Some(io::ErrorKind::BrokenPipe) {
+        eprintln!("hnsctl: {error:#}");
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,221 @@
+//! What is running, found out by opening each device as any program would.
+
+use std::path::PathBuf;
+use std::{env, fmt, fs};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::Provider;
+use crate::driver::Driver;
+use crate::switch::{State, Switch};
+use crate::verbs::{self, Context, Device, DeviceList};
+
+const HISILICON: u32 = 0x19e5;
+/// The `hw_ver` of each chip.
+const HIP08: u32 = 0x100;
+const HIP09: u32 = 0x130;
+
+/// The machine's part of the answer.
+pub struct Host {
+    state: State,
+    kernel: String,
+    rdma_core: Option<String>,
+}
+
+impl Host {
+    pub fn gather(switch: &Switch) -> Result<Self> {
+        let kernel = fs::read_to_string("/proc/sys/kernel/osrelease");
+        let libibverbs = verbs::libibverbs();
+        Ok(Self {
+            state: switch.state()?,
+            kernel: kernel.map_or("unknown".into(), |text| text.trim().into()),
+            rdma_core: release_in(&libibverbs.to_string_lossy()).map(str::to_owned),
+        })
+    }
+}
+
+/// The file is named `libibverbs.so.1.MINOR.RELEASE`.
+fn release_in(path: &str) -> Option<&str> {
+    let (_, version) = path.rsplit_once("/libibverbs.so.1.")?;
+    Some(version.split_once('.')?.1)
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = match self.state {
+            State::Enabled => "enabled",
+            State::Disabled => "not enabled",
+            State::Partial => "partly enabled: run `hnsctl enable` or `hnsctl disable`",
+        };
+        let rdma_core = self.rdma_core.as_deref().unwrap_or("unknown");
+        writeln!(f, "hns-rs     {}, {state}", env!("CARGO_PKG_VERSION"))?;
+        writeln!(f, "kernel     {}, {}", self.kernel, env::consts::ARCH)?;
+        writeln!(f, "rdma-core  {rdma_core}")
+    }
+}
+
+/// One device's part of the answer.
+pub struct Card {
+    name: String,
+    chip: String,
+    firmware: String,
+    port_is_active: bool,
+    kernel_driver: &'static str,
+    pub provider: Provider,
+    library: PathBuf,
+    /// Why there is no DCA.
+    pub dca_obstacle: Option<String>,
+}
+
+impl Card {
+    pub fn gather(device: Device<'_>, context: &Context) -> Result<Self> {
+        let identity = context.identity()?;
+        let provider = match context.has_our_provider() {
+            true => Provider::Rust,
+            false => Provider::System,
+        };
+        let dca_obstacle = if identity.hw_ver == HIP08 {
+            Some("it needs HIP09 or later".into())
+        } else if provider == Provider::System {
+            Some("it needs the Rust provider".into())
+        } else {
+            let error = context.reopen_with_dca(device).err();
+            error.map(|error| match error.raw_os_error() {
+                Some(libc::EOPNOTSUPP) => "the kernel driver or the firmware lacks it".into(),
+                _ => format!("cannot open the device with a pool: {error}"),
+            })
+        };
+        Ok(Self {
+            name: device.name(),
+            chip: match identity.hw_ver {
+                HIP08 => "HIP08".into(),
+                HIP09 => "HIP09".into(),
+                other => format!("{other:#x}"),
+            },
+            firmware: identity.firmware,
+            port_is_active: context.port()?.is_active,
+            kernel_driver: match env::var_os("HNS_SIM_DIR") {
+                Some(_) => "hns-sim",
+                None => Driver::loaded().map_or("unknown", Driver::module),
+            },
+            provider,
+            library: context.provider_file(),
+            dca_obstacle,
+        })
+    }
+
+    fn port(&self) -> &'static str {
+        if self.port_is_active { "up" } else { "down" }
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "chip": self.chip,
+            "firmware": self.firmware,
+            "port": self.port(),
+            "kernel_driver": self.kernel_driver,
+            "provider": self.provider.name(),
+            "library": self.library.to_string_lossy(),
+            "dca": { "available": self.dca_obstacle.is_none(), "reason": self.dca_obstacle },
+        })
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (provider, library) = (self.provider.name(), self.library.display());
+        writeln!(f, "\n{}", self.name)?;
+        writeln!(f, "  chip           {}", self.chip)?;
+        writeln!(f, "  firmware       {}", self.firmware)?;
+        writeln!(f, "  port           {}", self.port())?;
+        writeln!(f, "  kernel driver  {}", self.kernel_driver)?;
+        writeln!(f, "  provider       {provider} ({library})")?;
+        match &self.dca_obstacle {
+            None => writeln!(f, "  DCA            available"),
+            Some(why) => writeln!(f, "  DCA            not available: {why}"),
+        }
+    }
+}
+
+/// Opens `device` unless it is another vendor's. The name says nothing, since udev changes it.
+pub fn open_if_hns(device: Device<'_>) -> Result<Option<Context>> {
+    if device
+        .pci_vendor()
+        .is_some_and(|vendor| vendor != HISILICON)
+    {
+        return Ok(None);
+    }
+    let context = device.open()?;
+    Ok((context.identity()?.vendor == HISILICON).then_some(context))
+}
+
+pub struct Status {
+    host: Host,
+    cards: Vec<Card>,
+    /// The devices that could not be examined, and why.
+    failures: Vec<(String, String)>,
+}
+
+impl Status {
+    pub fn gather(switch: &Switch) -> Result<Self> {
+        let (mut cards, mut failures) = (Vec::new(), Vec::new());
+        for device in DeviceList::get()?.devices() {
+            let examine = || {
+                let context = open_if_hns(device)?;
+                context.map(|c| Card::gather(device, &c)).transpose()
+            };
+            match examine() {
+                Ok(card) => cards.extend(card),
+                Err(error) => failures.push((device.name(), format!("{error:#}"))),
+            }
+        }
+        Ok(Self {
+            host: Host::gather(switch)?,
+            cards,
+            failures,
+        })
+    }
+
+    pub fn json(&self) -> Value {
+        let failures = self.failures.iter();
+        let failures = failures.map(|(name, error)| json!({ "name": name, "error": error }));
+        json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "state": match self.host.state {
+                State::Enabled => "enabled",
+                State::Disabled => "disabled",
+                State::Partial => "partial",
+            },
+            "kernel": self.host.kernel,
+            "rdma_core": self.host.rdma_core,
+            "devices": self.cards.iter().map(Card::json).chain(failures).collect::<Value>(),
+        })
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.host.fmt(f)?;
+        if self.cards.is_empty() && self.failures.is_empty() {
+            writeln!(f, "\nThere is no hns device.")?;
+        }
+        self.cards.iter().try_for_each(|card| card.fmt(f))?;
+        for (name, error) in &self.failures {
+            writeln!(f, "\n{name}\n  {error}")?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::release_in;
+
+    #[test]
+    fn the_release_follows_the_librarys_own_version() {
+        assert_eq!(release_in("/lib/libibverbs.so.1.14.56.1"), Some("56.1"));
+        assert_eq!(release_in("/lib/libibverbs.so.1"), None);
+    }
+}
