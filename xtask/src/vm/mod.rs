@@ -119,7 +119,7 @@ fn provider() -> Result<std::path::PathBuf> {
 fn driver_modules(options: &Options, kernel: &Kernel) -> Result<modules::Set> {
     let mut modules = modules::Set::new(kernel)?;
     if options.driver == Driver::Rust {
-        modules.offer(&provider()?);
+        modules.offer(&crate::module::build(kernel)?);
     }
     let chosen = options.modules.iter().map(String::as_str);
     // The stock driver comes in any case, so that a command can swap the two.
