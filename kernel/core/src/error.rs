@@ -24,7 +24,9 @@ impl Errno {
     pub const EINVAL: Self = Self(22);
     /// The chip, or this driver, lacks the feature.
     pub const EOPNOTSUPP: Self = Self(95);
-    /// The device did not answer.
+    /// Pages are not contiguous where they must be, or a page list is full.
+    pub const ENOBUFS: Self = Self(105);
+    /// The device did not answer, and may or may not have done as it was told.
     pub const ETIMEDOUT: Self = Self(110);
 }
 
@@ -37,6 +39,6 @@ impl fmt::Display for Errno {
 impl core::error::Error for Errno {}
 
 /// Fails with `error` unless `condition` holds.
-pub fn ensure(condition: bool, error: Errno) -> Result {
+pub(crate) fn ensure(condition: bool, error: Errno) -> Result {
     if condition { Ok(()) } else { Err(error) }
 }

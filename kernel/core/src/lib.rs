@@ -1,10 +1,48 @@
 //! The hns RoCE driver's logic, independent of the platform it runs on.
+//!
+//! [`Device`] and the objects that it makes mirror Linux's `ib_device_ops`. What `ib_core` does is
+//! left to the caller: handles, use counts, the table of attributes for each QP transition, the port.
+//!
+//! To destroy an object, drop it. That sleeps and cannot fail: what the device does not confirm that
+//! it has let go of is held until the device is reset or removed.
+//!
+//! # Lock order
+//! Mutexes: the HIP08 drain; a QP's control; the list of DCA pools; a DCA pool; the DIP table; a
+//! number space or a context's record pages; the SCC clear; the mailbox; the command ring; the held list.
+//!
+//! Spin locks: an event queue; a listener; a work queue's producer or a CQ; an SRQ; a registry.
 #![no_std]
 
+#[cfg(test)]
+extern crate std;
+
 mod ah;
+mod collections;
+mod context;
+mod cq;
+mod dca;
+mod device;
+mod domain;
 mod error;
+mod events;
+mod firmware;
+mod memory;
+mod mr;
+mod numbers;
 pub mod platform;
+mod qp;
+mod srq;
+#[cfg(test)]
+mod testing;
 pub mod verbs;
 
 pub use ah::Ah;
-pub use error::{Errno, Result, ensure};
+pub use context::{Context, User};
+pub use cq::{Cq, CqInit};
+pub use dca::{DcaAttached, DcaMem, DcaOffsets, DcaRun, DcaShrunk};
+pub use device::{COUNTER_NAMES, Device, Function};
+pub use domain::{Pd, Xrcd};
+pub use error::{Errno, Result};
+pub use mr::{Mr, Mw};
+pub use qp::{Qp, QpInit, SendBatch};
+pub use srq::{Srq, SrqInit};

@@ -1,0 +1,20 @@
+//! Containers and locks over a [`Runtime`](crate::platform::Runtime). Whatever allocates can fail,
+//! and nothing that releases allocates.
+
+mod arc;
+mod ids;
+mod list;
+mod lock;
+mod map;
+mod pending;
+mod registry;
+mod vec;
+
+pub(crate) use arc::{Arc, Opaque};
+pub(crate) use ids::IdPool;
+pub(crate) use list::{Linked, Links, List};
+pub(crate) use lock::{Mutex, SpinGuard, SpinLock};
+pub(crate) use map::Map;
+pub(crate) use pending::PendingSet;
+pub(crate) use registry::Registry;
+pub(crate) use vec::Vec;

@@ -1,0 +1,75 @@
+//! Objects by their numbers, for interrupt handlers to look up.
+
+use super::{Arc, SpinLock, Vec};
+use crate::Result;
+use crate::platform::Runtime;
+
+const LEAF: usize = 512;
+
+type Leaf<T, R> = Vec<Option<Arc<T, R>>, R>;
+
+/// An array in two levels. A leaf is empty until one of its numbers is first used.
+pub(crate) struct Registry<T, R: Runtime>(SpinLock<Vec<Leaf<T, R>, R>, R>);
+
+impl<T, R: Runtime> Registry<T, R> {
+    /// A registry for the numbers below `limit`.
+    pub(crate) fn new(limit: u32) -> Result<Self> {
+        SpinLock::new(Vec::of_defaults((limit as usize).div_ceil(LEAF))?).map(Self)
+    }
+
+    /// Enters an object under a number that the caller owns. Sleeps.
+    pub(crate) fn insert(&self, number: u32, object: &Arc<T, R>) -> Result {
+        let (leaf, slot) = split(number);
+        let missing = self.0.lock()[leaf].is_empty();
+        // Declared before the guard, so that a leaf that lost the race is freed after the unlock.
+        let mut spare = Vec::of_defaults(if missing { LEAF } else { 0 })?;
+        let mut leaves = self.0.lock();
+        if leaves[leaf].is_empty() {
+            core::mem::swap(&mut leaves[leaf], &mut spare);
+        }
+        leaves[leaf][slot] = Some(object.clone());
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self, number: u32) -> Option<Arc<T, R>> {
+        let (leaf, slot) = split(number);
+        self.0.lock().get_mut(leaf)?.get_mut(slot)?.take()
+    }
+
+    /// Looks at an object under the lock. Where dropping the whole object could sleep and the caller
+    /// cannot, `pick` takes only a part that does not.
+    pub(crate) fn get<U>(
+        &self,
+        number: u32,
+        pick: impl FnOnce(&Arc<T, R>) -> Option<U>,
+    ) -> Option<U> {
+        let (leaf, slot) = split(number);
+        pick(self.0.lock().get(leaf)?.get(slot)?.as_ref()?)
+    }
+
+    /// What `pick` takes from each object, in the order of their numbers. No lock is held between items.
+    pub(crate) fn scan<U>(
+        &self,
+        mut pick: impl FnMut(&Arc<T, R>) -> Option<U>,
+    ) -> impl Iterator<Item = U> {
+        let mut from = 0;
+        core::iter::from_fn(move || {
+            let leaves = self.0.lock();
+            loop {
+                match leaves.get(from / LEAF)?.get(from % LEAF) {
+                    None => from += LEAF,
+                    Some(entry) => {
+                        from += 1;
+                        if let Some(picked) = entry.as_ref().and_then(&mut pick) {
+                            return Some(picked);
+                        }
+                    }
+                }
+            }
+        })
+    }
+}
+
+fn split(number: u32) -> (usize, usize) {
+    (number as usize / LEAF, number as usize % LEAF)
+}

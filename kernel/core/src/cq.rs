@@ -1,0 +1,159 @@
+//! Completion queues.
+
+mod poll;
+
+use hns_hw::caps::Feature;
+use hns_hw::command::MailboxOp;
+use hns_hw::context::{Cqc, STATE_VALID};
+use hns_hw::cqe::Cqe;
+use hns_hw::{Chip, Layout};
+use hns_kernel_abi::hns::{CQ_RECORD_DB, CreateCq, CreateCqResp};
+pub(crate) use poll::KernelCq;
+
+use crate::collections::Arc;
+use crate::device::Installed;
+use crate::events::{Listener, Subscription};
+use crate::firmware::Edit;
+use crate::memory::{Buffer, Record};
+use crate::numbers::{Banks, Kind, Number, SharedNumber};
+use crate::platform::Platform;
+use crate::verbs::Cookie;
+use crate::{Device, Result, User};
+
+const OPS: [MailboxOp; 2] = [MailboxOp::CREATE_CQC, MailboxOp::DESTROY_CQC];
+const SHORT_CQE_BYTES: u32 = Cqe::BYTES as u32;
+
+/// What a CQ is made with.
+#[derive(Clone, Copy, Debug)]
+pub struct CqInit {
+    /// The least number of entries.
+    pub entries: u32,
+    /// The completion vector.
+    pub vector: u32,
+    /// What its events will carry.
+    pub cookie: Cookie,
+}
+
+type Parts<P> = (Buffer<P>, Record<P>, SharedNumber<P>);
+
+/// A completion queue.
+pub struct Cq<P: Platform> {
+    subscription: Subscription<P>,
+    context: Installed<P, Parts<P>>,
+    pub(crate) number: SharedNumber<P>,
+    depth: u32,
+    /// The ring, unless a process has it.
+    pub(crate) kernel: Option<Arc<KernelCq<P>, P>>,
+}
+
+impl<P: Platform> Device<P> {
+    /// Makes a CQ, for a process or else for the kernel. Sleeps.
+    pub fn create_cq(
+        &self,
+        init: CqInit,
+        user: Option<User<'_, P, CreateCq>>,
+    ) -> Result<(Cq<P>, CreateCqResp)> {
+        let (core, caps, platform) = (&self.core, &self.core.caps, self.platform());
+        core.require(
+            (1..=caps.max_cqes).contains(&init.entries),
+            "a CQ has from 1 to max_cqe entries",
+        )?;
+        core.require(init.vector < caps.ceqs, "the completion vector exists")?;
+        let cqe_bytes = match user.as_ref().map(|user| user.request.cqe_size) {
+            None => caps.cqe_bytes,
+            Some(0) => SHORT_CQE_BYTES,
+            Some(bytes) => bytes,
+        };
+        core.require(
+            [SHORT_CQE_BYTES, caps.cqe_bytes].contains(&cqe_bytes),
+            "the CQE size is one that the chip has",
+        )?;
+        let depth = init.entries.max(caps.min_cqes).next_power_of_two();
+        let geometry = caps.cq_shape.of(u64::from(depth) * u64::from(cqe_bytes))?;
+
+        let recorded = caps.has(Feature::CQ_RECORD_DB);
+        let (buffer, record, ring) = if let Some(user) = &user {
+            let buffer = Buffer::user_ring(platform, user.caller, user.request.buf_addr, geometry)?;
+            (buffer, user.record(recorded, user.request.db_addr)?, None)
+        } else {
+            let (buffer, pages) = Buffer::kernel_ring(platform, geometry)?;
+            let (record, ours) = Record::kernel(platform, recorded)?;
+            (buffer, record, Some((pages, ours)))
+        };
+        let preferred = match caps.chip {
+            Chip::Hip08 => u8::MAX,
+            Chip::Hip09 => 1 << user.map_or(0, |user| user.context.cq_bank),
+        };
+        let number = Arc::new(Number::take(
+            core,
+            Kind::Cq,
+            Banks {
+                preferred,
+                allowed: caps.cq_banks(),
+            },
+        )?)?;
+        let cqn = number.get();
+        let subscription = Subscription::new(core, |core| &core.cqs, cqn, init.cookie)?;
+        let listener = &subscription.listener;
+        let kernel = ring
+            .map(|(pages, record)| {
+                KernelCq::new(cqn, depth, cqe_bytes, pages, record, listener.clone())
+            })
+            .transpose()?;
+
+        let tree = &buffer.tree;
+        let cqc = Cqc::ZERO
+            .with(Cqc::CQ_ST, STATE_VALID)
+            .with(Cqc::CQN, cqn.into())
+            .with(Cqc::CEQN, init.vector.into())
+            .with(Cqc::SHIFT, depth.ilog2().into())
+            .with(Cqc::CQE_SIZE, (cqe_bytes > SHORT_CQE_BYTES).into())
+            .with(Cqc::STASH, caps.has(Feature::STASH).into())
+            .with(Cqc::CQE_HOP_NUM, tree.hops(0))
+            .with(Cqc::CQE_BA, tree.root())
+            .with(Cqc::CQE_BAR_PG_SZ, tree.table_size_field())
+            .with(Cqc::CQE_BUF_PG_SZ, tree.page_size_field())
+            .with(Cqc::CQE_CUR_BLK_ADDR, tree.page(0, 0))
+            .with(Cqc::CQE_NEX_BLK_ADDR, tree.page(0, 1))
+            .with(Cqc::DB_RECORD_EN, recorded.into())
+            .with(Cqc::CQE_DB_RECORD_ADDR, record.addr());
+        let context = Installed::new(core, OPS, cqn, &cqc, (buffer, record, number.clone()))?;
+        let reply = CreateCqResp {
+            cqn: cqn.into(),
+            cap_flags: if recorded { CQ_RECORD_DB } else { 0 },
+        };
+        Ok((
+            Cq {
+                subscription,
+                context,
+                number,
+                depth,
+                kernel,
+            },
+            reply,
+        ))
+    }
+}
+
+impl<P: Platform> Cq<P> {
+    /// How many completions it holds.
+    pub fn entries(&self) -> u32 {
+        self.depth - 1
+    }
+
+    /// Delays events until `count` completions have gathered, or for `period` microseconds, which is
+    /// cut to the chip's limit. Sleeps.
+    pub fn moderate(&self, count: u16, period: u16) -> Result {
+        let core = self.context.core();
+        let ticks = core.caps.ticks_per_microsecond();
+        let mut edit = Edit::new();
+        edit.set(Cqc::CQ_MAX_CNT, count);
+        edit.set(Cqc::CQ_PERIOD, period.min(u16::MAX / ticks) * ticks);
+        core.firmware
+            .modify(MailboxOp::MODIFY_CQC, self.number.get(), &edit, Cqc::BYTES)
+    }
+
+    pub(crate) fn listener(&self) -> &Listener<P> {
+        &self.subscription.listener
+    }
+}

@@ -1,0 +1,282 @@
+//! Dynamic context attachment: QPs that borrow their rings from their context's pool.
+//!
+//! The process lends the pool chunks of its memory. ATTACH gives a QP a whole ring of their pages.
+//! DETACH only offers the ring back: the driver takes it once the device has finished with it, after
+//! a second or as soon as another QP is short. A QP without a ring points at a dummy page.
+//!
+//! One mutex covers a context's pool and all of its rings, so taking one QP's ring for another needs
+//! no second QP's lock. The status area belongs to the process: the driver writes it and tries its
+//! lock bits, but never waits for it and decides nothing about memory by it.
+
+mod lender;
+mod pool;
+mod status;
+
+use core::fmt;
+use core::sync::atomic::{AtomicU64, Ordering};
+use core::time::Duration;
+
+use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
+use lender::Lender;
+use status::StatusArea;
+
+use crate::collections::{Arc, Mutex, Vec};
+use crate::device::Core;
+use crate::memory::{Geometry, blocks, pin, window};
+use crate::platform::{PinnedMemory, Platform};
+use crate::qp::{QpLayout, RingView};
+use crate::verbs::QpState;
+use crate::{Context, Device, Errno, Qp, Result};
+
+/// Where a QP's producers stand, in bytes from the start of each region of its ring.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DcaOffsets {
+    /// In the SQ.
+    pub sq: u32,
+    /// In the extended SGEs.
+    pub sge: u32,
+    /// In the RQ.
+    pub rq: u32,
+}
+
+/// The outcome of an attach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DcaAttached {
+    /// The ring is on other pages than the process last heard of.
+    pub new_pages: bool,
+    /// The ring's pages, or 0 if the pool is short.
+    pub pages: u32,
+}
+
+/// Pages of a ring that are neighbours in one chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DcaRun {
+    /// The chunk's key.
+    pub key: u64,
+    /// Where in the chunk they start, in bytes.
+    pub offset: u32,
+    /// How many they are.
+    pub pages: u32,
+}
+
+/// The outcome of a shrink.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DcaShrunk {
+    /// The key of the chunk that was withdrawn.
+    pub key: u64,
+    /// 0 if none was, 2 if another is wholly free as well, and otherwise 1.
+    pub free_chunks: u32,
+}
+
+/// A context's pool.
+pub(crate) struct Dca<P: Platform> {
+    lender: Mutex<Lender<P>, P>,
+    status: StatusArea<P>,
+    /// Tells the pools apart in reports.
+    serial: u64,
+    core: Arc<Core<P>, P>,
+}
+
+impl<P: Platform> Dca<P> {
+    /// `slots` asks for a status area for that many QPs, or with 0 for all.
+    pub(crate) fn open(core: &Arc<Core<P>, P>, slots: Option<u32>) -> Result<Arc<Self, P>> {
+        let status = StatusArea::new(core.platform(), slots, core.caps.qps.total)?;
+        let lender = Mutex::new(Lender::new(&core.caps, status.slots())?)?;
+        let serial = core.dca_pools.opened.fetch_add(1, Ordering::Relaxed);
+        let dca = Arc::new(Self {
+            lender,
+            status,
+            serial,
+            core: core.clone(),
+        })?;
+        core.dca_pools.open.lock().push(dca.clone()).map(|()| dca)
+    }
+
+    /// The status area's slots and bytes.
+    pub(crate) fn status_size(&self) -> (u32, u32) {
+        (self.status.slots(), self.status.bytes() as u32)
+    }
+}
+
+/// The pools of all open contexts.
+pub(crate) struct Pools<P: Platform> {
+    open: Mutex<Vec<Arc<Dca<P>, P>, P>, P>,
+    opened: AtomicU64,
+}
+
+impl<P: Platform> Pools<P> {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            open: Mutex::new(Vec::new())?,
+            opened: AtomicU64::new(0),
+        })
+    }
+
+    pub(crate) fn remove(&self, dca: &Arc<Dca<P>, P>) {
+        let mut open = self.open.lock();
+        if let Some(position) = open.iter().position(|other| other.same(dca)) {
+            open.swap_remove(position);
+        }
+    }
+
+    /// Takes back the rings that are due, and says how long it is until the next is.
+    pub(crate) fn age(&self, core: &Core<P>) -> Option<Duration> {
+        let next = self
+            .open
+            .lock()
+            .iter()
+            .filter_map(|dca| dca.lender.lock().age(dca))
+            .min();
+        next.map(|deadline| deadline.saturating_sub(core.platform().now()))
+    }
+}
+
+/// A chunk of a pool. If it is dropped while in use, it goes once its last page is back.
+pub struct DcaMem<P: Platform> {
+    dca: Arc<Dca<P>, P>,
+    chunk: u32,
+}
+
+impl<P: Platform> DcaMem<P> {
+    /// Sees to it that no QP has or will get a page of the chunk, so that dropping it unpins it.
+    /// Fails with `EBUSY` if a QP has one now. Sleeps.
+    pub fn deregister(&self) -> Result {
+        self.dca.lender.lock().pool.withdraw_unused(self.chunk)
+    }
+}
+
+impl<P: Platform> Drop for DcaMem<P> {
+    fn drop(&mut self) {
+        self.dca.lender.lock().pool.remove(self.chunk);
+    }
+}
+
+impl<P: Platform> Context<P> {
+    fn dca(&self) -> Result<&Arc<Dca<P>, P>> {
+        self.dca.as_ref().ok_or(Errno::EINVAL)
+    }
+
+    /// The status area for the process to map, if it asked for one.
+    pub fn dca_status(&self) -> Option<&P::Shared> {
+        self.dca.as_ref()?.status.memory()
+    }
+
+    /// Adds `len` bytes, rounded up to 4 KiB, to the pool. `key` is the process's name for them. Sleeps.
+    pub fn dca_register(
+        &self,
+        caller: &P::Caller,
+        addr: u64,
+        len: u32,
+        key: u64,
+    ) -> Result<DcaMem<P>> {
+        let (dca, platform) = (self.dca()?, self.core.platform());
+        self.core.require(
+            addr % PAGE_SIZE as u64 == 0,
+            "a DCA chunk starts at a 4 KiB boundary",
+        )?;
+        let pages = len.div_ceil(PAGE_SIZE as u32);
+        let len = u64::from(pages) << PAGE_SHIFT;
+        let pinned = pin(platform, caller, addr, len, true)?;
+        let runs = window(pinned.runs(), addr % (1 << platform.page_shift()), len);
+        let pages = pool::Pages::collect(pages, blocks(runs, PAGE_SHIFT))?;
+        let chunk = dca.lender.lock().pool.add(key, pages, pinned)?;
+        Ok(DcaMem {
+            dca: dca.clone(),
+            chunk,
+        })
+    }
+
+    /// Withdraws a wholly free chunk, if more than `reserve` bytes are free. Sleeps.
+    pub fn dca_shrink(&self, reserve: u64) -> Result<DcaShrunk> {
+        Ok(self.dca()?.lender.lock().pool.shrink(reserve))
+    }
+}
+
+/// A QP's place among its pool's borrowers. Drop it only once the device has let go of the QP.
+pub(crate) struct BorrowedRing<P: Platform> {
+    dca: Arc<Dca<P>, P>,
+    id: u32,
+}
+
+impl<P: Platform> BorrowedRing<P> {
+    pub(crate) fn new(
+        dca: &Arc<Dca<P>, P>,
+        qpn: u32,
+        layout: &QpLayout,
+        geometry: Geometry,
+    ) -> Result<Self> {
+        let id = dca
+            .lender
+            .lock()
+            .enrol(dca.core.platform(), qpn, layout, geometry)?;
+        Ok(Self {
+            dca: dca.clone(),
+            id,
+        })
+    }
+
+    /// Keeps the ring where it is while `action` tells the device of it.
+    pub(crate) fn view(&self, action: impl FnOnce(&RingView<'_, P>) -> Result) -> Result {
+        action(&self.dca.lender.lock().view(self.id)?)
+    }
+
+    /// Follows a change of state that the process asked for, and returns the QP's status slot.
+    pub(crate) fn follow(&self, state: QpState, known_to_device: bool) -> u32 {
+        self.dca
+            .lender
+            .lock()
+            .follow(&self.dca, self.id, state, known_to_device)
+    }
+}
+
+impl<P: Platform> Drop for BorrowedRing<P> {
+    fn drop(&mut self) {
+        self.dca.lender.lock().dismiss(&self.dca, self.id);
+    }
+}
+
+impl<P: Platform> Qp<P> {
+    /// Gives the QP a ring unless it has one, and cancels any detach. If `reply` fails, the ring
+    /// stays, and the next attach reports it as new again. Sleeps.
+    pub fn dca_attach(
+        &self,
+        offsets: DcaOffsets,
+        reply: impl FnOnce(DcaAttached) -> Result,
+    ) -> Result {
+        self.with_borrowed_ring(|BorrowedRing { dca, id }| {
+            dca.core.require(
+                self.state() != QpState::Reset,
+                "a QP in RESET needs no ring",
+            )?;
+            let attached = dca.lender.lock().attach(dca, *id, offsets)?;
+            // Unlocked: writing to the process can take as long as the process likes.
+            reply(attached)?;
+            if attached.new_pages {
+                dca.lender.lock().mark_reported(dca, *id);
+            }
+            Ok(())
+        })
+    }
+
+    /// Offers the QP's ring back, for when the device has finished the requests before `sq_index`. Sleeps.
+    pub fn dca_detach(&self, sq_index: u32) -> Result {
+        self.with_borrowed_ring(|BorrowedRing { dca, id }| {
+            dca.lender.lock().detach(dca, *id, sq_index)
+        })
+    }
+
+    /// Finds a page of the QP's ring in the pool. Sleeps.
+    pub fn dca_query(&self, page: u32) -> Result<DcaRun> {
+        self.with_borrowed_ring(|BorrowedRing { dca, id }| dca.lender.lock().locate(*id, page))
+    }
+}
+
+impl<P: Platform> Device<P> {
+    /// Writes a line of counters for each pool. Sleeps.
+    pub fn dca_report(&self, output: &mut dyn fmt::Write) -> fmt::Result {
+        let pools = self.core.dca_pools.open.lock();
+        pools
+            .iter()
+            .try_for_each(|dca| writeln!(output, "pool={} {}", dca.serial, *dca.lender.lock()))
+    }
+}

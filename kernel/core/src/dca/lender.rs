@@ -1,0 +1,501 @@
+//! Lending rings to QPs, and taking them back.
+//!
+//! A page returns to the pool only once no table names it, and the device has confirmed that the QP's
+//! context does not either. While that is in doubt the QP keeps the page.
+
+use core::fmt;
+use core::time::Duration;
+
+use hns_hw::command::MailboxOp;
+use hns_hw::context::{QpState as DeviceState, Qpc};
+use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
+use hns_kernel_abi::dca::NO_SLOT;
+
+use super::pool::{Extent, Pool};
+use super::{Dca, DcaAttached, DcaOffsets, DcaRun};
+use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
+use crate::device::{Caps, Core};
+use crate::firmware::Edit;
+use crate::memory::{Geometry, Tree};
+use crate::platform::{DmaMemory, Platform};
+use crate::qp::{QpLayout, RingView};
+use crate::verbs::QpState;
+use crate::{Errno, Result};
+
+/// How long a detached QP keeps its ring if nobody needs it.
+const GRACE: Duration = Duration::from_secs(1);
+/// How many detached QPs an attach may find still busy before it calls the pool short.
+const BUSY_LIMIT: u32 = 8;
+/// How many rings the worker looks at before it lets the pool's users in again.
+const AGEING_BATCH: u32 = 64;
+
+/// Part of a ring.
+struct Run {
+    first_page: u32,
+    extent: Extent,
+}
+
+/// A detach that the process has asked for.
+#[derive(Clone, Copy)]
+struct Offer {
+    sq_index: u32,
+    deadline: Duration,
+}
+
+struct Borrower<P: Platform> {
+    qpn: u32,
+    layout: QpLayout,
+    tree: Tree<P>,
+    dummy: Arc<P::Dma, P>,
+    /// Its pages, in ring order. None, while it is not attached.
+    runs: Vec<Run, P>,
+    /// Its tables and its context are known to name those pages.
+    mapped: bool,
+    /// The process has been told that they are new.
+    reported: bool,
+    offsets: DcaOffsets,
+    offer: Option<Offer>,
+    slot: Option<u32>,
+}
+
+impl<P: Platform> Borrower<P> {
+    fn point_at_dummy(&mut self, platform: &P) -> Result {
+        let (first, pages) = (
+            self.dummy.addr(),
+            (size_of_val(self.dummy.words()) / PAGE_SIZE) as u64,
+        );
+        self.mapped = false;
+        self.tree.fill(
+            platform,
+            (0..pages)
+                .cycle()
+                .map(|page| first.offset(page << PAGE_SHIFT)),
+        )
+    }
+
+    fn point_at_runs(&mut self, platform: &P, pool: &Pool<P::Pinned, P>) -> Result {
+        self.tree.fill(
+            platform,
+            self.runs.iter().flat_map(|run| pool.addresses(run.extent)),
+        )
+    }
+
+    fn view(&self) -> RingView<'_, P> {
+        RingView {
+            tree: &self.tree,
+            offsets: self.offsets,
+        }
+    }
+
+    /// Tells the device what the tables name now.
+    #[inline(never)]
+    fn announce(&self, core: &Core<P>) -> Result {
+        let mut edit = Edit::new();
+        self.view().describe_tables(&mut edit, core.caps.chip);
+        self.view().describe_send_pages(&mut edit);
+        core.firmware
+            .modify_at_once(MailboxOp::MODIFY_QPC, self.qpn, &edit)
+    }
+
+    /// Whether each offset is that of an entry of its own region. One that the QP lacks has no offset.
+    fn admits(&self, offsets: DcaOffsets) -> bool {
+        let fits = |(offset, (entries, bytes)): (u32, (u32, u32))| {
+            entries == 0 || (offset % bytes == 0 && offset / bytes < entries)
+        };
+        [offsets.sq, offsets.sge, offsets.rq]
+            .into_iter()
+            .zip(self.layout.regions())
+            .all(fits)
+    }
+
+    /// Whether the device has finished every request, and has had none since the detach.
+    #[inline(never)]
+    fn is_idle(&self, core: &Core<P>, offer: Offer) -> Result<bool> {
+        let context: Qpc = core.firmware.query(MailboxOp::QUERY_QPC, self.qpn)?;
+        let (posted, acknowledged) = (
+            context.get(Qpc::SQ_PRODUCER_IDX),
+            context.get(Qpc::RETRY_MSG_MSN),
+        );
+        let depth = u64::from(self.layout.send_depth);
+        let drained = posted == acknowledged && posted % depth == u64::from(offer.sq_index) % depth;
+        Ok(drained
+            || matches!(
+                DeviceState::from_bits(context.get(Qpc::QP_ST)),
+                DeviceState::RST | DeviceState::ERR
+            ))
+    }
+}
+
+struct Seat<P: Platform> {
+    borrower: Option<Borrower<P>>,
+    /// Its place among the offers.
+    links: Links<u32>,
+}
+
+struct Seats<P: Platform>(Vec<Seat<P>, P>);
+
+impl<P: Platform> Seats<P> {
+    fn get(&mut self, id: u32) -> Result<&mut Borrower<P>> {
+        self.0[id as usize].borrower.as_mut().ok_or(Errno::EINVAL)
+    }
+}
+
+impl<P: Platform> Linked<u32> for Seats<P> {
+    fn links(&mut self, id: u32) -> &mut Links<u32> {
+        &mut self.0[id as usize].links
+    }
+}
+
+pub(super) struct Lender<P: Platform> {
+    pub(super) pool: Pool<P::Pinned, P>,
+    seats: Seats<P>,
+    seat_ids: IdPool<P>,
+    status_slots: IdPool<P>,
+    /// The detached QPs that still have their rings. All wait equally long, so the first is due first.
+    offers: List<u32>,
+    /// The largest so far. It is the context's own, because the device may write to it.
+    dummy: Option<Arc<P::Dma, P>>,
+    attached: u32,
+    attaches: u64,
+    reclaims: u64,
+}
+
+impl<P: Platform> Lender<P> {
+    pub(super) fn new(caps: &Caps, status_slots: u32) -> Result<Self> {
+        Ok(Self {
+            pool: Pool::new(caps.qp_hops.contains(&0))?,
+            seats: Seats(Vec::new()),
+            seat_ids: IdPool::new(0..u32::MAX),
+            status_slots: IdPool::new(0..status_slots),
+            offers: List::EMPTY,
+            dummy: None,
+            attached: 0,
+            attaches: 0,
+            reclaims: 0,
+        })
+    }
+
+    pub(super) fn enrol(
+        &mut self,
+        platform: &P,
+        qpn: u32,
+        layout: &QpLayout,
+        geometry: Geometry,
+    ) -> Result<u32> {
+        // The device reads on from a contiguous ring's first page, so its dummy has to be as long.
+        let bytes = if geometry.needs_contiguity() {
+            geometry.bytes().next_power_of_two() as usize
+        } else {
+            PAGE_SIZE
+        };
+        let dummy = match &self.dummy {
+            Some(dummy) if size_of_val(dummy.words()) >= bytes => dummy.clone(),
+            _ => self
+                .dummy
+                .insert(Arc::new(platform.alloc_dma(bytes)?)?)
+                .clone(),
+        };
+        let mut borrower = Borrower {
+            qpn,
+            layout: *layout,
+            tree: Tree::new(platform, geometry)?,
+            dummy,
+            runs: Vec::new(),
+            mapped: false,
+            reported: false,
+            offsets: DcaOffsets::default(),
+            offer: None,
+            slot: None,
+        };
+        borrower.point_at_dummy(platform)?;
+        if self.seats.0.len() == self.seat_ids.in_use() as usize {
+            self.seats.0.push(Seat {
+                borrower: None,
+                links: Links::NONE,
+            })?;
+        }
+        let id = self.seat_ids.take()?;
+        self.seats.0[id as usize].borrower = Some(borrower);
+        Ok(id)
+    }
+
+    /// Forgets a QP that the device has let go of.
+    pub(super) fn dismiss(&mut self, dca: &Dca<P>, id: u32) {
+        self.return_pages(dca, id);
+        self.vacate_slot(dca, id);
+        self.seats.0[id as usize].borrower = None;
+        self.seat_ids.give_back(id);
+        if self.seat_ids.in_use() == 0 {
+            self.dummy = None;
+        }
+    }
+
+    pub(super) fn view(&mut self, id: u32) -> Result<RingView<'_, P>> {
+        self.seats.get(id).map(|borrower| Borrower::view(borrower))
+    }
+
+    pub(super) fn follow(
+        &mut self,
+        dca: &Dca<P>,
+        id: u32,
+        state: QpState,
+        known_to_device: bool,
+    ) -> u32 {
+        if matches!(state, QpState::Reset | QpState::Error) {
+            // If the device does not confirm, the QP keeps its ring until it next does.
+            let _ = self.release(dca, id, known_to_device);
+            self.vacate_slot(dca, id);
+        }
+        let Ok(borrower) = self.seats.get(id) else {
+            return NO_SLOT;
+        };
+        if state == QpState::Reset {
+            borrower.offsets = DcaOffsets::default();
+        } else if state == QpState::Rtr && borrower.slot.is_none() {
+            // Without a slot a QP still works, by attaching before every post.
+            borrower.slot = self.status_slots.take().ok();
+            dca.status.unlock(borrower.slot);
+            dca.status
+                .set_attached(borrower.slot, borrower.mapped && borrower.reported);
+        }
+        borrower.slot.unwrap_or(NO_SLOT)
+    }
+
+    fn vacate_slot(&mut self, dca: &Dca<P>, id: u32) {
+        if let Some(slot) = self
+            .seats
+            .get(id)
+            .ok()
+            .and_then(|borrower| borrower.slot.take())
+        {
+            dca.status.set_attached(Some(slot), false);
+            self.status_slots.give_back(slot);
+        }
+    }
+
+    pub(super) fn attach(
+        &mut self,
+        dca: &Dca<P>,
+        id: u32,
+        offsets: DcaOffsets,
+    ) -> Result<DcaAttached> {
+        let core = &dca.core;
+        let borrower = self.seats.get(id)?;
+        core.require(
+            borrower.admits(offsets),
+            "each DCA offset is that of an entry of its region",
+        )?;
+        let (geometry, has_pages) = (*borrower.tree.geometry(), !borrower.runs.is_empty());
+        self.cancel_offer(id);
+        if !has_pages && !self.gather(dca, id, &geometry)? {
+            return Ok(DcaAttached {
+                new_pages: false,
+                pages: 0,
+            });
+        }
+        let borrower = self.seats.get(id)?;
+        if !borrower.mapped {
+            let old_offsets = core::mem::replace(&mut borrower.offsets, offsets);
+            let told = borrower
+                .point_at_runs(core.platform(), &self.pool)
+                .and_then(|()| borrower.announce(core));
+            if let Err(error) = told {
+                borrower.offsets = old_offsets;
+                borrower.point_at_dummy(core.platform())?;
+                // The context may name the pages after a time-out, now or in an earlier attempt.
+                if error != Errno::ETIMEDOUT && !has_pages {
+                    self.return_pages(dca, id);
+                }
+                return Err(error);
+            }
+            borrower.mapped = true;
+            self.attaches += 1;
+        }
+        Ok(DcaAttached {
+            new_pages: !borrower.reported,
+            pages: geometry.pages(),
+        })
+    }
+
+    /// Lets the process skip the next attach, now that it knows where the ring is.
+    pub(super) fn mark_reported(&mut self, dca: &Dca<P>, id: u32) {
+        if let Ok(borrower) = self.seats.get(id) {
+            borrower.reported = true;
+            dca.status.set_attached(borrower.slot, true);
+        }
+    }
+
+    /// Finds pages for a whole ring, taking back other QPs' as needed. False if the pool is short.
+    fn gather(&mut self, dca: &Dca<P>, id: u32, geometry: &Geometry) -> Result<bool> {
+        let (pages, contiguous) = (geometry.pages(), geometry.needs_contiguity());
+        let mut busy = 0;
+        while !self.pool.can_lend(pages, contiguous) {
+            let Some(oldest) = self.offers.first().filter(|_| busy < BUSY_LIMIT) else {
+                return Ok(false);
+            };
+            busy += u32::from(!self.reclaim(dca, oldest)?);
+        }
+        self.seats.get(id)?.runs.reserve(1)?;
+        self.attached += 1;
+        let mut first_page = 0;
+        while first_page < pages {
+            let runs = &mut self.seats.get(id)?.runs;
+            let extent = runs.reserve(1).and_then(|()| {
+                self.pool
+                    .lend(pages - first_page, contiguous)
+                    .ok_or(Errno::ENOMEM)
+            });
+            match extent
+                .and_then(|extent| runs.push(Run { first_page, extent }).map(|()| extent.len))
+            {
+                Ok(len) => first_page += len,
+                Err(error) => {
+                    self.return_pages(dca, id);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    pub(super) fn locate(&mut self, id: u32, page: u32) -> Result<DcaRun> {
+        let borrower = self.seats.get(id)?;
+        let run =
+            borrower.runs[..borrower.runs.partition_point(|run| run.first_page <= page)].last();
+        let Run { first_page, extent } = run
+            .filter(|run| borrower.mapped && page - run.first_page < run.extent.len)
+            .ok_or(Errno::EINVAL)?;
+        let skipped = page - first_page;
+        Ok(DcaRun {
+            key: self.pool.key(extent.start.chunk),
+            offset: (extent.start.index + skipped) << PAGE_SHIFT,
+            pages: extent.len - skipped,
+        })
+    }
+
+    pub(super) fn detach(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result {
+        let borrower = self.seats.get(id)?;
+        // The context does not say whether receives are outstanding.
+        dca.core.require(
+            borrower.layout.receive.depth == 0,
+            "a QP with an RQ keeps its ring",
+        )?;
+        if !borrower.runs.is_empty() {
+            let worker_is_due = self.offers.first().is_some();
+            self.queue_offer(dca.core.platform(), id, sq_index)?;
+            if !worker_is_due {
+                dca.core.platform().schedule_work();
+            }
+        }
+        Ok(())
+    }
+
+    fn queue_offer(&mut self, platform: &P, id: u32, sq_index: u32) -> Result {
+        self.cancel_offer(id);
+        self.seats.get(id)?.offer = Some(Offer {
+            sq_index,
+            deadline: platform.now() + GRACE,
+        });
+        self.offers.push(&mut self.seats, id);
+        Ok(())
+    }
+
+    fn cancel_offer(&mut self, id: u32) {
+        if self
+            .seats
+            .get(id)
+            .is_ok_and(|borrower| borrower.offer.take().is_some())
+        {
+            self.offers.remove(&mut self.seats, id);
+        }
+    }
+
+    /// Takes back the rings that are due, and returns the next deadline.
+    pub(super) fn age(&mut self, dca: &Dca<P>) -> Option<Duration> {
+        let (now, mut turns) = (dca.core.platform().now(), 0..AGEING_BATCH);
+        loop {
+            let oldest = self.offers.first().filter(|_| dca.core.is_running())?;
+            let deadline = self.seats.get(oldest).ok()?.offer?.deadline;
+            if deadline > now || turns.next().is_none() {
+                return Some(deadline);
+            }
+            // A failure has been logged, and the offer comes round again.
+            let _ = self.reclaim(dca, oldest);
+        }
+    }
+
+    /// Takes up a QP's offer if the QP is idle, and otherwise sends the offer to the back of the queue.
+    fn reclaim(&mut self, dca: &Dca<P>, id: u32) -> Result<bool> {
+        let borrower = self.seats.get(id)?;
+        let (offer, slot) = (borrower.offer.ok_or(Errno::EINVAL)?, borrower.slot);
+        let mut reclaimed = Ok(false);
+        if dca.status.try_lock(slot) {
+            reclaimed = match borrower.is_idle(&dca.core, offer) {
+                Ok(true) => self.release(dca, id, true).map(|()| true),
+                otherwise => otherwise,
+            };
+            dca.status.unlock(slot);
+        }
+        match reclaimed {
+            Ok(true) => self.reclaims += 1,
+            _ => self.queue_offer(dca.core.platform(), id, offer.sq_index)?,
+        }
+        reclaimed
+    }
+
+    /// Points a QP at the dummy, and frees its pages once the device, if it has the QP, knows.
+    fn release(&mut self, dca: &Dca<P>, id: u32, known_to_device: bool) -> Result {
+        let borrower = self.seats.get(id)?;
+        if borrower.runs.is_empty() {
+            return Ok(());
+        }
+        // Should the rest fail, the process has to attach again, which maps the same pages anew.
+        dca.status.set_attached(borrower.slot, false);
+        borrower.reported = false;
+        borrower.point_at_dummy(dca.core.platform())?;
+        if known_to_device {
+            borrower.announce(&dca.core)?;
+        }
+        self.return_pages(dca, id);
+        Ok(())
+    }
+
+    fn return_pages(&mut self, dca: &Dca<P>, id: u32) {
+        self.cancel_offer(id);
+        let Ok(borrower) = self.seats.get(id) else {
+            return;
+        };
+        dca.status.set_attached(borrower.slot, false);
+        (borrower.mapped, borrower.reported) = (false, false);
+        self.attached -= u32::from(!borrower.runs.is_empty());
+        while let Some(run) = borrower.runs.pop() {
+            self.pool.take_back(run.extent);
+        }
+    }
+}
+
+impl<P: Platform> fmt::Display for Lender<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            pool,
+            attached,
+            attaches,
+            reclaims,
+            ..
+        } = self;
+        let (total, free) = (
+            pool.total_pages << PAGE_SHIFT,
+            pool.free_pages << PAGE_SHIFT,
+        );
+        write!(
+            f,
+            "chunks={} bytes={total} free_bytes={free} ",
+            pool.chunk_count()
+        )?;
+        write!(
+            f,
+            "qps={} attached={attached} attaches={attaches} reclaims={reclaims}",
+            self.seat_ids.in_use()
+        )
+    }
+}

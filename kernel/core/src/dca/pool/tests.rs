@@ -1,0 +1,169 @@
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::vec::Vec;
+
+use super::*;
+use crate::testing::{Fake, Random, cost};
+
+/// The reference count shows whether a chunk is still pinned.
+type TestPool = Pool<Rc<()>, Fake>;
+
+fn add(pool: &mut TestPool, key: u64, frames: impl IntoIterator<Item = u64>) -> (u32, Rc<()>) {
+    let addrs: Vec<_> = frames
+        .into_iter()
+        .map(|frame| DmaAddr(frame << 12))
+        .collect();
+    let pin = Rc::new(());
+    let pages = Pages::collect(addrs.len() as u32, addrs.into_iter()).unwrap();
+    (pool.add(key, pages, pin.clone()).unwrap(), pin)
+}
+
+fn frames(pool: &TestPool, extent: Extent) -> Vec<u64> {
+    pool.addresses(extent).map(|addr| addr.0 >> 12).collect()
+}
+
+#[test]
+fn a_chunk_with_any_page_lent_is_not_wholly_free() {
+    let mut pool = TestPool::new(false).unwrap();
+    add(&mut pool, 7, 0..16);
+    let ring = pool.lend(4, false).unwrap();
+    assert_eq!(pool.shrink(0), DcaShrunk::default());
+    pool.take_back(ring);
+    assert_eq!(
+        pool.shrink(0),
+        DcaShrunk {
+            key: 7,
+            free_chunks: 1
+        }
+    );
+    assert_eq!((pool.lend(1, false), pool.total_pages), (None, 0));
+}
+
+#[test]
+fn shrinking_keeps_the_reserve_and_says_whether_more_would_follow() {
+    let mut pool = TestPool::new(false).unwrap();
+    for key in 1..=3 {
+        add(&mut pool, key, 0..4);
+    }
+    let shrunk = [(); 3]
+        .map(|()| pool.shrink(4 * 4096))
+        .map(|shrunk| (shrunk.key, shrunk.free_chunks));
+    assert_eq!(shrunk, [(1, 2), (2, 2), (0, 0)]);
+}
+
+#[test]
+fn a_contiguous_ring_may_start_where_another_run_ends() {
+    let mut pool = TestPool::new(true).unwrap();
+    add(&mut pool, 0, (0..4).chain(100..104));
+    let busy = pool.lend(1, true).unwrap();
+    assert_eq!(frames(&pool, busy), [0]);
+    let ring = pool.lend(4, true).unwrap();
+    assert_eq!(frames(&pool, ring), [100, 101, 102, 103]);
+
+    pool.take_back(ring);
+    pool.take_back(busy);
+    assert!(pool.can_lend(8, false) && !pool.can_lend(5, true));
+}
+
+#[test]
+fn a_ring_gets_the_shortest_single_run_that_holds_it() {
+    let mut pool = TestPool::new(false).unwrap();
+    let chunks = [3, 700, 5, 64, 600].map(|len| add(&mut pool, 0, 0..len).0);
+    let lent = [(4, false), (650, true), (64, false)]
+        .map(|(len, contiguous)| pool.lend(len, contiguous).unwrap());
+    assert_eq!(
+        lent.map(|extent| (extent.start.chunk, extent.len)),
+        [(chunks[2], 4), (chunks[1], 650), (chunks[3], 64)]
+    );
+}
+
+#[test]
+fn a_chunk_in_use_stays_pinned_until_its_last_page_is_back() {
+    let mut pool = TestPool::new(false).unwrap();
+    let (chunk, pin) = add(&mut pool, 0, 0..8);
+    let rings = [2, 2].map(|len| pool.lend(len, false).unwrap());
+    assert_eq!(pool.withdraw_unused(chunk), Err(Errno::EBUSY));
+
+    pool.remove(chunk);
+    pool.take_back(rings[0]);
+    assert_eq!((pool.lend(1, false), Rc::strong_count(&pin)), (None, 2));
+    pool.take_back(rings[1]);
+    assert_eq!(
+        (Rc::strong_count(&pin), pool.chunk_count(), pool.free_pages),
+        (1, 0, 0)
+    );
+}
+
+#[test]
+fn no_page_is_lent_twice_or_lost_under_churn() {
+    for split_at_gaps in [false, true] {
+        let (mut pool, mut random) = (TestPool::new(split_at_gaps).unwrap(), Random::new(11));
+        let mut free = BTreeSet::new();
+        for chunk in 0..8 {
+            let frames: Vec<_> = (0..40)
+                .map(|page| chunk * 1000 + page + page / 13)
+                .collect();
+            free.extend(&frames);
+            add(&mut pool, chunk, frames);
+        }
+        let mut lent = Vec::new();
+        for _ in 0..5000 {
+            let len = 1 + random.below(12) as u32;
+            if random.below(2) == 0 && !lent.is_empty() {
+                let extent = lent.swap_remove(random.below(lent.len() as u64) as usize);
+                free.extend(frames(&pool, extent));
+                pool.take_back(extent);
+            } else if let Some(extent) = pool.lend(len, split_at_gaps) {
+                let frames = frames(&pool, extent);
+                assert!(frames.iter().all(|frame| free.remove(frame)));
+                assert!(
+                    !split_at_gaps
+                        || frames
+                            .iter()
+                            .copied()
+                            .eq(frames[0]..frames[0] + u64::from(len))
+                );
+                lent.push(extent);
+            } else if split_at_gaps {
+                assert!(!free.iter().any(|first| {
+                    (*first..first + u64::from(len)).all(|frame| free.contains(&frame))
+                }));
+            } else {
+                assert!(free.is_empty());
+            }
+            assert_eq!(pool.free_pages, free.len() as u64);
+        }
+        lent.into_iter().for_each(|extent| pool.take_back(extent));
+        assert_eq!(
+            core::iter::repeat_with(|| pool.shrink(0))
+                .take_while(|shrunk| shrunk.free_chunks > 0)
+                .count(),
+            8
+        );
+    }
+}
+
+#[test]
+fn lending_taking_back_and_shrinking_take_as_many_steps_in_any_pool() {
+    let steps = |pages: u64, contiguous: bool| {
+        let mut pool = TestPool::new(contiguous).unwrap();
+        (0..pages / 16).for_each(|key| drop(add(&mut pool, key, 0..16)));
+        // All but three chunks are in use, each with a hole that is too small.
+        (3..pages / 16).for_each(|_| assert!(pool.lend(13, contiguous).is_some()));
+        let (ring, to_lend, _) = cost(|| {
+            pool.can_lend(8, contiguous)
+                .then(|| pool.lend(8, contiguous))
+        });
+        let ((), to_take_back, _) = cost(|| pool.take_back(ring.flatten().unwrap()));
+        let (shrunk, to_shrink, _) = cost(|| pool.shrink(0));
+        assert_eq!(shrunk.free_chunks, 2);
+        [to_lend, to_take_back, to_shrink]
+    };
+    for contiguous in [false, true] {
+        std::println!(
+            "steps to lend, take back and shrink: {:?}",
+            steps(65_536, contiguous)
+        );
+        assert_eq!(steps(64, contiguous), steps(65_536, contiguous));
+    }
+}

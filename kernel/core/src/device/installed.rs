@@ -1,0 +1,68 @@
+//! The life of a context that one command creates and another destroys.
+
+use hns_hw::Layout;
+use hns_hw::command::MailboxOp;
+
+use super::Core;
+use crate::collections::Arc;
+use crate::platform::Platform;
+use crate::{Errno, Result};
+
+/// A context that the device has, with the memory and numbers that it names.
+pub(crate) struct Installed<P: Platform, T: Send + 'static> {
+    core: Arc<Core<P>, P>,
+    number: u32,
+    destroy: MailboxOp,
+    parts: Option<T>,
+}
+
+impl<P: Platform, T: Send + 'static> Installed<P, T> {
+    pub(crate) fn new(
+        core: &Arc<Core<P>, P>,
+        [create, destroy]: [MailboxOp; 2],
+        number: u32,
+        context: &impl Layout,
+        parts: T,
+    ) -> Result<Self> {
+        match core.firmware.create(create, number, context) {
+            Ok(()) => Ok(Self {
+                core: core.clone(),
+                number,
+                destroy,
+                parts: Some(parts),
+            }),
+            Err(error) => Err(core.firmware.abandon(error, parts)),
+        }
+    }
+
+    pub(crate) fn core(&self) -> &Arc<Core<P>, P> {
+        &self.core
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The parts, until the context is destroyed.
+    pub(crate) fn parts(&self) -> Option<&T> {
+        self.parts.as_ref()
+    }
+
+    pub(crate) fn parts_mut(&mut self) -> Result<&mut T> {
+        self.parts.as_mut().ok_or(Errno::EINVAL)
+    }
+
+    /// Destroys the context. The parts are freed only if that and `prepared` both succeeded.
+    pub(crate) fn destroy(&mut self, prepared: Result) {
+        if let Some(parts) = self.parts.take() {
+            let destroyed = self.core.firmware.destroy(self.destroy, self.number);
+            self.core.firmware.release(destroyed.and(prepared), parts);
+        }
+    }
+}
+
+impl<P: Platform, T: Send + 'static> Drop for Installed<P, T> {
+    fn drop(&mut self) {
+        self.destroy(Ok(()));
+    }
+}

@@ -1,0 +1,34 @@
+//! Protection and XRC domains. To the device, each is only a number.
+
+use hns_hw::caps::Feature;
+
+use crate::collections::Arc;
+use crate::numbers::{Banks, Kind, Number, SharedNumber};
+use crate::platform::Platform;
+use crate::{Device, Result};
+
+/// A protection domain.
+pub struct Pd<P: Platform>(pub(crate) SharedNumber<P>);
+
+/// An XRC domain.
+pub struct Xrcd<P: Platform>(pub(crate) SharedNumber<P>);
+
+impl<P: Platform> Pd<P> {
+    /// The number that contexts and UD WQEs name it by.
+    pub fn number(&self) -> u32 {
+        self.0.get()
+    }
+}
+
+impl<P: Platform> Device<P> {
+    /// Makes a protection domain. Sleeps.
+    pub fn alloc_pd(&self) -> Result<Pd<P>> {
+        Arc::new(Number::take(&self.core, Kind::Pd, Banks::ANY)?).map(Pd)
+    }
+
+    /// Makes an XRC domain. Sleeps.
+    pub fn alloc_xrcd(&self) -> Result<Xrcd<P>> {
+        self.core.caps.need(Feature::XRC)?;
+        Arc::new(Number::take(&self.core, Kind::Xrcd, Banks::ANY)?).map(Xrcd)
+    }
+}

@@ -1,0 +1,123 @@
+//! Commands to the device, and what becomes of memory when one goes unanswered.
+//!
+//! A command ends in one of three ways. It is done; it is not done, with any error but `ETIMEDOUT`;
+//! or, with `ETIMEDOUT`, nobody knows. Memory that the device may still use is never freed: it is
+//! held here until the device has forgotten every address.
+
+mod mailbox;
+mod queue;
+
+use core::fmt;
+use core::sync::atomic::{AtomicBool, Ordering};
+use core::time::Duration;
+
+pub(crate) use mailbox::Edit;
+
+use crate::collections::{Mutex, Opaque, Vec};
+use crate::platform::{Health, Level, Platform};
+use crate::{Errno, Result};
+
+/// How often a wait only yields before it starts to sleep. Most commands take microseconds.
+const EAGER_POLLS: u32 = 64;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+pub(crate) struct Firmware<P: Platform> {
+    ring: Mutex<queue::Ring<P>, P>,
+    mailbox: Mutex<mailbox::Mailbox<P>, P>,
+    held: Mutex<Vec<Opaque, P>, P>,
+    /// The function has been cleared, and takes no more commands.
+    cleared: AtomicBool,
+    // Last, so that it outlives the memory that it allocated.
+    pub(crate) platform: P,
+}
+
+impl<P: Platform> Firmware<P> {
+    pub(crate) fn new(platform: P) -> Result<Self> {
+        let firmware = Self {
+            ring: Mutex::new(queue::Ring::new(&platform)?)?,
+            mailbox: Mutex::new(mailbox::Mailbox::new(&platform)?)?,
+            held: Mutex::new(Vec::new())?,
+            cleared: AtomicBool::new(false),
+            platform,
+        };
+        firmware.check_running()?;
+        firmware.ring.lock().announce(&firmware.platform);
+        Ok(firmware)
+    }
+
+    pub(crate) fn health(&self) -> Health {
+        if self.cleared.load(Ordering::Acquire) {
+            Health::Reset
+        } else {
+            self.platform.health()
+        }
+    }
+
+    fn check_running(&self) -> Result {
+        match self.health() {
+            Health::Running => Ok(()),
+            Health::Resetting => Err(Errno::EAGAIN),
+            Health::Reset => Err(Errno::EIO),
+        }
+    }
+
+    /// Notes that the device has forgotten every address, and frees what was held.
+    pub(crate) fn forget_everything(&self) {
+        self.cleared.store(true, Ordering::Release);
+        let held = core::mem::take(&mut *self.held.lock());
+        drop(held);
+    }
+
+    /// Frees what an object owned, if `destroyed` says that the device has let go of it.
+    pub(crate) fn release<T: Send + 'static>(&self, destroyed: Result, parts: T) {
+        if destroyed.is_ok() || self.health() == Health::Reset {
+            return;
+        }
+        self.complain(format_args!(
+            "holding memory until reset: the device has not let go of it"
+        ));
+        let mut held = self.held.lock();
+        // With no memory to remember the parts by, leaking them is the only safe course.
+        if held.reserve(1).is_err() {
+            return core::mem::forget(parts);
+        }
+        match Opaque::new::<T, P>(parts) {
+            Ok(parts) => drop(held.push(parts)),
+            Err(parts) => core::mem::forget(parts),
+        }
+    }
+
+    /// Frees what a failed command offered the device, unless the device may have taken it.
+    pub(crate) fn abandon<T: Send + 'static>(&self, error: Errno, parts: T) -> Errno {
+        if error == Errno::ETIMEDOUT {
+            self.release(Err(error), parts);
+        }
+        error
+    }
+
+    /// Asks `poll` until it has an answer, more and more slowly.
+    pub(crate) fn wait<T>(
+        &self,
+        limit: Duration,
+        mut poll: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let deadline = self.platform.now() + limit;
+        let (mut eager, mut pause) = (EAGER_POLLS, Duration::ZERO);
+        loop {
+            // Read first, so that a task that was kept off the CPU still gets a last look.
+            let late = self.platform.now() > deadline;
+            match poll()? {
+                Some(answer) => return Ok(answer),
+                None if late => return Err(Errno::ETIMEDOUT),
+                None if eager > 0 => eager -= 1,
+                None => pause = (pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+            }
+            self.platform.sleep(pause);
+        }
+    }
+
+    pub(crate) fn complain(&self, message: fmt::Arguments<'_>) {
+        self.platform.log(Level::Error, message);
+    }
+}

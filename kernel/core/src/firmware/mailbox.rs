@@ -1,0 +1,215 @@
+//! The mailbox, which creates, changes and destroys contexts.
+//!
+//! The device runs one mailbox command at a time, so the driver polls for each under a mutex. That
+//! costs two queue commands, no interrupt and no allocation.
+
+use core::time::Duration;
+
+use hns_hw::command::{
+    CommandStatus, Descriptor, MAILBOX_SUCCESS, MailboxOp, MailboxPost, MailboxStatus, Opcode,
+};
+use hns_hw::{Field, Layout, PAGE_SIZE};
+
+use super::Firmware;
+use crate::memory::{load, store};
+use crate::platform::{DmaAddr, DmaMemory, Health, Platform};
+use crate::{Errno, Result};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// A busy firmware turns a post away with `TIMEOUT`, and expects it again.
+const POST_ATTEMPTS: u32 = 8;
+const POST_PAUSE: Duration = Duration::from_millis(5);
+/// The token that marks a command as polled.
+const POLL_TOKEN: u64 = 0xffff;
+
+pub(super) struct Mailbox<P: Platform> {
+    page: P::Dma,
+    /// The last command was seen to end, so the page is ours.
+    idle: bool,
+}
+
+impl<P: Platform> Mailbox<P> {
+    pub(super) fn new(platform: &P) -> Result<Self> {
+        Ok(Self {
+            page: platform.alloc_dma(PAGE_SIZE)?,
+            idle: false,
+        })
+    }
+}
+
+/// A change to some fields of a context.
+pub(crate) struct Edit<L> {
+    values: L,
+    /// A set bit keeps the context's own.
+    keep: L,
+}
+
+impl<L: Layout> Edit<L> {
+    /// An edit that changes nothing yet.
+    pub(crate) fn new() -> Self {
+        let mut edit = Self {
+            values: L::default(),
+            keep: L::default(),
+        };
+        edit.keep.words_mut().fill(u64::MAX);
+        edit
+    }
+
+    /// Makes the edit zero every field that it does not set.
+    pub(crate) fn replace_all(&mut self) {
+        self.keep.words_mut().fill(0);
+    }
+
+    /// Sets a field, modulo its range.
+    pub(crate) fn set(&mut self, field: Field<L>, value: impl Into<u64>) {
+        field.bits().write(self.values.words_mut(), value.into());
+        field.bits().write(self.keep.words_mut(), 0);
+    }
+
+    pub(crate) fn zero(&mut self, fields: &[Field<L>]) {
+        for field in fields {
+            field.bits().write(self.values.words_mut(), 0);
+            field.bits().write(self.keep.words_mut(), 0);
+        }
+    }
+
+    /// Writes the first `bytes` of the values, and then as many of the mask.
+    fn store(&self, page: &impl DmaMemory, bytes: usize) {
+        let words = bytes / size_of::<u64>();
+        store(page, 0, &self.values.words()[..words]);
+        store(page, bytes, &self.keep.words()[..words]);
+    }
+}
+
+fn command(op: MailboxOp, tag: u32) -> MailboxPost {
+    MailboxPost::ZERO
+        .with(MailboxPost::CMD, op.bits())
+        .with(MailboxPost::TAG, tag.into())
+}
+
+impl<P: Platform> Firmware<P> {
+    pub(crate) fn create(&self, op: MailboxOp, tag: u32, context: &impl Layout) -> Result {
+        let mailbox = &mut *self.mailbox.lock();
+        let page = self.claim(mailbox)?;
+        store(page, 0, context.words());
+        self.run(
+            command(op, tag).with(MailboxPost::IN_PARAM, page.addr().0),
+            mailbox,
+        )
+    }
+
+    pub(crate) fn destroy(&self, op: MailboxOp, tag: u32) -> Result {
+        let mailbox = &mut *self.mailbox.lock();
+        self.claim(mailbox)?;
+        self.run(command(op, tag), mailbox)
+    }
+
+    /// Reads a context. On a chip with a shorter form of it, the rest is not defined.
+    pub(crate) fn query<L: Layout>(&self, op: MailboxOp, tag: u32) -> Result<L> {
+        let mailbox = &mut *self.mailbox.lock();
+        let page = self.claim(mailbox)?.addr();
+        self.run(
+            command(op, tag).with(MailboxPost::OUT_PARAM, page.0),
+            mailbox,
+        )?;
+        Ok(load(&mailbox.page, 0))
+    }
+
+    /// Changes a context that is `bytes` long on this chip.
+    pub(crate) fn modify<L: Layout>(
+        &self,
+        op: MailboxOp,
+        tag: u32,
+        edit: &Edit<L>,
+        bytes: usize,
+    ) -> Result {
+        let mailbox = &mut *self.mailbox.lock();
+        let page = self.claim(mailbox)?;
+        edit.store(page, bytes);
+        self.run(
+            command(op, tag).with(MailboxPost::IN_PARAM, page.addr().0),
+            mailbox,
+        )
+    }
+
+    /// Changes a context in a single queue command, which only firmware with DCA has.
+    pub(crate) fn modify_at_once<L: Layout>(
+        &self,
+        op: MailboxOp,
+        tag: u32,
+        edit: &Edit<L>,
+    ) -> Result {
+        let mailbox = &mut *self.mailbox.lock();
+        let page = self.claim(mailbox)?;
+        edit.store(page, L::BYTES);
+        let outcome = self.write(
+            Opcode::SYNC_MB,
+            command(op, tag)
+                .with(MailboxPost::IN_PARAM, page.addr().0)
+                .0,
+        );
+        mailbox.idle = outcome != Err(Errno::ETIMEDOUT);
+        outcome
+    }
+
+    /// Gives the device a page of a context table, or takes one back.
+    pub(crate) fn table_page(&self, op: MailboxOp, tag: u32, page: DmaAddr) -> Result {
+        let mailbox = &mut *self.mailbox.lock();
+        let reply = self.claim(mailbox)?.addr();
+        let post = command(op, tag).with(MailboxPost::IN_PARAM, page.0);
+        self.run(post.with(MailboxPost::OUT_PARAM, reply.0), mailbox)
+    }
+
+    /// Waits out a command that was given up on. If that fails, the new one was never sent.
+    fn claim<'a>(&self, mailbox: &'a mut Mailbox<P>) -> Result<&'a P::Dma> {
+        self.check_running()?;
+        if !mailbox.idle {
+            self.outcome().map_err(|_| Errno::EIO)?;
+            mailbox.idle = true;
+        }
+        Ok(&mailbox.page)
+    }
+
+    fn run(&self, post: MailboxPost, mailbox: &mut Mailbox<P>) -> Result {
+        let outcome = match self
+            .post(post.with(MailboxPost::TOKEN, POLL_TOKEN))
+            .and_then(|()| self.outcome())
+        {
+            Ok(MAILBOX_SUCCESS) => Ok(()),
+            Ok(_) => Err(Errno::EIO),
+            Err(error) => Err(error),
+        };
+        mailbox.idle = outcome != Err(Errno::ETIMEDOUT);
+        outcome.inspect_err(|error| {
+            let op = MailboxOp::from_bits(post.get(MailboxPost::CMD));
+            self.complain(format_args!(
+                "{op:?} of {:#x} failed: {error}",
+                post.get(MailboxPost::TAG)
+            ));
+        })
+    }
+
+    fn post(&self, post: MailboxPost) -> Result {
+        for _ in 0..POST_ATTEMPTS {
+            match self.exchange(&mut [Descriptor::write(Opcode::POST_MB, post.0)])? {
+                CommandStatus::EXEC_SUCCESS => return Ok(()),
+                CommandStatus::TIMEOUT => self.platform.sleep(POST_PAUSE),
+                _ => return Err(Errno::EIO),
+            }
+        }
+        Err(Errno::ETIMEDOUT)
+    }
+
+    /// The status of the last command, once it has ended. The only error is `ETIMEDOUT`.
+    fn outcome(&self) -> Result<u64> {
+        self.wait(TIMEOUT, || {
+            match self.read(Opcode::QUERY_MB_ST, [0; 3]).map(MailboxStatus) {
+                Ok(status) if !status.is_set(MailboxStatus::HW_RUN) => {
+                    Ok(Some(status.get(MailboxStatus::COMPLETE)))
+                }
+                Err(_) if self.health() != Health::Running => Err(Errno::ETIMEDOUT),
+                _ => Ok(None),
+            }
+        })
+    }
+}

@@ -1,0 +1,265 @@
+//! Memory regions and windows, which are entries of the memory protection table (MPT).
+
+mod drain;
+mod fast;
+
+pub(crate) use drain::Drain;
+use fast::FastList;
+pub(crate) use fast::MAX_FAST_PAGES;
+use hns_hw::caps::Feature;
+use hns_hw::command::MailboxOp;
+use hns_hw::context::{Mpt, MptState};
+
+use crate::collections::Arc;
+use crate::device::{Core, Installed};
+use crate::error::ensure;
+use crate::memory::{Buffer, page_size_field};
+use crate::numbers::{Banks, Kind, Number, SharedNumber};
+use crate::platform::Platform;
+use crate::verbs::{Access, UserRange};
+use crate::{Device, Errno, Pd, Result};
+
+const OPS: [MailboxOp; 2] = [MailboxOp::CREATE_MPT, MailboxOp::DESTROY_MPT];
+/// A key is its entry's index above a byte that changes whenever the index is reused.
+const KEY_TAG_BITS: u32 = u8::BITS;
+/// What the vendor puts in a window's entry, though a window has no table of its own.
+const WINDOW_HOPS: u64 = 2;
+
+/// A memory region.
+pub struct Mr<P: Platform> {
+    entry: Installed<P, Parts<P>>,
+    key: u32,
+}
+
+/// A memory window of type 1.
+pub struct Mw<P: Platform>(Mr<P>);
+
+struct Parts<P: Platform> {
+    backing: Backing<P>,
+    pd: SharedNumber<P>,
+    _index: Number<P>,
+}
+
+enum Backing<P: Platform> {
+    /// A window, or a region whose addresses are the bus's own.
+    Nothing,
+    User(UserPages<P>),
+    Fast(FastList<P>),
+}
+
+struct UserPages<P: Platform> {
+    buffer: Buffer<P>,
+    range: UserRange,
+    access: Access,
+    pinned_writable: bool,
+}
+
+impl<P: Platform> UserPages<P> {
+    fn pin(core: &Core<P>, caller: &P::Caller, range: UserRange, access: Access) -> Result<Self> {
+        let pinned_writable = may_be_written(access);
+        let buffer = Buffer::region(
+            core.platform(),
+            caller,
+            range,
+            pinned_writable,
+            core.caps.page_sizes,
+        )?;
+        Ok(Self {
+            buffer,
+            range,
+            access,
+            pinned_writable,
+        })
+    }
+
+    fn describe(&self, access: Access) -> Mpt {
+        let tree = &self.buffer.tree;
+        valid_entry(access)
+            .with(Mpt::VA, self.range.iova)
+            .with(Mpt::LEN, self.range.len)
+            .with(Mpt::PBL_HOP_NUM, tree.hops(0))
+            .with(Mpt::PBL_BA, tree.root())
+            .with(Mpt::PBL_BA_PG_SZ, tree.table_size_field())
+            .with(Mpt::PBL_BUF_PG_SZ, tree.page_size_field())
+            .with(Mpt::PBL_SIZE, tree.geometry().pages().into())
+            .with(Mpt::INNER_PA_VLD, 1)
+            .with(Mpt::PA0, tree.page(0, 0))
+            .with(Mpt::PA1, tree.page(0, 1))
+    }
+}
+
+/// A window can grant what its region does not, so binding counts as writing.
+fn may_be_written(access: Access) -> bool {
+    access.has(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC | Access::MW_BIND)
+}
+
+fn check_access(access: Access) -> Result {
+    ensure(!access.has(Access::ON_DEMAND), Errno::EOPNOTSUPP)
+}
+
+fn valid_entry(access: Access) -> Mpt {
+    Mpt::ZERO
+        .with(Mpt::ST, MptState::VALID.bits())
+        .with(Mpt::LW_EN, access.has(Access::LOCAL_WRITE).into())
+        .with(Mpt::RW_EN, access.has(Access::REMOTE_WRITE).into())
+        .with(Mpt::RR_EN, access.has(Access::REMOTE_READ).into())
+        .with(Mpt::ATOMIC_EN, access.has(Access::REMOTE_ATOMIC).into())
+        .with(Mpt::BIND_EN, access.has(Access::MW_BIND).into())
+}
+
+impl<P: Platform> Device<P> {
+    /// Registers a range of a process's memory. Sleeps.
+    pub fn reg_user_mr(
+        &self,
+        caller: &P::Caller,
+        pd: &Pd<P>,
+        range: UserRange,
+        access: Access,
+    ) -> Result<Mr<P>> {
+        check_access(access)?;
+        let pages = UserPages::pin(&self.core, caller, range, access)?;
+        Mr::install(&self.core, pd, pages.describe(access), Backing::User(pages))
+    }
+
+    /// Makes a region for all memory, by its bus addresses. Sleeps.
+    pub fn get_dma_mr(&self, pd: &Pd<P>, access: Access) -> Result<Mr<P>> {
+        check_access(access)?;
+        Mr::install(
+            &self.core,
+            pd,
+            valid_entry(access).with(Mpt::PA, 1),
+            Backing::Nothing,
+        )
+    }
+
+    /// Makes a window that is bound to nothing. Sleeps.
+    pub fn alloc_mw(&self, pd: &Pd<P>) -> Result<Mw<P>> {
+        self.core.caps.need(Feature::MW)?;
+        let entry = Mpt::ZERO
+            .with(Mpt::ST, MptState::FREE.bits())
+            .with(Mpt::MR_MW, 1)
+            .with(Mpt::BPD, 1)
+            .with(Mpt::R_INV_EN, 1)
+            .with(Mpt::LW_EN, 1)
+            .with(Mpt::PBL_HOP_NUM, WINDOW_HOPS)
+            .with(
+                Mpt::PBL_BA_PG_SZ,
+                page_size_field(Buffer::region_table_shift(self.platform())),
+            )
+            .with(
+                Mpt::PBL_BUF_PG_SZ,
+                page_size_field(self.platform().page_shift()),
+            );
+        Mr::install(&self.core, pd, entry, Backing::Nothing).map(Mw)
+    }
+}
+
+impl<P: Platform> Mr<P> {
+    fn install(
+        core: &Arc<Core<P>, P>,
+        pd: &Pd<P>,
+        mut entry: Mpt,
+        backing: Backing<P>,
+    ) -> Result<Self> {
+        let index = Number::take(core, Kind::Key, Banks::ANY)?;
+        let key = index.get() << KEY_TAG_BITS | u32::from(index.generation());
+        entry.set(Mpt::PD, pd.number());
+        // A fast registration brings its own key.
+        if !matches!(backing, Backing::Fast(_)) {
+            entry.set(Mpt::LKEY, key);
+        }
+        let parts = Parts {
+            backing,
+            pd: pd.0.clone(),
+            _index: index,
+        };
+        Ok(Self {
+            entry: Installed::new(core, OPS, key >> KEY_TAG_BITS, &entry, parts)?,
+            key,
+        })
+    }
+
+    /// Its local and remote key.
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+
+    /// Changes a process's region and keeps its key. On failure the region is as it was. Sleeps.
+    pub fn rereg(
+        &mut self,
+        caller: &P::Caller,
+        pd: Option<&Pd<P>>,
+        range: Option<UserRange>,
+        access: Option<Access>,
+    ) -> Result {
+        let (core, index) = (self.entry.core().clone(), self.entry.number());
+        core.caps.need(Feature::REREG_MR)?;
+        let parts = self.entry.parts_mut()?;
+        let Backing::User(pages) = &mut parts.backing else {
+            return Err(Errno::EINVAL);
+        };
+        let access = access.unwrap_or(pages.access);
+        check_access(access)?;
+        // Pages that were pinned for reading may be shared with other processes.
+        let range =
+            range.or((may_be_written(access) && !pages.pinned_writable).then_some(pages.range));
+        let new_pages = range
+            .map(|range| UserPages::pin(&core, caller, range, access))
+            .transpose()?;
+        let pd = pd.map_or(&parts.pd, |pd| &pd.0).clone();
+
+        let entry = new_pages.as_ref().unwrap_or(pages).describe(access);
+        if let Err(error) = replace(
+            &core,
+            index,
+            entry
+                .with(Mpt::PD, pd.get().into())
+                .with(Mpt::LKEY, self.key.into()),
+        ) {
+            return Err(core.firmware.abandon(error, (new_pages, pd)));
+        }
+        parts.pd = pd;
+        pages.access = access;
+        if let Some(new_pages) = new_pages {
+            core.firmware
+                .release(Drain::run(&core), core::mem::replace(pages, new_pages));
+        }
+        Ok(())
+    }
+}
+
+/// Swaps a valid entry for another. No command does that, so the key is dead for a moment.
+fn replace<P: Platform>(core: &Core<P>, index: u32, entry: Mpt) -> Result {
+    let firmware = &core.firmware;
+    let query = || firmware.query::<Mpt>(MailboxOp::QUERY_MPT, index);
+    let destroy = || firmware.destroy(MailboxOp::DESTROY_MPT, index);
+    let create = |entry: &Mpt| firmware.create(MailboxOp::CREATE_MPT, index, entry);
+
+    let old = query()?;
+    let entry = entry.with(Mpt::MW_CNT, old.get(Mpt::MW_CNT));
+    destroy().and_then(|()| create(&entry)).inspect_err(|_| {
+        // After a time-out only the device knows which entry it has, if any.
+        let restored = query().and_then(|now| match now {
+            _ if now == old => Ok(()),
+            _ if now.is_set(Mpt::ST) => destroy().and_then(|()| create(&old)),
+            _ => create(&old),
+        });
+        if restored.is_err() {
+            firmware.complain(format_args!("region {index:#x} could not be restored"));
+        }
+    })
+}
+
+impl<P: Platform> Drop for Mr<P> {
+    fn drop(&mut self) {
+        let drained = Drain::run(self.entry.core());
+        self.entry.destroy(drained);
+    }
+}
+
+impl<P: Platform> Mw<P> {
+    /// Its remote key until it is first bound.
+    pub fn key(&self) -> u32 {
+        self.0.key
+    }
+}

@@ -1,0 +1,139 @@
+//! HIP08 may still be using a region when it confirms the region's destruction.
+//!
+//! So before a region's pages go, an empty write loops back through each service level. Once those
+//! have completed, so has all the traffic that was ahead of them.
+
+use core::time::Duration;
+
+use crate::collections::Vec;
+use crate::device::Core;
+use crate::error::ensure;
+use crate::platform::Platform;
+use crate::verbs::{
+    Access, Cookie, Operation, Path, Payload, QpAttr, QpCap, QpMask, QpState, QpType, Remote,
+    SendFlags, SendRequest,
+};
+use crate::{Cq, CqInit, Device, Errno, Qp, QpInit, Result};
+
+const TIMEOUT: Duration = Duration::from_millis(4500);
+const DEPTH: u32 = 128;
+const CAP: QpCap = QpCap {
+    max_send_wr: DEPTH,
+    max_recv_wr: DEPTH,
+    max_send_sge: 2,
+    max_recv_sge: 2,
+    max_inline_data: 0,
+};
+const FIRST_PSN: u32 = 0x0808;
+const MTU_256: u8 = 1;
+/// About a second.
+const ACK_TIMEOUT: u8 = 18;
+const RETRIES: u8 = 7;
+
+const EMPTY_WRITE: SendRequest<'static> = SendRequest {
+    wr_id: 0,
+    operation: Operation::Write(Remote { addr: 0, rkey: 0 }),
+    flags: SendFlags(0),
+    payload: Payload::Gather(&[]),
+    destination: None,
+};
+
+pub(crate) struct Drain<P: Platform> {
+    qps: Vec<Qp<P>, P>,
+    cq: Cq<P>,
+    /// Writes that have not completed, from this round or one that timed out.
+    outstanding: usize,
+}
+
+impl<P: Platform> Drain<P> {
+    pub(crate) fn new(device: &Device<P>) -> Result<Self> {
+        let pd = device.alloc_pd()?;
+        let (cq, _) = device.create_cq(
+            CqInit {
+                entries: DEPTH,
+                vector: 0,
+                cookie: Cookie(0),
+            },
+            None,
+        )?;
+        cq.listener().silence();
+        let qps = Vec::from_fn(device.core.caps.service_levels() as usize, |level| {
+            let (pd, cq) = (Some(&pd), Some(&cq));
+            let init = QpInit {
+                kind: QpType::Rc,
+                pd,
+                xrcd: None,
+                send_cq: cq,
+                recv_cq: cq,
+                srq: None,
+                cap: CAP,
+                signal_all: true,
+                cookie: Cookie(0),
+            };
+            let (qp, _) = device.create_qp(init, None)?;
+            loop_back(&qp, level as u8).map(|()| qp)
+        })?;
+        Ok(Self {
+            qps,
+            cq,
+            outstanding: 0,
+        })
+    }
+
+    /// Waits until the device has finished with what it had begun. Does nothing on other chips.
+    pub(crate) fn run(core: &Core<P>) -> Result {
+        let mut drain = core.drain.lock();
+        let Some(Self {
+            qps,
+            cq,
+            outstanding,
+        }) = &mut *drain
+        else {
+            return Ok(());
+        };
+        for qp in qps.iter() {
+            ensure(core.is_running(), Errno::EIO)?;
+            qp.send_batch()?.post(&EMPTY_WRITE)?;
+            *outstanding += 1;
+        }
+        core.firmware.wait(TIMEOUT, || {
+            ensure(core.is_running(), Errno::EIO)?;
+            *outstanding -= cq.poll(*outstanding, |_| ())?;
+            Ok((*outstanding == 0).then_some(()))
+        })
+    }
+}
+
+fn loop_back<P: Platform>(qp: &Qp<P>, sl: u8) -> Result {
+    qp.shared().listener().silence();
+    let attr = QpAttr {
+        access: Access::REMOTE_WRITE,
+        path: Path {
+            sl,
+            ..Path::default()
+        },
+        path_mtu: MTU_256,
+        dest_qpn: qp.number(),
+        rq_psn: FIRST_PSN,
+        sq_psn: FIRST_PSN,
+        timeout: ACK_TIMEOUT,
+        retry_count: RETRIES,
+        ..QpAttr::default()
+    };
+    let receiving = QpMask::AV
+        | QpMask::PATH_MTU
+        | QpMask::DEST_QPN
+        | QpMask::RQ_PSN
+        | QpMask::MAX_DEST_RD_ATOMIC
+        | QpMask::MIN_RNR_TIMER;
+    let sending = QpMask::SQ_PSN | QpMask::TIMEOUT | QpMask::RETRY_CNT | QpMask::RNR_RETRY;
+    [
+        (QpState::Init, QpMask::ACCESS_FLAGS),
+        (QpState::Rtr, receiving),
+        (QpState::Rts, sending),
+    ]
+    .into_iter()
+    .try_for_each(|(state, mask)| {
+        qp.modify_looped_back(&QpAttr { state, ..attr }, mask | QpMask::STATE)
+    })
+}
