@@ -40,6 +40,9 @@ pub struct Options {
     /// An x86-64 module is only a check: Debian has no hns3 there to load it beside.
     #[arg(long, default_value = "arm64", value_parser = ["arm64", "amd64"])]
     arch: String,
+    /// Time control verbs in the guest, beside the stock driver.
+    #[arg(long, conflicts_with = "arch")]
+    bench: bool,
 }
 
 /// Builds the module, and prints its path.
@@ -55,7 +58,30 @@ pub fn run(options: &Options) -> Result<()> {
     } else {
         Arch::Arm64
     };
+    if options.bench {
+        return bench(&options.kernel);
+    }
     println!("{}", build(&Kernel::resolve(series, arch)?)?.display());
+    Ok(())
+}
+
+fn bench(kernel: &str) -> Result<()> {
+    let program = Toolchain::fetch()?.program("hns-guest-tests", "hns-driver-bench")?;
+    for chip in ["hip08", "hip09"] {
+        println!("\n{chip}\n");
+        let mut vm = Command::new(env::current_exe()?);
+        vm.current_dir(program.parent().context("no directory")?);
+        vm.args([
+            "vm",
+            "--driver=rust",
+            "--provider=system",
+            "--kernel",
+            kernel,
+            "--chip",
+            chip,
+        ]);
+        vm.args(["--", "./hns-driver-bench"]).run()?;
+    }
     Ok(())
 }
 

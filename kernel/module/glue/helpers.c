@@ -11,8 +11,6 @@
 
 #include "glue.h"
 
-enum { GLUE_QP_ATTR_STANDARD_BITS = IB_QP_ATTR_STANDARD_BITS };
-
 /* Memory */
 
 void *glue_alloc(size_t size)

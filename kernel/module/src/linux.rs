@@ -50,7 +50,7 @@ impl Linux {
     }
 }
 
-// SAFETY: kvmalloc's blocks are exclusive, and aligned to the 8 bytes that the driver may ask for.
+// SAFETY: kvmalloc's blocks are exclusive, and aligned to each power of two that divides their size.
 unsafe impl Runtime for Linux {
     type Mutex = lock::Mutex;
     type SpinLock = lock::SpinLock;

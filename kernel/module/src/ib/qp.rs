@@ -129,10 +129,10 @@ pub fn modify(
     let (mask, state) = (QpMask(mask as u32), pair.qp.state());
     let attr = read_attr(attr, mask, state)?;
     ensure(is_legal(pair.kind, state, attr.state, mask), Errno::EINVAL)?;
-    ensure(
-        mask.0 & !c::GLUE_QP_ATTR_STANDARD_BITS == 0,
-        Errno::EOPNOTSUPP,
-    )?;
+    if mask.has(QpMask::PATH_MTU) {
+        let link_mtu = pair.adapter().nic().link().mtu;
+        ensure(u32::from(attr.path_mtu) <= link_mtu, Errno::EINVAL)?;
+    }
     udata.respond(&pair.qp.modify(&attr, mask)?)
 }
 
