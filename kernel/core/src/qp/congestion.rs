@@ -1,5 +1,6 @@
 //! The choice of congestion control, and the state that the device keeps for it (SCC contexts).
 
+use core::net::Ipv6Addr;
 use core::time::Duration;
 
 use hns_hw::Chip;
@@ -30,7 +31,7 @@ struct Shared<P: Platform> {
 
 pub(crate) struct Congestion<P: Platform> {
     /// By GID, the SCC contexts that DIP shares among QPs.
-    destinations: Mutex<Map<u128, Shared<P>, P>, P>,
+    destinations: Mutex<Map<Ipv6Addr, Shared<P>, P>, P>,
     /// HIP08 has one "done" flag for all clears.
     clearing: Mutex<(), P>,
 }
@@ -47,13 +48,13 @@ impl<P: Platform> Congestion<P> {
 /// A QP's share in a destination's SCC context.
 pub(super) struct Destination<P: Platform> {
     core: Arc<Core<P>, P>,
-    gid: u128,
+    gid: Ipv6Addr,
     pub(super) index: u32,
 }
 
 impl<P: Platform> Destination<P> {
     pub(super) fn join(core: &Arc<Core<P>, P>, gid: [u8; 16]) -> Result<Self> {
-        let gid = u128::from_le_bytes(gid);
+        let gid = Ipv6Addr::from(gid);
         let mut destinations = core.congestion.destinations.lock();
         let index = if let Some(shared) = destinations.get_mut(gid) {
             shared.qps += 1;
