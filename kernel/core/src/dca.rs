@@ -8,6 +8,7 @@
 //! no second QP's lock. The status area belongs to the process: the driver writes it and tries its
 //! lock bits, but never waits for it and decides nothing about memory by it.
 
+mod borrower;
 mod lender;
 mod pool;
 mod status;

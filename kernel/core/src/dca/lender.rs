@@ -6,16 +6,14 @@
 use core::fmt;
 use core::time::Duration;
 
-use hns_hw::command::MailboxOp;
-use hns_hw::context::{QpState as DeviceState, Qpc};
 use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
 use hns_kernel_abi::dca::NO_SLOT;
 
-use super::pool::{Extent, Pool};
+use super::borrower::{Borrower, Offer, Run};
+use super::pool::Pool;
 use super::{Dca, DcaAttached, DcaOffsets, DcaRun};
 use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
-use crate::device::{Caps, Core};
-use crate::firmware::Edit;
+use crate::device::Caps;
 use crate::memory::{Geometry, Tree};
 use crate::platform::{DmaMemory, Platform};
 use crate::qp::{QpLayout, RingView};
@@ -28,103 +26,6 @@ const GRACE: Duration = Duration::from_secs(1);
 const BUSY_LIMIT: u32 = 8;
 /// How many rings the worker looks at before it lets the pool's users in again.
 const AGEING_BATCH: u32 = 64;
-
-/// Part of a ring.
-struct Run {
-    first_page: u32,
-    extent: Extent,
-}
-
-/// A detach that the process has asked for.
-#[derive(Clone, Copy)]
-struct Offer {
-    sq_index: u32,
-    deadline: Duration,
-}
-
-struct Borrower<P: Platform> {
-    qpn: u32,
-    layout: QpLayout,
-    tree: Tree<P>,
-    dummy: Arc<P::Dma, P>,
-    /// Its pages, in ring order. None, while it is not attached.
-    runs: Vec<Run, P>,
-    /// Its tables and its context are known to name those pages.
-    mapped: bool,
-    /// The process has been told that they are new.
-    reported: bool,
-    offsets: DcaOffsets,
-    offer: Option<Offer>,
-    slot: Option<u32>,
-}
-
-impl<P: Platform> Borrower<P> {
-    fn point_at_dummy(&mut self, platform: &P) -> Result {
-        let (first, pages) = (
-            self.dummy.addr(),
-            (size_of_val(self.dummy.words()) / PAGE_SIZE) as u64,
-        );
-        self.mapped = false;
-        self.tree.fill(
-            platform,
-            (0..pages)
-                .cycle()
-                .map(|page| first.offset(page << PAGE_SHIFT)),
-        )
-    }
-
-    fn point_at_runs(&mut self, platform: &P, pool: &Pool<P::Pinned, P>) -> Result {
-        self.tree.fill(
-            platform,
-            self.runs.iter().flat_map(|run| pool.addresses(run.extent)),
-        )
-    }
-
-    fn view(&self) -> RingView<'_, P> {
-        RingView {
-            tree: &self.tree,
-            offsets: self.offsets,
-        }
-    }
-
-    /// Tells the device what the tables name now.
-    #[inline(never)]
-    fn announce(&self, core: &Core<P>) -> Result {
-        let mut edit = Edit::new();
-        self.view().describe_tables(&mut edit, core.caps.chip);
-        self.view().describe_send_pages(&mut edit);
-        core.firmware
-            .modify_at_once(MailboxOp::MODIFY_QPC, self.qpn, &edit)
-    }
-
-    /// Whether each offset is that of an entry of its own region. One that the QP lacks has no offset.
-    fn admits(&self, offsets: DcaOffsets) -> bool {
-        let fits = |(offset, (entries, bytes)): (u32, (u32, u32))| {
-            entries == 0 || (offset % bytes == 0 && offset / bytes < entries)
-        };
-        [offsets.sq, offsets.sge, offsets.rq]
-            .into_iter()
-            .zip(self.layout.regions())
-            .all(fits)
-    }
-
-    /// Whether the device has finished every request, and has had none since the detach.
-    #[inline(never)]
-    fn is_idle(&self, core: &Core<P>, offer: Offer) -> Result<bool> {
-        let context: Qpc = core.firmware.query(MailboxOp::QUERY_QPC, self.qpn)?;
-        let (posted, acknowledged) = (
-            context.get(Qpc::SQ_PRODUCER_IDX),
-            context.get(Qpc::RETRY_MSG_MSN),
-        );
-        let depth = u64::from(self.layout.send_depth);
-        let drained = posted == acknowledged && posted % depth == u64::from(offer.sq_index) % depth;
-        Ok(drained
-            || matches!(
-                DeviceState::from_bits(context.get(Qpc::QP_ST)),
-                DeviceState::RST | DeviceState::ERR
-            ))
-    }
-}
 
 struct Seat<P: Platform> {
     borrower: Option<Borrower<P>>,

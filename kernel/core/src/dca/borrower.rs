@@ -1,0 +1,141 @@
+//! One QP's ring: its tables, the pages that it has been lent, and what the device knows of them.
+
+use core::time::Duration;
+
+use hns_hw::command::MailboxOp;
+use hns_hw::context::{QpState as DeviceState, Qpc};
+use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
+
+use super::DcaOffsets;
+use super::pool::{Extent, Pool};
+use crate::collections::{Arc, Vec};
+use crate::device::Core;
+use crate::firmware::Edit;
+use crate::memory::Tree;
+use crate::platform::{DmaMemory, Platform};
+use crate::qp::{QpLayout, RingView};
+use crate::{Errno, Result};
+
+/// Part of a ring.
+pub(super) struct Run {
+    pub(super) first_page: u32,
+    pub(super) extent: Extent,
+}
+
+/// A detach that the process has asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    pub(super) sq_index: u32,
+    pub(super) deadline: Duration,
+}
+
+pub(super) struct Borrower<P: Platform> {
+    pub(super) qpn: u32,
+    pub(super) layout: QpLayout,
+    pub(super) tree: Tree<P>,
+    pub(super) dummy: Arc<P::Dma, P>,
+    /// Its pages, in ring order. None, while it is not attached.
+    pub(super) runs: Vec<Run, P>,
+    /// Its tables and its context are known to name those pages.
+    pub(super) mapped: bool,
+    /// The process has been told that they are new.
+    pub(super) reported: bool,
+    pub(super) offsets: DcaOffsets,
+    pub(super) offer: Option<Offer>,
+    pub(super) slot: Option<u32>,
+}
+
+impl<P: Platform> Borrower<P> {
+    pub(super) fn point_at_dummy(&mut self, platform: &P) -> Result {
+        let (first, pages) = (
+            self.dummy.addr(),
+            (size_of_val(self.dummy.words()) / PAGE_SIZE) as u64,
+        );
+        self.mapped = false;
+        self.tree.fill(
+            platform,
+            (0..pages)
+                .cycle()
+                .map(|page| first.offset(page << PAGE_SHIFT)),
+        )
+    }
+
+    pub(super) fn point_at_runs(&mut self, platform: &P, pool: &Pool<P::Pinned, P>) -> Result {
+        self.tree.fill(
+            platform,
+            self.runs.iter().flat_map(|run| pool.addresses(run.extent)),
+        )
+    }
+
+    pub(super) fn view(&self) -> RingView<'_, P> {
+        RingView {
+            tree: &self.tree,
+            offsets: self.offsets,
+        }
+    }
+
+    /// Tells the device what the tables name now.
+    pub(super) fn announce(&mut self, core: &Core<P>) -> Result {
+        // Without a table, the device finds a ring from its own position and the page that it is told
+        // holds it. A process that lied about the position would move the ring off its pages.
+        if self.tree.geometry().needs_contiguity() {
+            // Nothing has changed yet, whatever became of the query.
+            self.offsets = self.device_offsets(core).map_err(|_| Errno::EIO)?;
+        }
+        self.send_pages(core)
+    }
+
+    #[inline(never)]
+    fn device_offsets(&self, core: &Core<P>) -> Result<DcaOffsets> {
+        let context: Qpc = core.firmware.query(MailboxOp::QUERY_QPC, self.qpn)?;
+        let offset = |field, (entries, bytes): (u32, u32)| {
+            (context.get(field) as u32)
+                .checked_rem(entries)
+                .unwrap_or(0)
+                * bytes
+        };
+        let [send, extended, receive] = self.layout.regions();
+        Ok(DcaOffsets {
+            sq: offset(Qpc::SQ_CONSUMER_IDX, send),
+            sge: offset(Qpc::CUR_SGE_IDX, extended),
+            rq: offset(Qpc::RQ_CONSUMER_IDX, receive),
+        })
+    }
+
+    #[inline(never)]
+    fn send_pages(&self, core: &Core<P>) -> Result {
+        let mut edit = Edit::new();
+        self.view().describe_tables(&mut edit, core.caps.chip);
+        self.view().describe_send_pages(&mut edit);
+        core.firmware
+            .modify_at_once(MailboxOp::MODIFY_QPC, self.qpn, &edit)
+    }
+
+    /// Whether each offset is that of an entry of its own region. One that the QP lacks has no offset.
+    pub(super) fn admits(&self, offsets: DcaOffsets) -> bool {
+        let fits = |(offset, (entries, bytes)): (u32, (u32, u32))| {
+            entries == 0 || (offset % bytes == 0 && offset / bytes < entries)
+        };
+        [offsets.sq, offsets.sge, offsets.rq]
+            .into_iter()
+            .zip(self.layout.regions())
+            .all(fits)
+    }
+
+    /// Whether the device has finished every request, and has had none since the detach.
+    #[inline(never)]
+    pub(super) fn is_idle(&self, core: &Core<P>, offer: Offer) -> Result<bool> {
+        let context: Qpc = core.firmware.query(MailboxOp::QUERY_QPC, self.qpn)?;
+        let (posted, acknowledged) = (
+            context.get(Qpc::SQ_PRODUCER_IDX),
+            context.get(Qpc::RETRY_MSG_MSN),
+        );
+        let depth = u64::from(self.layout.send_depth);
+        let drained = posted == acknowledged && posted % depth == u64::from(offer.sq_index) % depth;
+        Ok(drained
+            || matches!(
+                DeviceState::from_bits(context.get(Qpc::QP_ST)),
+                DeviceState::RST | DeviceState::ERR
+            ))
+    }
+}
