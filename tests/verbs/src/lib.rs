@@ -19,6 +19,7 @@ mod codes;
 #[allow(unsafe_code)]
 mod ffi;
 mod rig;
+pub mod simulator;
 mod wait;
 
 pub use codes::*;

@@ -1,6 +1,6 @@
 //! The usual set-up: connected QPs, each with its CQs and some registered memory.
 
-use crate::{Access, Buffer, Context, Cq, CqSpec, Mr, Path, Pd, Qp, QpSpec};
+use crate::{Access, Api, Buffer, Context, Cq, CqSpec, Mr, Path, Pd, Qp, QpSpec};
 
 /// `len` bytes that depend on `seed` and on their position. None is zero, as fresh memory is.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
@@ -50,6 +50,15 @@ impl Rig {
     pub fn new(context: Context) -> Self {
         let pd = context.alloc_pd().expect("ibv_alloc_pd");
         Self { context, pd }
+    }
+
+    /// The same context and domain, making queues for other interfaces.
+    #[must_use]
+    pub fn with_api(&self, api: Api) -> Self {
+        let mut rig = self.clone();
+        rig.context = self.context.with_api(api);
+        rig.pd.context = rig.context.clone();
+        rig
     }
 
     /// Zeroed memory with every right.

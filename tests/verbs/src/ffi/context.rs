@@ -121,9 +121,7 @@ impl Context {
         for index in 0..count as usize {
             // SAFETY: as above.
             let device = unsafe { *list.add(index) };
-            // SAFETY: `Owned` passes the live context.
-            let close = |context| unsafe { ibv_close_device(context) };
-            found = Owned::create(|| open(device), close, Vec::new())
+            found = Owned::create(|| open(device), Self::close, Vec::new())
                 .and_then(|owned| Self::identify(owned, api));
             if found.is_ok() {
                 break;
@@ -158,6 +156,19 @@ impl Context {
         let is_ipv4 = std::net::Ipv6Addr::from(bytes).to_ipv4_mapped().is_some();
         let index = index as u8;
         (is_ipv4 && entry.gid_type == IBV_GID_TYPE_ROCE_V2).then_some(Gid { index, bytes })
+    }
+
+    /// Another context on the same device, by `ibv_open_device` and nothing else.
+    pub fn reopen(&self) -> Result<Self> {
+        // SAFETY: this context keeps its device alive.
+        let open = || unsafe { ibv_open_device((*self.raw()).device) };
+        let owned = Owned::create(open, Self::close, Vec::new())?;
+        Ok(Self { owned, ..*self })
+    }
+
+    unsafe fn close(context: *mut ibv_context) -> i32 {
+        // SAFETY: `Owned` passes the live context.
+        unsafe { ibv_close_device(context) }
     }
 
     /// The interfaces that its queues use.

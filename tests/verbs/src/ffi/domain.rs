@@ -14,7 +14,7 @@ use crate::{Context, Result};
 #[derive(Clone)]
 pub struct Pd {
     owned: Arc<Owned<ibv_pd>>,
-    pub(super) context: Context,
+    pub(crate) context: Context,
 }
 handle!(Pd, ibv_pd);
 

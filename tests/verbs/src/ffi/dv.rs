@@ -115,16 +115,14 @@ impl ContextAttr {
     }
 }
 
-/// The counters of a context's DCA pool.
+/// `struct hnsdv_dca_counters`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DcaCounters {
-    /// For later fields.
-    pub comp_mask: u64,
     /// The size of the pool.
-    pub pool_bytes: u64,
+    pub pool_size: u64,
     /// What no QP holds of it.
-    pub free_bytes: u64,
+    pub free_size: u64,
     /// The QPs that hold a ring.
     pub attached_qps: u64,
     /// How often a QP got a ring.
@@ -137,7 +135,8 @@ type CreateQp =
     unsafe extern "C" fn(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut QpAttr) -> *mut ibv_qp;
 type OpenDevice = unsafe extern "C" fn(*mut ibv_device, *mut ContextAttr) -> *mut ibv_context;
 type IsSupported = unsafe extern "C" fn(*mut ibv_device) -> bool;
-type Query<T> = unsafe extern "C" fn(*mut ibv_context, *mut T) -> c_int;
+type QueryDevice = unsafe extern "C" fn(*mut ibv_context, *mut DeviceAttr) -> c_int;
+type QueryDca = unsafe extern "C" fn(*mut ibv_context, *mut DcaCounters, usize) -> c_int;
 
 fn find(context: &Context, name: &CStr) -> *mut c_void {
     let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD;
@@ -183,17 +182,21 @@ pub fn query_device(context: &Context) -> Result<DeviceAttr> {
     let mut attr = DeviceAttr::default();
     // SAFETY: that is its prototype, and the context is live.
     check(unsafe {
-        function::<Query<DeviceAttr>>(context, c"hnsdv_query_device")(context.raw(), &mut attr)
+        function::<QueryDevice>(context, c"hnsdv_query_device")(context.raw(), &mut attr)
     })?;
     Ok(attr)
 }
 
-/// The counters of the context's pool.
+/// `hnsdv_query_dca`.
 pub fn query_dca(context: &Context) -> Result<DcaCounters> {
     let mut counters = DcaCounters::default();
     // SAFETY: that is its prototype, and the context is live.
     check(unsafe {
-        function::<Query<DcaCounters>>(context, QUERY_DCA)(context.raw(), &mut counters)
+        function::<QueryDca>(context, QUERY_DCA)(
+            context.raw(),
+            &mut counters,
+            size_of::<DcaCounters>(),
+        )
     })?;
     Ok(counters)
 }

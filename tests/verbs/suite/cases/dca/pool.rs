@@ -1,0 +1,242 @@
+//! How the pool grows, runs out and shrinks, and what that costs.
+
+use super::*;
+use crate::interpose::{Call, Plan, watch};
+
+cases! {
+    idle_qps_hold_nothing: BeyondC,
+    idle_rings_are_taken_before_it_grows: BeyondC,
+    exhaustion_refuses_a_post_and_loses_nothing: BeyondC,
+    failed_growth_refuses_a_post_and_loses_nothing: BeyondC,
+    maximum_of_zero_forbids_growth: BeyondC,
+    unit_of_zero_turns_it_off: Once | BeyondC,
+    ring_larger_than_the_unit: BeyondC,
+    shrinks_to_its_minimum: Once | BeyondC,
+    busy_neighbour_does_not_keep_an_idle_ring: BeyondC,
+    closing_unmaps_it: Once | BeyondC,
+    steady_ping_pong_never_calls_the_kernel: BeyondC,
+    receive_posted_in_init_costs_nothing_later: BeyondC,
+    attach_to_a_free_run_takes_two_calls: BeyondC,
+}
+
+fn idle_qps_hold_nothing() {
+    let rig = open_pool(dv::ContextAttr::dca());
+    let links = links(&rig, &borrower(), 16);
+    let idle = counters(&rig);
+    assert_eq!((idle.attached_qps, idle.free_size), (0, idle.pool_size));
+    assert!(
+        idle.pool_size < 2 * RING.max(16 * page_size() as u64),
+        "{idle:?}"
+    );
+    burst(&links[7], 0..3);
+    let used = counters(&rig);
+    assert_eq!((used.attached_qps, used.attaches), (1, 1));
+    assert_eq!(used.pool_size - used.free_size, RING);
+}
+
+fn idle_rings_are_taken_before_it_grows() {
+    let rig = open_pool(dv::ContextAttr::dca().unit(RING as u32));
+    let links = links(&rig, &borrower(), 24);
+    links.iter().for_each(|link| burst(link, 0..8));
+    let after = counters(&rig);
+    assert_eq!(
+        (after.attaches, after.reclaims, after.pool_size),
+        (24, 23, RING)
+    );
+}
+
+fn exhaustion_refuses_a_post_and_loses_nothing() {
+    let rig = open_pool(pool_of(2));
+    let [first, second, third] = &links(&rig, &borrower(), 3)[..] else {
+        unreachable!()
+    };
+    for (a, b) in [first, second] {
+        stall(a);
+        a.qp.post(&each(0..5, |id| write(a, b, id))).unwrap();
+    }
+    let (a, b) = third;
+    let list = each(0..3, |id| write(a, b, id));
+    for _ in 0..3 {
+        assert_eq!(a.qp.post(&list), refused(Errno::ENOMEM, 0));
+    }
+    let full = counters(&rig);
+    assert_eq!(
+        (full.pool_size, full.free_size, full.attached_qps),
+        (2 * RING, 0, 2)
+    );
+    b.mr.assert_untouched();
+
+    for (a, b) in [first, second] {
+        release(a, b);
+        a.send_cq.all_succeed(0..5);
+        (0..5).for_each(|id| assert_arrived(&b.mr, id));
+        burst(third, 0..3);
+    }
+    a.send_cq.expect_none();
+}
+
+fn failed_growth_refuses_a_post_and_loses_nothing() {
+    for call in [Call::Allocation, Call::Mapping, Call::Command] {
+        for after in 0.. {
+            let rig = open_pool(pool_of(1));
+            let link = &links(&rig, &borrower(), 1)[0];
+            let (a, b) = link;
+            let list = [write(a, b, 0)];
+            let plan = Plan {
+                fail: Some((call, after)),
+                ..Plan::default()
+            };
+            let (outcome, seen) = watch(plan, || a.qp.post(&list));
+            match outcome {
+                Ok(()) => drop(a.send_cq.succeeds(0)),
+                Err(refusal) => assert!(seen.failed_one && refusal.errno.0 > 0, "{refusal:?}"),
+            }
+            burst(link, 1..4);
+            assert_eq!(counters(&rig).pool_size, RING);
+            if !seen.failed_one {
+                assert!(after > 0 || call != Call::Command, "no command was seen");
+                break;
+            }
+        }
+    }
+}
+
+fn maximum_of_zero_forbids_growth() {
+    let rig = open_pool(pool_of(0));
+    let (a, b) = &links(&rig, &borrower(), 1)[0];
+    assert_eq!(a.qp.post(&[write(a, b, 1)]), refused(Errno::ENOMEM, 0));
+    assert_eq!(counters(&rig).pool_size, 0);
+}
+
+fn unit_of_zero_turns_it_off() {
+    let rig = open_pool(dv::ContextAttr::dca().unit(0));
+    burst(&links(&rig, &borrower(), 1)[0], 0..3);
+    assert_eq!(dv::query_dca(&rig.context), Err(Errno::EOPNOTSUPP));
+}
+
+fn ring_larger_than_the_unit() {
+    let rig = open_pool(dv::ContextAttr::dca().unit(1).max(5 * RING));
+    let small = links(&rig, &borrower(), 2);
+    let large = links(
+        &rig,
+        &QpSpec {
+            send_wr: 4 * borrower().send_wr,
+            ..borrower()
+        },
+        2,
+    );
+    for round in 0..6 {
+        for link in small
+            .iter()
+            .zip(&large)
+            .flat_map(|(small, large)| [small, large])
+        {
+            burst(link, 900 * round..900 * (round + 1));
+        }
+    }
+    assert!(counters(&rig).pool_size <= 5 * RING);
+}
+
+fn shrinks_to_its_minimum() {
+    let rig = open_pool(pool_of(8).min(2 * RING));
+    let links = links(&rig, &borrower(), 6);
+    links.iter().for_each(|(a, _)| stall(a));
+    assert_eq!(counters(&rig).pool_size, 6 * RING);
+    links.iter().for_each(|(a, b)| release(a, b));
+    eventually("the pool to shrink", || {
+        assert_eq!(links[0].0.send_cq.poll(1), []);
+        let now = counters(&rig);
+        (now.attached_qps == 0 && now.pool_size <= 2 * RING).then_some(())
+    });
+    assert_eq!(counters(&rig).pool_size, 2 * RING);
+    links.iter().for_each(|link| burst(link, 0..3));
+}
+
+fn busy_neighbour_does_not_keep_an_idle_ring() {
+    let rig = open_pool(pool_of(2));
+    let [idle, busy] = &links(&rig, &borrower(), 2)[..] else {
+        unreachable!()
+    };
+    stall(&idle.0);
+    burst(busy, 0..1);
+    release(&idle.0, &idle.1);
+    assert_eq!(counters(&rig).pool_size, 2 * RING);
+    eventually("the idle ring to be given back", || {
+        burst(busy, 0..1);
+        assert_eq!(busy.0.send_cq.poll(1), []);
+        (counters(&rig).attached_qps == 1).then_some(())
+    });
+}
+
+fn closing_unmaps_it() {
+    let use_a_pool = || {
+        let rig = open_pool(pool_of(4));
+        let links = links(&rig, &borrower(), 4);
+        links.iter().for_each(|(a, _)| stall(a));
+        assert_eq!(counters(&rig).pool_size, 4 * RING);
+    };
+    use_a_pool();
+    assert_eq!(watch(Plan::default(), use_a_pool).1.mapped, 0);
+}
+
+/// How often `body` reaches the kernel or the allocator.
+fn calls_of(body: impl FnOnce()) -> [u64; 3] {
+    let ((), seen) = watch(Plan::default(), body);
+    [Call::Command, Call::Mapping, Call::Allocation].map(|call| seen.count(call))
+}
+
+/// Both QPs drain after every message, and could give their rings back.
+fn steady_ping_pong_never_calls_the_kernel() {
+    let rig = open_pool(dv::ContextAttr::dca());
+    let srq = rig.pd.create_srq(64, 1).unwrap();
+    let (a, b) = rig.pair(&QpSpec {
+        srq: Some(&srq),
+        ..borrower()
+    });
+    let ping_pong = |id| {
+        for (from, to) in [(&a, &b), (&b, &a)] {
+            srq.post_recv(&[receive(&to.mr, id)]).unwrap();
+            from.qp.post(&[send(from, id)]).unwrap();
+            from.send_cq.succeeds(id);
+            to.recv_cq.succeeds(id);
+            assert_eq!(from.send_cq.poll(1), []);
+        }
+    };
+    // A pause of half a second rightly costs a ring, and a loaded machine can cause one.
+    let quiet = |_| calls_of(|| (0..200).for_each(ping_pong)) == [0; 3];
+    assert!((0..10).any(quiet));
+    assert_eq!(counters(&rig).attached_qps, 2);
+}
+
+fn receive_posted_in_init_costs_nothing_later() {
+    let rig = open_pool(dv::ContextAttr::dca());
+    let b = rig.end(&QpSpec {
+        dv: Some(dv::QpAttr::DCA),
+        ..QpSpec::default()
+    });
+    b.qp.step(State::INIT, 0, &Path::default());
+    b.qp.post_recv(&[receive(&b.mr, 1)]).unwrap();
+    let a = rig.peer_of(&b);
+    a.qp.post(&[send(&a, 1)]).unwrap();
+    a.send_cq.succeeds(1);
+    b.recv_cq.succeeds(1);
+    assert_arrived(&b.mr, 1);
+    transfer(&b, &a, 2, 100);
+    let both_ways = |id| {
+        transfer(&a, &b, id, 100);
+        transfer(&b, &a, id, 100);
+    };
+    assert_eq!(calls_of(|| (0..100).for_each(both_ways)), [0; 3]);
+    assert_eq!(counters(&rig).attaches, 1);
+}
+
+fn attach_to_a_free_run_takes_two_calls() {
+    let rig = open_pool(dv::ContextAttr::dca().unit(4 * RING as u32));
+    let links = links(&rig, &borrower(), 4);
+    stall(&links[0].0);
+    for (a, _) in &links[1..] {
+        let [commands, mappings, _] = calls_of(|| stall(a));
+        assert!((1..=2).contains(&commands), "{commands} commands");
+        assert_eq!(mappings, 0);
+    }
+}

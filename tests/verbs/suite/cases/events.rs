@@ -1,0 +1,138 @@
+//! Completion channels and asynchronous events.
+
+use super::prelude::*;
+
+cases! {
+    each_arming_gives_one_event,
+    solicited_arming_waits_for_a_solicited_receive,
+    solicited_arming_fires_for_an_error,
+    every_vector_reaches_one_channel: Once,
+    moderated_cq_still_notifies: Once,
+    busy_channel_cannot_go: Once,
+    responder_learns_of_a_bad_access: Once,
+    first_message_in_rtr_establishes: Once,
+}
+
+/// A sender, and a receiver whose receives notify `channel`.
+fn notifying_pair(rig: &Rig, channel: &Channel, vector: u32) -> (End, End) {
+    let spec = CqSpec {
+        channel: Some(channel),
+        vector,
+        ..CqSpec::of(64)
+    };
+    let b = rig.end_on(
+        &QpSpec::default(),
+        &rig.cq(64),
+        &rig.context.create_cq(&spec).unwrap(),
+    );
+    b.qp.step(State::INIT, 0, &Path::default());
+    b.qp.post_recv(&each(0..40, |id| receive(&b.mr, id)))
+        .unwrap();
+    (rig.peer_of(&b), b)
+}
+
+fn one_channel() -> (Channel, End, End) {
+    let rig = open();
+    let channel = rig.context.create_channel().unwrap();
+    let (a, b) = notifying_pair(&rig, &channel, 0);
+    (channel, a, b)
+}
+
+fn deliver(a: &End, wr: Wr) {
+    a.qp.post(std::slice::from_ref(&wr)).unwrap();
+    a.send_cq.succeeds(wr.id);
+}
+
+fn each_arming_gives_one_event() {
+    let (channel, a, b) = one_channel();
+    for id in (0..30).step_by(3) {
+        b.recv_cq.arm(false);
+        assert_eq!(channel.try_event(), None);
+        deliver(&a, send(&a, id));
+        channel.expect_event(&b.recv_cq);
+        deliver(&a, send(&a, id + 1));
+        deliver(&a, send(&a, id + 2));
+        b.recv_cq.all_succeed(id..id + 3);
+    }
+    channel.expect_none();
+}
+
+fn solicited_arming_waits_for_a_solicited_receive() {
+    let (channel, a, b) = one_channel();
+    for id in [0, 2, 4] {
+        b.recv_cq.arm(true);
+        deliver(&a, send(&a, id));
+        channel.expect_none();
+        deliver(&a, send(&a, id + 1).solicited());
+        channel.expect_event(&b.recv_cq);
+        b.recv_cq.all_succeed([id, id + 1]);
+    }
+}
+
+fn solicited_arming_fires_for_an_error() {
+    let (channel, a, b) = one_channel();
+    b.recv_cq.arm(true);
+    a.qp.post(&[Wr::new(0, Op::Send, [a.mr.sge(0, 2000)])])
+        .unwrap();
+    channel.expect_event(&b.recv_cq);
+    b.recv_cq.ends(0, Status::LOC_LEN_ERR);
+}
+
+fn every_vector_reaches_one_channel() {
+    let rig = open();
+    let channel = rig.context.create_channel().unwrap();
+    let vectors = rig.context.completion_vectors();
+    let pairs = each(0..vectors.into(), |vector| {
+        notifying_pair(&rig, &channel, vector as u32)
+    });
+    pairs.iter().for_each(|(_, b)| b.recv_cq.arm(false));
+    for (a, b) in pairs.iter().rev() {
+        deliver(a, send(a, 0));
+        channel.expect_event(&b.recv_cq);
+    }
+    let beyond = CqSpec {
+        vector: vectors,
+        ..CqSpec::of(64)
+    };
+    assert_eq!(rig.context.create_cq(&beyond).err(), Some(Errno::EINVAL));
+}
+
+/// Fewer completions than the count: the period has to bring the event.
+fn moderated_cq_still_notifies() {
+    let (channel, a, b) = one_channel();
+    b.recv_cq.moderate(8, 10).unwrap();
+    b.recv_cq.arm(false);
+    deliver(&a, send(&a, 0));
+    channel.expect_event(&b.recv_cq);
+    b.recv_cq.succeeds(0);
+}
+
+fn busy_channel_cannot_go() {
+    let (channel, a, b) = one_channel();
+    assert_eq!(channel.refused_destroy(), Errno::EBUSY);
+    b.recv_cq.arm(false);
+    deliver(&a, send(&a, 0));
+    channel.expect_event(&b.recv_cq);
+}
+
+fn responder_learns_of_a_bad_access() {
+    let rig = open();
+    let (a, b) = rig.pair(&QpSpec::default());
+    a.qp.post(&[forbidden_write(&a, &b, 1)]).unwrap();
+    assert_eq!(
+        rig.context.wait_for(IBV_EVENT_QP_ACCESS_ERR),
+        b.qp.raw().addr()
+    );
+    assert_eq!(b.qp.state(), State::ERR);
+}
+
+fn first_message_in_rtr_establishes() {
+    let rig = open();
+    let [a, b] = [(); 2].map(|()| rig.end(&QpSpec::default()));
+    a.qp.connect(b.qp.number(), &Path::default());
+    for state in [State::INIT, State::RTR] {
+        b.qp.step(state, a.qp.number(), &Path::default());
+    }
+    transfer(&a, &b, 1, 100);
+    assert_eq!(rig.context.wait_for(IBV_EVENT_COMM_EST), b.qp.raw().addr());
+}

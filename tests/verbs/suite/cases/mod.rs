@@ -1,0 +1,64 @@
+//! The cases, by subject. Unless one says otherwise it has a connected RC pair, 64 deep.
+
+mod allocation;
+mod atomics;
+mod cq;
+mod creation;
+mod data;
+mod datagrams;
+mod dca;
+mod domains;
+mod events;
+mod flush;
+mod hnsdv;
+mod inline;
+mod manners;
+mod protection;
+mod receive;
+mod refusals;
+mod regions;
+mod send_queue;
+mod srq;
+mod threads;
+mod xrc;
+
+use crate::case::Case;
+
+pub fn all() -> impl Iterator<Item = &'static Case> {
+    let subjects = [
+        data::CASES,
+        refusals::CASES,
+        protection::CASES,
+        send_queue::CASES,
+        inline::CASES,
+        atomics::CASES,
+        receive::CASES,
+        srq::CASES,
+        cq::CASES,
+        events::CASES,
+        flush::CASES,
+        datagrams::CASES,
+        xrc::CASES,
+        regions::CASES,
+        creation::CASES,
+        domains::CASES,
+        allocation::CASES,
+        threads::CASES,
+        manners::CASES,
+        hnsdv::CASES,
+        dca::pool::CASES,
+        dca::rings::CASES,
+        dca::environment::CASES,
+    ];
+    subjects.into_iter().flatten()
+}
+
+/// What nearly every case uses.
+mod prelude {
+    pub use hns_verbs::sys::ibv_event_type::*;
+    pub use hns_verbs::*;
+
+    pub(crate) use crate::case::cases;
+    pub use crate::case::{Feature, open, open_for, open_with, rounds};
+    pub use crate::fixtures::*;
+}

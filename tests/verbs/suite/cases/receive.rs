@@ -1,0 +1,163 @@
+//! Receives, on a QP's own queue and on a shared one. Short messages may come inside the CQE or
+//! the receive WQE, from where the provider copies them.
+
+use super::prelude::*;
+
+cases! {
+    empty_sges_are_skipped,
+    list_ends_where_it_was_posted,
+    every_short_length_is_scattered,
+    immediate_keeps_its_byte_order,
+    send_waits_for_a_late_receive,
+    short_message_into_a_region_with_its_own_addresses: CDefect,
+}
+
+/// A pair whose receiver takes its receives from one kind of queue or the other.
+struct Inbox {
+    a: End,
+    b: End,
+    srq: Option<Srq>,
+}
+
+impl Inbox {
+    fn both_kinds(rig: &Rig, sges: u32) -> [Self; 2] {
+        [None, Some(rig.pd.create_srq(64, sges).unwrap())].map(|srq| {
+            let b = rig.end(&QpSpec {
+                srq: srq.as_ref(),
+                ..with_sges(sges)
+            });
+            Self {
+                a: rig.peer_of(&b),
+                b,
+                srq,
+            }
+        })
+    }
+
+    fn post(&self, id: u64, sges: impl IntoIterator<Item = Sge>) {
+        let list = [Recv::new(id, sges)];
+        match &self.srq {
+            Some(srq) => srq.post_recv(&list).unwrap(),
+            None => self.b.qp.post_recv(&list).unwrap(),
+        }
+    }
+
+    /// Sends the pattern of `id`, and returns the receive's completion.
+    fn deliver(&self, id: u64, op: Op, len: usize) -> Wc {
+        self.a.mr.fill(0, len, id);
+        self.a
+            .qp
+            .post(&[Wr::new(id, op, [self.a.mr.sge(0, len)])])
+            .unwrap();
+        self.a.send_cq.next();
+        let wc = self.b.recv_cq.next();
+        assert_eq!(wc.id, id);
+        wc
+    }
+
+    #[track_caller]
+    fn deliver_whole(&self, id: u64, len: usize) -> Vec<u8> {
+        let wc = self.deliver(id, Op::Send, len);
+        assert_eq!((wc.status, wc.byte_len), (Status::SUCCESS, len as u32));
+        pattern(id, len)
+    }
+}
+
+fn empty_sges_are_skipped() {
+    for inbox in Inbox::both_kinds(&open(), 4) {
+        let memory = &inbox.b.mr;
+        let empty = Sge {
+            lkey: BAD_KEY,
+            ..memory.sge(500, 0)
+        };
+        inbox.post(1, [empty, memory.sge(116, 16), empty, memory.sge(100, 16)]);
+        let message = inbox.deliver_whole(1, 32);
+        memory.assert_holds_only(100, &[&message[16..], &message[..16]].concat());
+    }
+}
+
+fn list_ends_where_it_was_posted() {
+    for inbox in Inbox::both_kinds(&open(), 4) {
+        let memory = &inbox.b.mr;
+        for id in 0..64 {
+            inbox.post(id, (0..4).map(|part| memory.sge(16 * part, 16)));
+            memory.assert_holds(0, &inbox.deliver_whole(id, 64));
+        }
+        inbox.post(64, [memory.sge(1000, 16)]);
+        assert_eq!(inbox.deliver(64, Op::Send, 32).status, Status::LOC_LEN_ERR);
+        memory.slice(0, 1000).assert_holds_only(0, &pattern(63, 64));
+        memory.slice(1016, 1000).assert_untouched();
+    }
+}
+
+fn every_short_length_is_scattered() {
+    for inbox in Inbox::both_kinds(&open(), 16) {
+        let memory = inbox.b.mr.slice(0, 4096);
+        for len in (0..70).chain([255, 256, 257, 1023, 1024, 1025]) {
+            let parts = [(3000, 5), (2000, 20), (0, 1500)];
+            memory.write(0, &[0; 4096]);
+            inbox.post(len as u64, parts.map(|(at, len)| inbox.b.mr.sge(at, len)));
+            let mut rest = inbox.deliver_whole(len as u64, len);
+            let mut expected = vec![0; 4096];
+            for (at, room) in parts {
+                let part = rest.drain(..room.min(rest.len()));
+                expected[at..][..part.len()].copy_from_slice(part.as_slice());
+            }
+            memory.assert_holds(0, &expected);
+        }
+    }
+}
+
+fn immediate_keeps_its_byte_order() {
+    let immediate = 0x0102_0304_u32.to_be();
+    for inbox in Inbox::both_kinds(&open(), 1) {
+        let memory = &inbox.b.mr;
+        let kinds = [
+            (Op::SendImm(immediate), Opcode::RECV, 0),
+            (
+                Op::WriteImm(memory.at(500), immediate),
+                Opcode::RECV_RDMA_WITH_IMM,
+                500,
+            ),
+        ];
+        for (id, (op, opcode, at)) in (0..).zip(kinds) {
+            inbox.post(id, [memory.sge(0, 100)]);
+            let wc = inbox.deliver(id, op, 20);
+            assert_eq!(
+                (wc.status, wc.opcode, wc.byte_len),
+                (Status::SUCCESS, opcode, 20)
+            );
+            assert_eq!((wc.flags, wc.immediate), (WcFlags::WITH_IMM, immediate));
+            memory.assert_holds(at, &pattern(id, 20));
+        }
+        memory.assert_holds(0, &pattern(0, 20));
+    }
+}
+
+fn send_waits_for_a_late_receive() {
+    for inbox in Inbox::both_kinds(&open(), 1) {
+        let Inbox { a, b, .. } = &inbox;
+        a.qp.post(&[send(a, 1), write(a, b, 2)]).unwrap();
+        a.send_cq.expect_none();
+        b.mr.assert_untouched();
+        inbox.post(1, receive(&b.mr, 1).sges);
+        a.send_cq.all_succeed([1, 2]);
+        b.recv_cq.succeeds(1);
+        (1..=2).for_each(|id| assert_arrived(&b.mr, id));
+    }
+}
+
+fn short_message_into_a_region_with_its_own_addresses() {
+    let rig = open();
+    for inbox in Inbox::both_kinds(&rig, 16) {
+        for (id, len) in [(1, 16), (2, 200)] {
+            let region = rig
+                .pd
+                .register_at(&Buffer::new(4096), 0x1_0000, Access::ALL)
+                .unwrap();
+            inbox.post(id, [region.sge(40, 1000)]);
+            let message = inbox.deliver_whole(id, len);
+            region.assert_holds_only(40, &message);
+        }
+    }
+}

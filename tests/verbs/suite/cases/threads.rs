@@ -1,0 +1,234 @@
+//! Queues that several threads use at once.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use super::prelude::*;
+use crate::case::setup;
+use crate::process::watchdog;
+
+cases! {
+    posters_share_a_qp,
+    pollers_share_a_cq,
+    post_races_with_the_move_to_error,
+    single_threaded_cq_works,
+    single_threaded_cq_takes_no_lock: Once | BeyondC,
+    stray_thread_domain_leaves_the_cq_locked: Once | CDefect,
+    full_queue_meets_a_polled_error: CDefect,
+    full_queue_inside_a_poll: CDefect,
+    qp_goes_while_its_cq_is_polled: CDefect,
+}
+
+/// Long enough for a new thread to reach the lock that it will wait for.
+const HEAD_START: Duration = Duration::from_millis(200);
+
+/// Only `ibv_start_poll` lets a case hold a CQ while something else happens.
+fn open_iterating() -> Rig {
+    open_with(Api {
+        poll: PollApi::Iterator,
+        ..setup().api
+    })
+}
+
+fn posters_share_a_qp() {
+    const EACH: u64 = 200;
+    let (a, b) = open().pair(&QpSpec {
+        send_wr: 1024,
+        ..QpSpec::default()
+    });
+    thread::scope(|scope| {
+        for first in [0, EACH, 2 * EACH] {
+            let (a, b) = (&a, &b);
+            scope.spawn(move || {
+                (first..first + EACH).for_each(|id| a.qp.post(&[write(a, b, id)]).unwrap())
+            });
+        }
+    });
+    let mut next = [0, EACH, 2 * EACH];
+    for wc in a.send_cq.take(3 * EACH as usize) {
+        let expected = &mut next[(wc.id / EACH) as usize];
+        assert_eq!((wc.id, wc.status), (*expected, Status::SUCCESS));
+        assert_arrived(&b.mr, wc.id);
+        *expected += 1;
+    }
+}
+
+fn pollers_share_a_cq() {
+    let (a, b) = open().pair(&QpSpec {
+        send_wr: 1024,
+        ..QpSpec::default()
+    });
+    let mut ids = thread::scope(|scope| {
+        let pollers = [(); 3].map(|()| scope.spawn(|| each(0..300, |_| a.send_cq.next().id)));
+        for first in (0..900).step_by(30) {
+            a.qp.post(&each(first..first + 30, |id| write(&a, &b, id)))
+                .unwrap();
+        }
+        pollers.map(|poller| poller.join().unwrap()).concat()
+    });
+    ids.sort_unstable();
+    assert_eq!(ids, Vec::from_iter(0..900));
+}
+
+fn post_races_with_the_move_to_error() {
+    const POSTS: u64 = 12;
+    let (a, b) = open().pair(&QpSpec::default());
+    for round in 0..rounds(40, 10_000) {
+        let go = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !go.load(SeqCst) {
+                    thread::yield_now();
+                }
+                a.qp.force(State::ERR);
+            });
+            for id in 0..POSTS {
+                go.fetch_or(id == round % POSTS, SeqCst);
+                a.qp.post(&[write(&a, &b, id)]).unwrap();
+            }
+        });
+        let ended = a.send_cq.take(POSTS as usize);
+        let done = ended
+            .iter()
+            .take_while(|wc| wc.status == Status::SUCCESS)
+            .count() as u64;
+        for (id, wc) in (0..).zip(&ended) {
+            let status = if id < done {
+                Status::SUCCESS
+            } else {
+                Status::WR_FLUSH_ERR
+            };
+            assert_eq!((wc.id, wc.status), (id, status), "round {round}");
+        }
+        assert_eq!(a.send_cq.poll(1), []);
+        reconnect(&a, &b);
+    }
+}
+
+fn single_threaded(rig: &Rig) -> Cq {
+    rig.context
+        .create_cq(&CqSpec {
+            single_threaded: true,
+            ..CqSpec::of(64)
+        })
+        .unwrap()
+}
+
+fn single_threaded_cq_works() {
+    let rig = open();
+    let cq = single_threaded(&rig);
+    let b = rig.end_on(&QpSpec::default(), &cq, &cq);
+    let a = rig.peer_of(&b);
+    (0..150).for_each(|id| transfer(&a, &b, id, 20));
+}
+
+/// Whether a poll of the emptied `cq` gets through while another thread is inside one.
+fn admits_a_second_poller(rig: &Rig, cq: &Cq, wait: impl FnOnce(&dyn Fn() -> bool)) -> bool {
+    let a = rig.end_on(&QpSpec::default(), cq, cq);
+    let b = rig.peer_of(&a);
+    a.qp.post(&[write(&a, &b, 1)]).unwrap();
+    thread::scope(|scope| {
+        let mut poll = cq.start_poll();
+        eventually("a completion", || poll.next());
+        let second = scope.spawn(|| cq.poll(1));
+        wait(&|| second.is_finished());
+        second.is_finished()
+    })
+}
+
+/// Breaks the promise on purpose, at a moment when that can do no harm.
+fn single_threaded_cq_takes_no_lock() {
+    let rig = open_iterating();
+    let wait = |finished: &dyn Fn() -> bool| eventually("the poll", || finished().then_some(()));
+    assert!(admits_a_second_poller(&rig, &single_threaded(&rig), wait));
+}
+
+fn stray_thread_domain_leaves_the_cq_locked() {
+    let rig = open_iterating();
+    let parent = rig
+        .pd
+        .parent_domain(Some(&rig.context.alloc_td(0).unwrap()))
+        .unwrap();
+    let edit = |attr: &mut sys::ibv_cq_init_attr_ex| attr.parent_domain = parent.raw();
+    let cq = rig
+        .context
+        .create_cq(&CqSpec {
+            edit: Some(&edit),
+            ..CqSpec::of(64)
+        })
+        .unwrap();
+    assert!(!admits_a_second_poller(&rig, &cq, |_| thread::sleep(
+        HEAD_START
+    )));
+}
+
+/// Posts from `first` on until the queue is full, and returns the id that did not fit.
+fn post_until_full(a: &End, b: &End, first: u64) -> u64 {
+    let attempt = |id| {
+        a.qp.post(&[write(a, b, id)])
+            .err()
+            .map(|refusal| (id, refusal))
+    };
+    let (id, refusal) = (first..).find_map(attempt).unwrap();
+    assert_eq!(refusal.errno, Errno::ENOMEM);
+    id
+}
+
+fn full_queue_meets_a_polled_error() {
+    let (a, b) = open_iterating().pair(&QpSpec::default());
+    let mut list = each(0..64, |id| write(&a, &b, id));
+    list[1] = forbidden_write(&a, &b, 1);
+    a.qp.post(&list).unwrap();
+    let _watchdog = watchdog("a poster and a poller");
+    let end = thread::scope(|scope| {
+        let mut poll = a.send_cq.start_poll();
+        assert_eq!(eventually("a completion", || poll.next()).id, 0);
+        let poster = scope.spawn(|| post_until_full(&a, &b, 64));
+        thread::sleep(HEAD_START);
+        assert_eq!(
+            eventually("the error", || poll.next()).status,
+            Status::REM_ACCESS_ERR
+        );
+        drop(poll);
+        poster.join().unwrap()
+    });
+    a.send_cq.all_end(2..end, Status::WR_FLUSH_ERR);
+}
+
+fn full_queue_inside_a_poll() {
+    let (a, b) = open_iterating().pair(&QpSpec::default());
+    a.qp.post(&each(0..64, |id| write(&a, &b, id))).unwrap();
+    let _watchdog = watchdog("a post inside a poll");
+    let mut poll = a.send_cq.start_poll();
+    eventually("a completion", || poll.next());
+    let end = post_until_full(&a, &b, 64);
+    drop(poll);
+    a.send_cq.all_succeed(1..end);
+}
+
+fn qp_goes_while_its_cq_is_polled() {
+    let rig = open_iterating();
+    let shared = rig.cq(64);
+    let [stays, goes] = [(); 2].map(|()| rig.end_on(&QpSpec::default(), &shared, &shared));
+    let senders = [rig.peer_of(&stays), rig.peer_of(&goes)];
+    for id in 0..20 {
+        let (from, to) = (&senders[id as usize % 2], [&stays, &goes][id as usize % 2]);
+        to.qp.post_recv(&[receive(&to.mr, id)]).unwrap();
+        from.qp.post(&[send(from, id)]).unwrap();
+        from.send_cq.succeeds(id);
+    }
+    let mut seen = thread::scope(|scope| {
+        let mut poll = shared.start_poll();
+        let first = eventually("a completion", || poll.next());
+        scope.spawn(|| drop(goes.qp));
+        thread::sleep(HEAD_START);
+        Vec::from_iter([first].into_iter().chain(poll))
+    });
+    seen.extend(shared.poll(20));
+    seen.retain(|wc| wc.qp_num == stays.qp.number());
+    assert!(
+        seen.iter().map(|wc| wc.id).eq((0..20).step_by(2)),
+        "{seen:?}"
+    );
+}

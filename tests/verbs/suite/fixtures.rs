@@ -1,0 +1,211 @@
+//! Steps and set-ups that many cases share.
+
+use hns_verbs::*;
+
+/// The room that a datagram's network header takes at the start of a receive.
+pub const GRH: usize = 40;
+
+/// A key that names no region.
+pub const BAD_KEY: u32 = 0x00ff_ff01;
+
+/// The id of the SEND with which [`stall`] blocks a queue.
+pub const STALL: u64 = u64::MAX - 1;
+
+/// Sends `len` bytes from `a` to `b`, through its own receive queue, and checks them.
+#[track_caller]
+pub fn transfer(a: &End, b: &End, id: u64, len: usize) {
+    let bytes = a.mr.fill(1, len, id);
+    b.qp.post_recv(&[Recv::new(id, [b.mr.sge(3, len)])])
+        .unwrap();
+    a.qp.post(&[Wr::new(id, Op::Send, [a.mr.sge(1, len)])])
+        .unwrap();
+    assert_eq!(a.send_cq.succeeds(id).opcode, Opcode::SEND);
+    let wc = b.recv_cq.succeeds(id);
+    let expected = (Opcode::RECV, len as u32, b.qp.number());
+    assert_eq!((wc.opcode, wc.byte_len, wc.qp_num), expected);
+    b.mr.assert_holds(3, &bytes);
+}
+
+/// The size of the slots that numbered requests use.
+pub const SLOT: usize = 24;
+
+/// Where request `id` has its slot.
+pub fn slot(id: u64) -> usize {
+    id as usize % (End::MEMORY / SLOT) * SLOT
+}
+
+/// A WRITE of the pattern of `id`, from its slot in `a` to its slot in `b`.
+pub fn write(a: &End, b: &End, id: u64) -> Wr {
+    let target = b.mr.at(slot(id));
+    Wr::new(id, Op::Write(target), send(a, id).sges)
+}
+
+/// A SEND of the pattern of `id`, from its slot in `a`.
+pub fn send(a: &End, id: u64) -> Wr {
+    a.mr.fill(slot(id), SLOT, id);
+    Wr::new(id, Op::Send, [a.mr.sge(slot(id), SLOT)])
+}
+
+/// A receive into the slot of `id`.
+pub fn receive(memory: &Mr, id: u64) -> Recv {
+    Recv::new(id, [memory.sge(slot(id), SLOT)])
+}
+
+/// Panics unless the slot of `id` holds its pattern.
+#[track_caller]
+pub fn assert_arrived(memory: &Mr, id: u64) {
+    memory.assert_holds(slot(id), &pattern(id, SLOT));
+}
+
+/// A WRITE that the peer will reject.
+pub fn forbidden_write(a: &End, b: &End, id: u64) -> Wr {
+    let rkey = BAD_KEY;
+    Wr::new(
+        id,
+        Op::Write(Remote { rkey, ..b.mr.at(0) }),
+        [a.mr.sge(0, 8)],
+    )
+}
+
+/// One request for each id.
+pub fn each<T>(ids: impl IntoIterator<Item = u64>, request: impl FnMut(u64) -> T) -> Vec<T> {
+    ids.into_iter().map(request).collect()
+}
+
+/// Blocks the send queue, on any device, with a SEND for which there is no receive.
+pub fn stall(a: &End) {
+    a.qp.post(&[Wr::new(STALL, Op::Send, [])]).unwrap();
+}
+
+/// Lets the SEND of [`stall`] through, and takes both of its completions.
+#[track_caller]
+pub fn release(a: &End, b: &End) {
+    b.qp.post_recv(&[Recv::new(STALL, [])]).unwrap();
+    a.send_cq.succeeds(STALL);
+    b.recv_cq.succeeds(STALL);
+}
+
+/// What a post gives when it stops at request `accepted`.
+pub fn refused(errno: Errno, accepted: usize) -> std::result::Result<(), Refused> {
+    Err(Refused { errno, accepted })
+}
+
+/// Posts `requests`, of which the one at `bad` must be refused. A batch fails whole, so its good
+/// part is then posted again: either way, just the requests before `bad` are running.
+#[track_caller]
+pub fn post_up_to(rig: &Rig, qp: &Qp, requests: &[Wr], bad: usize, errno: Errno) {
+    let whole = rig.context.api().post == PostApi::Builder;
+    let accepted = if whole { 0 } else { bad };
+    assert_eq!(qp.post(requests), refused(errno, accepted));
+    if accepted < bad {
+        qp.post(&requests[..bad]).unwrap();
+    }
+}
+
+/// Resets both QPs and connects them again.
+pub fn reconnect(a: &End, b: &End) {
+    a.qp.force(State::RESET);
+    b.qp.force(State::RESET);
+    a.qp.join(&b.qp, &Path::default());
+}
+
+/// A default QP whose receives come from `srq`.
+pub fn on_srq(srq: &Srq) -> QpSpec<'_> {
+    QpSpec {
+        srq: Some(srq),
+        ..QpSpec::default()
+    }
+}
+
+/// A default QP that asks for that much inline data.
+pub fn with_inline(inline: u32) -> QpSpec<'static> {
+    QpSpec {
+        inline,
+        ..QpSpec::default()
+    }
+}
+
+/// A default QP with that many SGEs each way.
+pub fn with_sges(count: u32) -> QpSpec<'static> {
+    QpSpec {
+        send_sge: count,
+        recv_sge: count,
+        ..QpSpec::default()
+    }
+}
+
+/// Two UD QPs, and the way from one to the other.
+pub struct Datagrams {
+    pub a: End,
+    pub b: End,
+    pub ah: Ah,
+}
+
+impl Datagrams {
+    pub fn new(rig: &Rig, spec: &QpSpec) -> Self {
+        let kind = QpType::UD;
+        let (a, b) = rig.pair(&QpSpec { kind, ..*spec });
+        let ah = rig.pd.create_ah(rig.context.own_address()).unwrap();
+        Self { a, b, ah }
+    }
+
+    /// Sends `wr` from `a` to `b`, and takes the sender's completion.
+    #[track_caller]
+    pub fn send(&self, wr: Wr) {
+        let wr = [wr.to(&self.ah, self.b.qp.number(), QKEY)];
+        self.a.qp.post(&wr).unwrap();
+        self.a.send_cq.succeeds(wr[0].id);
+    }
+}
+
+/// An XRC SRQ with its CQ and memory.
+pub struct XrcQueue {
+    pub srq: Srq,
+    pub cq: Cq,
+    pub mr: Mr,
+}
+
+impl XrcQueue {
+    pub const DEPTH: u64 = 64;
+
+    pub fn new(rig: &Rig, xrcd: &Xrcd) -> Self {
+        let (cq, mr) = (rig.cq(128), rig.memory(End::MEMORY));
+        let srq = rig
+            .pd
+            .create_srq_with(Self::DEPTH as u32, 1, Some((xrcd, &cq)), |_| ());
+        let srq = srq.expect("an XRC SRQ");
+        Self { srq, cq, mr }
+    }
+
+    /// Sends the pattern of `id` here, leaving the receive's completion unpolled.
+    #[track_caller]
+    pub fn deliver(&self, from: &End, id: u64) {
+        self.srq.post_recv(&[receive(&self.mr, id)]).unwrap();
+        from.qp
+            .post(&[send(from, id).to_srq(self.srq.number())])
+            .unwrap();
+        from.send_cq.succeeds(id);
+    }
+
+    /// [`XrcQueue::deliver`], and checks what came.
+    #[track_caller]
+    pub fn transfer(&self, from: &End, id: u64) -> Wc {
+        self.deliver(from, id);
+        let wc = self.cq.succeeds(id);
+        assert_arrived(&self.mr, id);
+        wc
+    }
+}
+
+/// An XRC_SEND QP connected to a new XRC_RECV QP of `xrcd`.
+pub fn xrc_pair(rig: &Rig, spec: &QpSpec, xrcd: &Xrcd) -> (End, Qp) {
+    let sender = rig.end(&QpSpec {
+        kind: QpType::XRC_SEND,
+        recv_wr: 0,
+        recv_sge: 0,
+        ..*spec
+    });
+    let target = xrcd.create_qp(|_| ()).expect("an XRC_RECV QP");
+    sender.qp.join(&target, &Path::default());
+    (sender, target)
+}

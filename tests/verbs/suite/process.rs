@@ -1,0 +1,150 @@
+//! Child processes and the environment. Cases are forked, not executed, which keeps them quick
+//! under emulation and under Valgrind.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek};
+use std::os::fd::AsRawFd;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+use std::{env, fmt, panic, thread};
+
+use hns_verbs::patience;
+
+const PANICKED: i32 = 101;
+
+/// How a child ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Status(i32),
+    Signal(i32),
+    Hung,
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(PANICKED) => f.write_str("wrong result"),
+            Self::Status(status) => write!(f, "status {status}"),
+            Self::Signal(signal) => write!(f, "signal {signal}"),
+            Self::Hung => f.write_str("hung"),
+        }
+    }
+}
+
+/// Ends the process without destructors, whatever its other threads are doing.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: _exit has no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
+/// A panic in any thread ends the process at once: unwinding could wait for a stuck thread.
+pub fn exit_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        report(info);
+        exit(PANICKED);
+    }));
+}
+
+/// Runs `body` in a child, and returns how that ended and what it wrote to stderr.
+pub fn isolated(deadline: Duration, body: impl FnOnce()) -> (Ending, String) {
+    let mut stderr: File = tempfile::tempfile().expect("a temporary file");
+    // SAFETY: callers have no other thread that could hold a lock which the child needs.
+    let child = unsafe { libc::fork() };
+    assert!(child >= 0, "fork failed");
+    if child == 0 {
+        let no_core = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        // SAFETY: these calls change only the settings of this new process.
+        unsafe {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            libc::setrlimit(libc::RLIMIT_CORE, &no_core);
+            libc::dup2(stderr.as_raw_fd(), libc::STDERR_FILENO);
+        }
+        body();
+        exit(0);
+    }
+    let ending = reap(child, deadline);
+    let mut said = Vec::new();
+    stderr.rewind().expect("a regular file");
+    stderr.read_to_end(&mut said).expect("a regular file");
+    (ending, String::from_utf8_lossy(&said).into_owned())
+}
+
+fn reap(child: libc::pid_t, deadline: Duration) -> Ending {
+    let (start, mut status) = (Instant::now(), 0);
+    // SAFETY: the child is ours and not yet reaped, so its id names no other process.
+    unsafe {
+        while libc::waitpid(child, &mut status, libc::WNOHANG) == 0 {
+            if start.elapsed() > deadline {
+                libc::kill(child, libc::SIGKILL);
+                libc::waitpid(child, &mut status, 0);
+                return Ending::Hung;
+            }
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+    if libc::WIFEXITED(status) {
+        Ending::Status(libc::WEXITSTATUS(status))
+    } else {
+        Ending::Signal(libc::WTERMSIG(status))
+    }
+}
+
+/// Runs `body` in a child whose only provider settings are `variables`, and returns its stderr.
+/// libibverbs reads its environment once, so the caller must not have opened the device.
+#[track_caller]
+pub fn with_env(variables: &[(&str, &str)], body: impl FnOnce()) -> String {
+    let (ending, said) = isolated(patience() * 10, || {
+        forget_settings();
+        for (name, value) in variables {
+            // SAFETY: the child has one thread.
+            unsafe { env::set_var(name, value) };
+        }
+        body();
+    });
+    let absent = crate::case::Feature::ALL.map(|feature| Ending::Status(feature.exit_status()));
+    match ending {
+        Ending::Status(status) if absent.contains(&ending) => exit(status),
+        _ => assert!(
+            ending == Ending::Status(0),
+            "{variables:?}: {ending}\n{said}"
+        ),
+    }
+    said
+}
+
+/// Takes DCA and logging out of the environment. To be called before any thread is started.
+pub fn forget_settings() {
+    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    for name in names.filter(|name| name.starts_with("HNS_DCA") || name.starts_with("VERBS_LOG")) {
+        // SAFETY: the process has one thread.
+        unsafe { env::remove_var(name) };
+    }
+}
+
+/// `ibv_fork_init`.
+pub fn fork_init() {
+    // SAFETY: it has no preconditions.
+    assert_eq!(unsafe { hns_verbs::sys::ibv_fork_init() }, 0);
+}
+
+/// Fails the case unless the result is dropped in time. For calls that may spin for ever.
+pub fn watchdog(what: &'static str) -> Sender<()> {
+    let (guard, dropped) = mpsc::channel();
+    thread::spawn(move || {
+        let late = dropped.recv_timeout(patience()) == Err(RecvTimeoutError::Timeout);
+        assert!(!late, "deadlock: {what}");
+    });
+    guard
+}
+
+/// The first word of a line of `/proc/self/status`.
+pub fn status_field(name: &str) -> String {
+    let status = fs::read_to_string("/proc/self/status").expect("/proc is mounted");
+    let after_name = |line| str::strip_prefix(line, name)?.strip_prefix(':');
+    let value = status.lines().find_map(after_name).expect(name);
+    value.split_whitespace().next().expect(name).to_owned()
+}
