@@ -9,7 +9,7 @@ use std::fmt;
 use std::ops::BitOr;
 
 use rdma_sys::{
-    ibv_access_flags as access, ibv_mtu::*, ibv_qp_state::*, ibv_qp_type::*,
+    ibv_access_flags as access, ibv_event_type::*, ibv_mtu::*, ibv_qp_state::*, ibv_qp_type::*,
     ibv_wc_flags as wc_flags, ibv_wc_opcode::*, ibv_wc_status::*,
 };
 
@@ -89,6 +89,23 @@ codes! {
         GRH = wc_flags::IBV_WC_GRH.0,
         WITH_IMM = wc_flags::IBV_WC_WITH_IMM.0,
         WITH_INV = wc_flags::IBV_WC_WITH_INV.0,
+    }
+}
+
+codes! {
+    /// What an asynchronous event reports.
+    EventKind(u32) {
+        CQ_ERR = IBV_EVENT_CQ_ERR as u32,
+        QP_FATAL = IBV_EVENT_QP_FATAL as u32,
+        QP_REQ_ERR = IBV_EVENT_QP_REQ_ERR as u32,
+        QP_ACCESS_ERR = IBV_EVENT_QP_ACCESS_ERR as u32,
+        COMM_EST = IBV_EVENT_COMM_EST as u32,
+        DEVICE_FATAL = IBV_EVENT_DEVICE_FATAL as u32,
+        PORT_ACTIVE = IBV_EVENT_PORT_ACTIVE as u32,
+        PORT_ERR = IBV_EVENT_PORT_ERR as u32,
+        SRQ_ERR = IBV_EVENT_SRQ_ERR as u32,
+        SRQ_LIMIT_REACHED = IBV_EVENT_SRQ_LIMIT_REACHED as u32,
+        QP_LAST_WQE_REACHED = IBV_EVENT_QP_LAST_WQE_REACHED as u32,
     }
 }
 

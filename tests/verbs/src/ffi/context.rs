@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::{Owned, check, dv, extended, handle, readable, zeroed};
-use crate::{Errno, Result, eventually};
+use crate::{Errno, EventKind, Result, eventually};
 
 /// hns devices have one port.
 pub(super) const PORT: u8 = 1;
@@ -80,7 +80,7 @@ pub enum Provider {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event {
     /// What happened.
-    pub kind: ibv_event_type,
+    pub kind: EventKind,
     /// To which QP, CQ or SRQ: the address that its `raw()` gives.
     pub object: usize,
 }
@@ -263,7 +263,7 @@ impl Context {
             ibv_ack_async_event(event.as_mut_ptr());
             let event = event.assume_init();
             Some(Event {
-                kind: event.event_type,
+                kind: EventKind(event.event_type as u32),
                 object: event.element.qp.addr(),
             })
         }
@@ -271,7 +271,7 @@ impl Context {
 
     /// Waits for an event of `kind`, passing over others, and returns its object.
     #[track_caller]
-    pub fn wait_for(&self, kind: ibv_event_type) -> usize {
+    pub fn wait_for(&self, kind: EventKind) -> usize {
         let wanted = || self.try_event().filter(|event| event.kind == kind);
         eventually(&format!("{kind:?}"), wanted).object
     }

@@ -141,7 +141,7 @@ fn overflow_raises_an_event() {
     let rig = open();
     let cq = rig.cq(64);
     let _pair = load(&rig, &cq, u64::from(cq.reported_depth()) + 8);
-    assert_eq!(rig.context.wait_for(IBV_EVENT_CQ_ERR), cq.raw().addr());
+    assert_eq!(rig.context.wait_for(EventKind::CQ_ERR), cq.raw().addr());
 }
 
 /// On a device with few QPs this takes them all, so the last number is among them.

@@ -120,7 +120,7 @@ fn responder_learns_of_a_bad_access() {
     let (a, b) = rig.pair(&QpSpec::default());
     a.qp.post(&[forbidden_write(&a, &b, 1)]).unwrap();
     assert_eq!(
-        rig.context.wait_for(IBV_EVENT_QP_ACCESS_ERR),
+        rig.context.wait_for(EventKind::QP_ACCESS_ERR),
         b.qp.raw().addr()
     );
     assert_eq!(b.qp.state(), State::ERR);
@@ -134,5 +134,5 @@ fn first_message_in_rtr_establishes() {
         b.qp.step(state, a.qp.number(), &Path::default());
     }
     transfer(&a, &b, 1, 100);
-    assert_eq!(rig.context.wait_for(IBV_EVENT_COMM_EST), b.qp.raw().addr());
+    assert_eq!(rig.context.wait_for(EventKind::COMM_EST), b.qp.raw().addr());
 }

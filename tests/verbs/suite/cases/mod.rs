@@ -55,7 +55,6 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
 
 /// What nearly every case uses.
 mod prelude {
-    pub use hns_verbs::sys::ibv_event_type::*;
     pub use hns_verbs::*;
 
     pub(crate) use crate::case::cases;

@@ -159,7 +159,7 @@ fn limit_raises_one_event() {
     no_event();
     deliver(&a, 9..12);
     assert_eq!(
-        rig.context.wait_for(IBV_EVENT_SRQ_LIMIT_REACHED),
+        rig.context.wait_for(EventKind::SRQ_LIMIT_REACHED),
         srq.raw().addr()
     );
     deliver(&a, 12..20);
@@ -180,7 +180,7 @@ fn qp_in_error_reports_its_last_wqe() {
     srq.post_recv(&each(0..4, |id| receive(&b.mr, id))).unwrap();
     failed.qp.force(State::ERR);
     assert_eq!(
-        rig.context.wait_for(IBV_EVENT_QP_LAST_WQE_REACHED),
+        rig.context.wait_for(EventKind::QP_LAST_WQE_REACHED),
         failed.qp.raw().addr()
     );
     failed.recv_cq.expect_none();
