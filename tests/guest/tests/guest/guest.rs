@@ -1,0 +1,182 @@
+//! A running guest, which takes one script after another.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::LazyLock;
+
+use hns_test_support::{Chip, Provider};
+use tempfile::TempDir;
+use xtask::{cross, shell};
+
+/// Runs each script that standard input names, and prints its status. Only a hang should reach the
+/// limit, however busy the host is.
+const AGENT: &str = r#"
+while read -r script; do
+    timeout -k 10 900 sh -e "$script" >"$script.log" 2>&1 </dev/null
+    echo $?
+done
+"#;
+
+/// Every script starts with this.
+const PRELUDE: &str = include_str!("prelude.sh");
+
+/// Our own programs for the guest, built when the first guest needs them.
+static PROGRAMS: LazyLock<[PathBuf; 2]> = LazyLock::new(|| {
+    let toolchain = cross::Toolchain::fetch().expect("the guest's toolchain");
+    [
+        ("hns-verbs-tests", "hns-verbs-suite"),
+        ("hns-guest-tests", "hns-traffic"),
+    ]
+    .map(|(package, name)| toolchain.program(package, name).expect(name))
+});
+
+/// The kernel's RoCE driver.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Driver {
+    Stock,
+    Rust,
+}
+
+/// One command line of `cargo xtask vm`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Machine {
+    pub driver: Driver,
+    pub chip: Chip,
+    pub provider: Provider,
+    /// The part of a test's name that stands for the options.
+    pub variant: &'static str,
+    pub options: &'static [&'static str],
+}
+
+impl Machine {
+    /// Prepares `cargo xtask vm`, up to but without the `--`.
+    pub fn command(&self, directory: &Path) -> Command {
+        let mut command = shell::cargo("xtask");
+        command
+            .current_dir(directory)
+            .args(["vm", "--driver", self.driver_name()])
+            .args(["--chip", self.chip.name()])
+            .args(["--provider", self.provider.name()])
+            .args(self.options);
+        command
+    }
+
+    fn driver_name(&self) -> &'static str {
+        match self.driver {
+            Driver::Stock => "stock",
+            Driver::Rust => "rust",
+        }
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (driver, chip, provider) = (self.driver_name(), self.chip.name(), self.provider.name());
+        write!(
+            f,
+            "{driver}_driver::{provider}_provider::{chip}::{}",
+            self.variant
+        )
+    }
+}
+
+/// A folder to share with a guest. It is inside the workspace, where `cargo xtask` is known.
+pub fn shared_folder() -> TempDir {
+    let folder = tempfile::Builder::new()
+        .prefix("guest, shared ")
+        .tempdir_in(shell::target());
+    folder.expect("a folder under target")
+}
+
+/// Puts our programs for the guest into `folder`.
+pub fn install_programs(folder: &Path) {
+    for program in &*PROGRAMS {
+        let name = program.file_name().expect("a program's name");
+        fs::copy(program, folder.join(name)).expect("a copy of the program");
+    }
+}
+
+pub struct Guest {
+    pub machine: Machine,
+    vm: Child,
+    statuses: BufReader<ChildStdout>,
+    folder: TempDir,
+    scripts_run: u32,
+}
+
+impl Guest {
+    pub fn boot(machine: &Machine) -> Self {
+        let folder = shared_folder();
+        install_programs(folder.path());
+        let mut vm = machine
+            .command(folder.path())
+            .args(["--timeout", "7200", "--", "sh", "-c", AGENT])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(File::create(folder.path().join("vm.log")).expect("a log file"))
+            .spawn()
+            .expect("cargo");
+        Self {
+            machine: machine.clone(),
+            statuses: BufReader::new(vm.stdout.take().expect("it is piped")),
+            vm,
+            folder,
+            scripts_run: 0,
+        }
+    }
+
+    /// Runs a shell script, which ends at its first failing command, and returns all it printed.
+    /// Panics unless it succeeds.
+    #[track_caller]
+    pub fn run(&mut self, script: &str) -> String {
+        self.scripts_run += 1;
+        let name = format!("script-{}", self.scripts_run);
+        let text = format!("{PRELUDE}\n{script}\n");
+        fs::write(self.folder.path().join(&name), text).expect("the script");
+
+        // If the guest has gone there is no status, and its log says why.
+        let _ = writeln!(self.vm.stdin.as_ref().expect("it is piped"), "{name}");
+        let mut status = String::new();
+        self.statuses.read_line(&mut status).expect("the status");
+        let output = self.read(&format!("{name}.log"));
+        match status.trim() {
+            "0" => output,
+            "" => panic!(
+                "the guest is gone\n{script}\n{output}\n{}",
+                self.read("vm.log")
+            ),
+            status => panic!("status {status}\n{script}\n{output}"),
+        }
+    }
+
+    /// [`Guest::run`], where the output must also contain `expected`.
+    #[track_caller]
+    pub fn expect(&mut self, script: &str, expected: &str) {
+        let output = self.run(script);
+        assert!(
+            output.contains(expected),
+            "no {expected:?} from\n{script}\n{output}"
+        );
+    }
+
+    /// Panics if the kernel or the model objects to the way that things were left.
+    pub fn shut_down(mut self) {
+        let status = self.vm.wait().expect("our own child");
+        assert!(status.success(), "{status}\n{}", self.read("vm.log"));
+    }
+
+    fn read(&self, name: &str) -> String {
+        let bytes = fs::read(self.folder.path().join(name)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        // Waiting closes standard input, which ends the agent.
+        let _ = self.vm.wait();
+    }
+}

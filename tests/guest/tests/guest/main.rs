@@ -1,0 +1,204 @@
+//! The guest matrix. A boot is dear, so consecutive checks on one machine share a guest, and only
+//! a failure brings a new one. Select by name: `cargo test -p hns-guest-tests -- rust_driver::`.
+
+/// Functions, each with the name that its test gets.
+macro_rules! functions {
+    ($($function:path),* $(,)?) => {
+        &[$((stringify!($function), $function)),*]
+    };
+}
+
+mod device;
+mod guest;
+mod programs;
+mod pyverbs;
+mod vm_command;
+
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use hns_test_support::{Chip, Provider, full};
+use libtest_mimic::{Arguments, Trial};
+
+use guest::{Driver, Guest, Machine};
+
+type Check = (&'static str, fn(&mut Guest));
+
+/// What every guest starts with.
+const FIRST: &[Check] = functions![
+    device::the_drivers_probe_without_an_error,
+    device::the_port_is_active,
+    programs::the_chosen_provider_moves_data_intact,
+];
+
+const PROGRAMS: &[Check] = functions![
+    device::the_neighbour_answers_ping,
+    programs::pingpongs_pass,
+    programs::perftest_passes,
+    programs::the_connection_manager_connects,
+];
+
+const RELOAD: &[Check] = functions![device::the_drivers_unload_and_load_again];
+
+const SUITE: &[Check] = functions![programs::the_verbs_suite_passes];
+
+const FAULTS: &[Check] = functions![
+    device::traffic_outlasts_a_short_loss_of_the_link,
+    device::a_long_loss_of_the_link_fails_each_request_once,
+    device::a_function_reset_gives_the_fatal_event,
+    device::removing_the_device_gives_the_fatal_event,
+];
+
+const APPLICATIONS: &[Check] = functions![
+    programs::perftest_passes_with_each_option,
+    programs::libfabric_moves_checked_data,
+    programs::qperf_passes,
+];
+
+const PYVERBS: &[Check] = functions![pyverbs::we_pass_what_the_c_provider_passes];
+
+/// Options of `cargo xtask vm`, and what to check with them.
+struct Variant {
+    name: &'static str,
+    options: &'static [&'static str],
+    chips: &'static [Chip],
+    providers: &'static [Provider],
+    checks: &'static [&'static [Check]],
+}
+
+/// The one boot of a default run. Without an IOMMU, memory is scattered and tables are deep.
+const SHORT: Variant = Variant {
+    name: "linux_6_12",
+    options: &[],
+    chips: &[Chip::Hip09],
+    providers: &[Provider::Rust],
+    checks: &[FIRST, PROGRAMS, RELOAD],
+};
+
+const FULL: &[Variant] = &[
+    Variant {
+        chips: &Chip::ALL,
+        providers: &Provider::ALL,
+        checks: &[FIRST, PROGRAMS, RELOAD, FAULTS],
+        ..SHORT
+    },
+    // With an IOMMU, the model sees any address that the driver has let go of.
+    Variant {
+        name: "latest_linux_iommu",
+        options: &["--kernel=latest", "--iommu"],
+        chips: &Chip::ALL,
+        providers: &Provider::ALL,
+        checks: &[FIRST, PROGRAMS, RELOAD, FAULTS],
+    },
+    // Release 65 is the C provider that the suite knows the faults of.
+    Variant {
+        name: "rdma_core_65",
+        options: &["--suite=unstable", "--iommu"],
+        chips: &Chip::ALL,
+        providers: &Provider::ALL,
+        checks: &[FIRST, SUITE],
+    },
+    Variant {
+        name: "every_capability",
+        options: &[
+            "--suite=unstable",
+            "--kernel=latest",
+            "--enable=rq-inline,cqe-inline,owner-mode,srq-record",
+            "--hops=context=2,buffer=2,sq=3,sge=2,rq=1",
+        ],
+        chips: &[Chip::Hip09],
+        providers: &Provider::ALL,
+        checks: &[FIRST, SUITE],
+    },
+    Variant {
+        name: "pages_of_16k",
+        options: &["--page-size=16k"],
+        checks: &[FIRST, PROGRAMS, SUITE],
+        ..SHORT
+    },
+    Variant {
+        name: "applications",
+        options: &["--package=libfabric-bin,qperf"],
+        chips: &Chip::ALL,
+        providers: &Provider::ALL,
+        checks: &[FIRST, APPLICATIONS],
+    },
+    Variant {
+        name: "pyverbs",
+        options: &["--package=python3-pyverbs"],
+        chips: &Chip::ALL,
+        checks: &[PYVERBS],
+        ..SHORT
+    },
+];
+
+/// The guest that the last check has left in good order.
+static RUNNING: Mutex<Option<Guest>> = Mutex::new(None);
+
+fn take_running() -> Option<Guest> {
+    RUNNING.lock().expect("no holder panics").take()
+}
+
+fn guest_for(machine: &Machine) -> Guest {
+    let same = take_running().filter(|guest| guest.machine == *machine);
+    same.unwrap_or_else(|| Guest::boot(machine))
+}
+
+fn trial(name: String, body: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::test(name, || {
+        body();
+        Ok(())
+    })
+}
+
+fn trials_on(machine: Machine, checks: &[&[Check]]) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (name, check) in checks.concat() {
+        let machine = machine.clone();
+        trials.push(trial(format!("{machine}::{name}"), move || {
+            let mut guest = guest_for(&machine);
+            check(&mut guest);
+            *RUNNING.lock().expect("no holder panics") = Some(guest);
+        }));
+    }
+    let name = format!("{machine}::the_guest_ends_without_a_complaint");
+    trials.push(trial(name, move || guest_for(&machine).shut_down()));
+    trials
+}
+
+fn matrix(drivers: &[Driver], variants: &[Variant]) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for (&driver, variant) in drivers
+        .iter()
+        .flat_map(|d| variants.iter().map(move |v| (d, v)))
+    {
+        for &provider in variant.providers {
+            for &chip in variant.chips {
+                let machine = Machine {
+                    driver,
+                    chip,
+                    provider,
+                    variant: variant.name,
+                    options: variant.options,
+                };
+                trials.extend(trials_on(machine, variant.checks));
+            }
+        }
+    }
+    trials
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    let trials = if full() {
+        let mut trials = vm_command::trials();
+        trials.extend(matrix(&[Driver::Stock, Driver::Rust], FULL));
+        trials
+    } else {
+        matrix(&[Driver::Stock], &[SHORT])
+    };
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    drop(take_running());
+    conclusion.exit_code()
+}

@@ -1,0 +1,78 @@
+#!/bin/sh
+# What the scripts of the guest's tests can call.
+
+PATH=$PWD:$PATH
+
+# Retries a command for up to two minutes.
+eventually() {
+    deadline=$(($(date +%s) + 120))
+    until "$@"; do
+        if [ "$(date +%s)" -gt $deadline ]; then
+            echo "waited in vain for: $*"
+            return 1
+        fi
+        sleep 0.1
+    done
+}
+
+# Whether the server listens, by TCP or through the connection manager, or has ended instead.
+server_is_ready() {
+    grep -q ':0000 0A ' /proc/net/tcp /proc/net/tcp6 ||
+        rdma resource show cm_id | grep -q LISTEN ||
+        [ ! -e "/proc/$server/fd/1" ]
+}
+
+# Runs the first command line as a server and, once that listens, the second as its client.
+serve() {
+    echo "server: $1"
+    sh -c "exec $1" &
+    server=$!
+    eventually server_is_ready
+    echo "client: $2"
+    sh -c "exec $2"
+    wait $server
+}
+
+# Runs a program whose client differs from its server by the address at the end.
+pair() {
+    serve "$*" "$* 192.0.2.1"
+}
+
+remove_c_provider() {
+    rm /usr/lib/aarch64-linux-gnu/libhns.so.1* /usr/lib/aarch64-linux-gnu/libibverbs/libhns-*
+}
+
+port_is() {
+    grep -qs ": $1" /sys/class/infiniband/hns_0/ports/1/state
+}
+
+# Starts checked traffic with the ACK timeout code given, and waits until it flows.
+start_traffic() {
+    rm -f /tmp/stop
+    # Without this libibverbs takes a device that has gone for a failure to destroy.
+    RDMAV_ALLOW_DISASSOC_DESTROY=1 hns-traffic "$1" /tmp/stop >>/tmp/traffic &
+    traffic=$!
+    traffic_flows
+}
+
+traffic_flows() {
+    : >/tmp/traffic
+    eventually grep -q progress /tmp/traffic
+}
+
+traffic_ends_by() {
+    wait "$traffic"
+    tail -n 1 /tmp/traffic
+    grep -q "ended by $1" /tmp/traffic
+}
+
+stop_traffic() {
+    touch /tmp/stop
+    traffic_ends_by 'the stop file'
+}
+
+device_works() {
+    start-hns
+    start_traffic 18
+    stop_traffic
+}

@@ -1,0 +1,107 @@
+//! Other people's programs, unmodified, and our black-box suite.
+
+use hns_test_support::{Chip, Provider, full};
+
+use crate::guest::Guest;
+
+/// perftest 25.01 asks an mlx5 question of any device before it uses `ibv_wr_*`.
+const PERFTEST: &str = "-d hns_0 -x 3 -F --use_old_post_send";
+const PINGPONG: &str = "-d hns_0 -g 3 -c -n 20";
+
+fn suite(guest: &mut Guest, filters: &str) {
+    let provider = guest.machine.provider.name();
+    let report = guest.run(&format!("hns-verbs-suite --provider {provider} {filters}"));
+    print!(
+        "[{}] ",
+        report.trim_end().lines().last().unwrap_or_default()
+    );
+}
+
+/// The suite fails unless the provider that it is told of owns `post_send`. If that is ours, the
+/// C provider has a turn too, and is then removed, so that no later program can fall back on it.
+pub fn the_chosen_provider_moves_data_intact(guest: &mut Guest) {
+    suite(guest, "data::");
+    if guest.machine.provider == Provider::Rust {
+        guest.run("HNS_PROVIDER=system hns-verbs-suite --provider system data::");
+        guest.run("remove_c_provider");
+    }
+}
+
+pub fn the_verbs_suite_passes(guest: &mut Guest) {
+    suite(guest, "");
+}
+
+pub fn pingpongs_pass(guest: &mut Guest) {
+    let mut runs = vec![
+        "rc",
+        "rc -e",
+        "rc -N",
+        "rc -s 1048576",
+        "srq -q 4",
+        "srq -q 4 -e",
+    ];
+    if guest.machine.chip == Chip::Hip09 {
+        runs.extend(["ud", "ud -e"]);
+    }
+    for run in runs {
+        let (kind, options) = run.split_once(' ').unwrap_or((run, ""));
+        let output = guest.run(&format!("pair ibv_{kind}_pingpong {PINGPONG} {options}"));
+        assert_eq!(output.matches("20 iters in").count(), 2, "{output}");
+        assert!(!output.contains("invalid data"), "{output}");
+    }
+}
+
+fn perftest(guest: &mut Guest, program: &str, options: &str) {
+    let output = guest.run(&format!("pair {program} {PERFTEST} {options}"));
+    let mut results = output.lines().skip_while(|line| !line.contains("#bytes"));
+    let is_result = |line: &str| line.trim_start().starts_with(|c: char| c.is_ascii_digit());
+    assert!(results.any(is_result), "{output}");
+}
+
+pub fn perftest_passes(guest: &mut Guest) {
+    let sizes = if full() { "-a" } else { "-s 4096" };
+    for measure in ["bw", "lat"] {
+        for verb in ["write", "read", "send"] {
+            perftest(
+                guest,
+                &format!("ib_{verb}_{measure}"),
+                &format!("-n 5 {sizes}"),
+            );
+        }
+        perftest(guest, &format!("ib_atomic_{measure}"), "-n 5");
+    }
+}
+
+pub fn perftest_passes_with_each_option(guest: &mut Guest) {
+    let mut options = vec!["--use-srq -s 4096", "-e", "-b", "-q 8", "-l 16"];
+    if guest.machine.chip == Chip::Hip09 {
+        options.extend(["-c UD -s 1024", "-c XRC"]);
+    }
+    for option in options {
+        perftest(guest, "ib_send_bw", &format!("-n 64 {option}"));
+    }
+}
+
+pub fn the_connection_manager_connects(guest: &mut Guest) {
+    let rping = "-a 192.0.2.1 -C 10 -V -v";
+    let script = format!("serve 'rping -s {rping}' 'rping -c {rping}'");
+    guest.expect(&script, "ping data: rdma-ping-9");
+    perftest(guest, "ib_write_bw", "-R -n 20");
+}
+
+pub fn libfabric_moves_checked_data(guest: &mut Guest) {
+    guest.expect("pair fi_pingpong -p verbs -e msg -d hns_0 -c -I 5", "64k");
+}
+
+pub fn qperf_passes(guest: &mut Guest) {
+    let tests = [
+        "rc_bw",
+        "rc_lat",
+        "rc_rdma_read_lat",
+        "rc_rdma_write_bw",
+        "rc_fetch_add_mr",
+    ];
+    let client = format!("qperf 192.0.2.1 -cm1 -t 1 -to 60 {} quit", tests.join(" "));
+    let output = guest.run(&format!("serve qperf '{client}'"));
+    assert_eq!(output.matches(" = ").count(), tests.len(), "{output}");
+}

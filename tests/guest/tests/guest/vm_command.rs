@@ -1,0 +1,86 @@
+//! What `cargo xtask vm` itself promises. Most of these end their guest, so each has its own.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use hns_test_support::{Output, Run};
+use libtest_mimic::Trial;
+use xtask::shell;
+
+use crate::guest::shared_folder;
+
+const GUEST_FAILED: Option<i32> = Some(125);
+
+pub fn trials() -> Vec<Trial> {
+    let checks: &[(&str, fn())] = functions![
+        arguments_output_files_and_status_pass_through,
+        a_kernel_warning_fails_the_run,
+        a_complaint_of_the_model_fails_the_run,
+        a_hang_fails_the_run,
+        an_option_that_the_model_refuses_fails_the_run,
+    ];
+    let trial = |&(name, check)| crate::trial(format!("vm_command::{name}"), check);
+    checks.iter().map(trial).collect()
+}
+
+fn vm(folder: &Path, arguments: &[&str]) -> Output {
+    let mut command = shell::cargo("xtask");
+    command
+        .current_dir(folder)
+        .args(["vm", "--provider=system"]);
+    command
+        .args(arguments)
+        .run_within(Duration::from_secs(1800))
+}
+
+/// Returns the console log that the failed run has kept.
+fn fails_with(cause: &str, arguments: &[&str]) -> String {
+    let output = vm(shared_folder().path(), arguments);
+    assert_eq!(output.status.code(), GUEST_FAILED, "{output}");
+    assert!(output.stderr.contains(cause), "{output}");
+    let mut lines = output.stderr.lines();
+    let log = lines.find_map(|line| line.strip_prefix("The guest's console log is kept in "));
+    log.map_or_else(String::new, |log| {
+        let text = fs::read_to_string(log).expect("the log");
+        fs::remove_file(log).expect("the log");
+        text
+    })
+}
+
+fn arguments_output_files_and_status_pass_through() {
+    let folder = shared_folder();
+    fs::write(folder.path().join("in"), "from the host").unwrap();
+    let word = "it's $(one) \"word\" *";
+    let script = r#"sleep 9999 & seq 200000; echo "$0" >/dev/stderr; cat in - >out; exit 7"#;
+    let output = vm(folder.path(), &["--", "sh", "-c", script, word]);
+
+    assert_eq!(output.status.code(), Some(7), "{}", output.stderr);
+    let numbers: String = (1..=200_000).map(|n| format!("{n}\n")).collect();
+    assert!(output.stdout == numbers, "{} bytes", output.stdout.len());
+    assert_eq!(output.stderr.lines().last(), Some(word));
+    assert_eq!(
+        fs::read(folder.path().join("out")).unwrap(),
+        b"from the host"
+    );
+}
+
+fn a_kernel_warning_fails_the_run() {
+    let set_warning_taint = "echo 512 >/proc/sys/kernel/tainted";
+    let log = fails_with("a kernel warning", &["sh", "-c", set_warning_taint]);
+    assert!(log.contains("Kernel panic"), "{log}");
+}
+
+fn a_complaint_of_the_model_fails_the_run() {
+    let script = "ethtool --reset eth0 all; sleep 600";
+    let log = fails_with("the model complains", &["sh", "-c", script]);
+    assert!(log.contains("global reset requested"), "{log}");
+}
+
+fn a_hang_fails_the_run() {
+    fails_with("hung", &["--timeout=20", "sleep", "9999"]);
+}
+
+fn an_option_that_the_model_refuses_fails_the_run() {
+    fails_with("HIP08", &["--chip=hip08", "--enable=xrc", "true"]);
+}
