@@ -172,8 +172,8 @@ hide! {
         let request = Request::Map { file, offset: offset as u64, length: length as u64 };
         let mapped = channel::converse(&request).and_then(|reply| match reply {
             (Reply::Trap(register), _) => doorbell::map(hint, length, flags, register),
-            (Reply::Memory { offset }, Some(memory)) => {
-                let mapped = real(hint, length, protection, flags, memory, offset as off_t);
+            (Reply::Memory, Some(memory)) => {
+                let mapped = real(hint, length, protection, flags, memory, 0);
                 keeping_errno(|| system::close(memory));
                 check(mapped as isize)
             }

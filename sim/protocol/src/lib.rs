@@ -111,8 +111,8 @@ pub enum Reply {
     Done(i64),
     /// Final, for `mmap`: stores to the mapping are to be sent as stores from this register on.
     Trap(Register),
-    /// Final, for `mmap`: map the descriptor that comes with this message, from this offset.
-    Memory { offset: u64 },
+    /// Final, for `mmap`: map the descriptor that comes with this message.
+    Memory,
     /// Keep the descriptor that comes with this message, and answer with its number.
     Install,
     /// Fault these pages in, as pinning them would.
@@ -197,7 +197,7 @@ impl Reply {
         match *self {
             Self::Done(value) => pack(&[1], &[value as u64]),
             Self::Trap(register) => pack(&[2], &[register.to_word()]),
-            Self::Memory { offset } => pack(&[3], &[offset]),
+            Self::Memory => pack(&[3], &[]),
             Self::Install => pack(&[4], &[]),
             Self::Populate {
                 address,
@@ -212,7 +212,7 @@ impl Reply {
         Some(match unpack(packet) {
             [1, value, ..] => Self::Done(value as i64),
             [2, register, ..] => Self::Trap(Register::from_word(register)),
-            [3, offset, ..] => Self::Memory { offset },
+            [3, ..] => Self::Memory,
             [4, ..] => Self::Install,
             [5, address, length, writable, ..] => Self::Populate {
                 address,
@@ -258,7 +258,7 @@ mod tests {
         for reply in [
             Reply::Done(-22),
             Reply::Trap(Register::Doorbell(0x230)),
-            Reply::Memory { offset: 4096 },
+            Reply::Memory,
             Reply::Install,
             Reply::Populate {
                 address: 1,

@@ -16,6 +16,10 @@ pub enum Fault {
     Dma,
     /// Pinning a process's pages.
     Pin,
+    /// A command to the device, which refuses it.
+    Command,
+    /// A command to the device, which never answers.
+    Timeout,
 }
 
 /// What the driver holds at one moment.
@@ -94,6 +98,19 @@ impl Ledger {
     /// Withdraws what [`Self::fail`] planned, and returns whether it had happened.
     pub fn disarm(&self) -> bool {
         matches!(std::mem::take(&mut *self.plan.lock()), Plan::Failed)
+    }
+
+    /// Makes [`Fault::Command`] and [`Fault::Timeout`] work, once it is given to the model.
+    pub fn command_faults(self: &Arc<Self>) -> hns_device::FaultHook {
+        let ledger = Arc::clone(self);
+        Box::new(move |_| {
+            [
+                (Fault::Command, hns_device::Fault::Refused),
+                (Fault::Timeout, hns_device::Fault::Lost),
+            ]
+            .into_iter()
+            .find_map(|(kind, how)| ledger.attempt(kind, Errno::EIO).is_err().then_some(how))
+        })
     }
 
     pub(super) fn attempt(&self, request: Fault, error: Errno) -> Result {

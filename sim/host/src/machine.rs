@@ -1,0 +1,100 @@
+//! The driver, bound to the model: a computer with one card in it.
+//!
+//! Nothing here starts a thread. Whoever calls into the driver or rings a doorbell then calls
+//! [`Machine::settle`], which runs interrupt handlers and deferred work on that thread, as a CPU
+//! would on its way back to user space.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hns_core::{Device, Function, Result};
+use hns_device::Chip;
+use parking_lot::Mutex;
+
+use crate::platform::{Card, Ledger, Native, Settings, atomically};
+use crate::port;
+
+/// The driver and its card. Dropping it removes the driver.
+pub struct Machine {
+    /// The driver.
+    pub driver: Device<Native>,
+    /// The card.
+    pub card: Arc<Card>,
+    /// What the driver holds. It outlives the driver, to show that nothing was left.
+    pub ledger: Arc<Ledger>,
+    /// Held while an interrupt handler runs.
+    interrupts: Mutex<()>,
+    /// When the driver wants its work run again. Held while it runs.
+    work_due: Mutex<Option<Duration>>,
+}
+
+impl Machine {
+    /// Probes `model` and gives its port the addresses of [`port`].
+    pub fn boot(model: hns_device::Device, settings: Settings) -> Result<Self> {
+        Self::probe(Arc::new(Card::new(model)), Arc::default(), settings)
+    }
+
+    /// [`Self::boot`], for a caller that wants the card and the ledger even if the probe fails.
+    /// The calling thread [enters](Ledger::enter) the ledger.
+    pub fn probe(card: Arc<Card>, ledger: Arc<Ledger>, settings: Settings) -> Result<Self> {
+        ledger.enter();
+        let config = card.with(|model, _| model.config().clone());
+        let function = Function {
+            vendor_id: Chip::PCI_VENDOR,
+            device_id: config.chip.pci_device(),
+            revision: config.chip.pci_revision(),
+            vectors: config.vectors().into(),
+            mac: port::MAC,
+        };
+        let platform = Native::new(Arc::clone(&card), Arc::clone(&ledger), settings);
+        let driver = Device::probe(platform, function)?;
+        for (index, entry) in (0..).zip(&port::GIDS) {
+            driver.set_gid(index, Some(entry))?;
+        }
+        let (interrupts, work_due) = Default::default();
+        Ok(Self {
+            driver,
+            card,
+            ledger,
+            interrupts,
+            work_due,
+        })
+    }
+
+    /// Runs the handlers of the interrupts that have been raised.
+    pub fn serve_interrupts(&self) {
+        let _running = self.interrupts.lock();
+        while let Some(vector) = self.card.take_interrupt() {
+            atomically(|| self.driver.interrupt(vector.0.into()));
+        }
+    }
+
+    /// Runs the driver's deferred work if it is due, and returns whether it was.
+    fn serve_work(&self) -> bool {
+        let mut due = self.work_due.lock();
+        let ripe = due.is_some_and(|due| due <= self.card.now());
+        let wanted = self.driver.platform().take_work_request() || ripe;
+        if wanted {
+            *due = self.driver.work().map(|delay| self.card.now() + delay);
+        }
+        if let Some(due) = *due {
+            self.card.alarm().set(due);
+        }
+        wanted
+    }
+
+    /// Runs interrupt handlers and deferred work until none is due.
+    pub fn settle(&self) {
+        self.serve_interrupts();
+        while self.serve_work() {
+            self.serve_interrupts();
+        }
+    }
+
+    /// Moves the clock on by `time`, serves the model's timers, and settles.
+    pub fn advance(&self, time: Duration) {
+        self.card.skip(time);
+        self.card.with(|_, _| ());
+        self.settle();
+    }
+}

@@ -1,0 +1,118 @@
+//! Modifying and querying queue pairs.
+
+use hns_core::verbs::{Access, Path, QpAttr, QpMask, QpState, QpType};
+use hns_core::{Errno, Result};
+use hns_kernel_abi::uverbs as abi;
+
+use super::qp::Qp;
+use super::{ah, device, transitions};
+use crate::port;
+use crate::uverbs::{Call, ensure};
+
+const PSN_MASK: u32 = (1 << 24) - 1;
+/// Every attribute up to the destination QP. The rate limit comes later, and hns has none.
+const STANDARD_ATTRIBUTES: u32 = (QpMask::DEST_QPN.0 << 1) - 1;
+
+/// The attributes of the half that an XRC QP lacks, which programs may give all the same.
+fn ignored(kind: QpType) -> QpMask {
+    match kind {
+        QpType::XrcInitiator => QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER,
+        QpType::XrcTarget => QpMask::MAX_QP_RD_ATOMIC | QpMask::RETRY_CNT | QpMask::RNR_RETRY,
+        _ => QpMask::default(),
+    }
+}
+
+pub fn modify(call: &mut Call, request: &abi::ModifyQp) -> Result {
+    ensure(
+        request.attr_mask & !STANDARD_ATTRIBUTES == 0,
+        Errno::EOPNOTSUPP,
+    )?;
+    let handle = call.handles().read::<Qp>(request.qp_handle)?;
+    let (qp, kind) = (&handle.shared.qp, handle.shared.kind);
+    let mask = QpMask(request.attr_mask & !ignored(kind).0);
+    if mask.has(QpMask::PORT) {
+        device::check_port(request.port_num.into())?;
+    }
+    let mtu_fits = request.path_mtu <= call.driver().attr().max_mtu;
+    ensure(mtu_fits || !mask.has(QpMask::PATH_MTU), Errno::EINVAL)?;
+    let mut path = Path::default();
+    if mask.has(QpMask::AV) {
+        path = ah::path(call, &request.dest)?;
+        if kind != QpType::Ud {
+            port::resolve(&mut path)?;
+        }
+    }
+
+    let actual = qp.state();
+    let state_if = |flag, number: u8, otherwise| {
+        if mask.has(flag) {
+            QpState::try_from(u32::from(number))
+        } else {
+            Ok(otherwise)
+        }
+    };
+    let current_state = state_if(QpMask::CUR_STATE, request.cur_qp_state, actual)?;
+    let state = state_if(QpMask::STATE, request.qp_state, actual)?;
+    ensure(
+        current_state == actual && transitions::is_legal(kind, actual, state, mask),
+        Errno::EINVAL,
+    )?;
+
+    let attr = QpAttr {
+        state,
+        current_state,
+        access: Access(request.qp_access_flags),
+        pkey_index: request.pkey_index,
+        port: request.port_num,
+        qkey: request.qkey,
+        path,
+        path_mtu: request.path_mtu,
+        timeout: request.timeout,
+        retry_count: request.retry_cnt,
+        rnr_retry: request.rnr_retry,
+        rq_psn: request.rq_psn & PSN_MASK,
+        sq_psn: request.sq_psn & PSN_MASK,
+        max_rd_atomic: request.max_rd_atomic,
+        max_dest_rd_atomic: request.max_dest_rd_atomic,
+        min_rnr_timer: request.min_rnr_timer,
+        dest_qpn: request.dest_qp_num,
+    };
+    call.reply_payload(&qp.modify(&attr, mask)?)
+}
+
+pub fn query(call: &mut Call, request: &abi::QueryQp) -> Result<abi::QueryQpResp> {
+    let handle = call.handles().read::<Qp>(request.qp_handle)?;
+    let qp = &handle.shared.qp;
+    let (attr, cap) = (qp.query()?, qp.cap());
+    let has_path = handle.shared.kind != QpType::Ud && attr.state != QpState::Reset;
+    Ok(abi::QueryQpResp {
+        dest: if has_path {
+            ah::describe(&attr.path)
+        } else {
+            Default::default()
+        },
+        max_send_wr: cap.max_send_wr,
+        max_recv_wr: cap.max_recv_wr,
+        max_send_sge: cap.max_send_sge,
+        max_recv_sge: cap.max_recv_sge,
+        max_inline_data: cap.max_inline_data,
+        qkey: attr.qkey,
+        rq_psn: attr.rq_psn,
+        sq_psn: attr.sq_psn,
+        dest_qp_num: attr.dest_qpn,
+        qp_access_flags: attr.access.0,
+        pkey_index: attr.pkey_index,
+        qp_state: attr.state as u8,
+        cur_qp_state: attr.state as u8,
+        path_mtu: attr.path_mtu,
+        max_rd_atomic: attr.max_rd_atomic,
+        max_dest_rd_atomic: attr.max_dest_rd_atomic,
+        min_rnr_timer: attr.min_rnr_timer,
+        port_num: attr.port,
+        timeout: attr.timeout,
+        retry_cnt: attr.retry_count,
+        rnr_retry: attr.rnr_retry,
+        sq_sig_all: qp.signals_all().into(),
+        ..Default::default()
+    })
+}
