@@ -8,8 +8,7 @@ use std::env;
 use std::ops::Range;
 use std::path::Path;
 
-use hns_verbs::sys::ibv_event_type::IBV_EVENT_DEVICE_FATAL;
-use hns_verbs::{Api, Context, End, Op, QpSpec, Recv, Rig, State, Status, Wr};
+use hns_verbs::{Api, Context, End, EventKind, Op, QpSpec, Recv, Rig, State, Status, Wr};
 
 /// The messages in flight, each in its own part of both ends' memory.
 const WINDOW: u64 = 8;
@@ -55,7 +54,7 @@ impl Stream {
             // The kernel sends the event and then destroys our objects, which fails requests in
             // any way at all. So the event is looked for between polling and judging.
             let event = self.context.try_event().map(|event| event.kind);
-            if event == Some(IBV_EVENT_DEVICE_FATAL) {
+            if event == Some(EventKind::DEVICE_FATAL) {
                 return Some(Err(Fatal));
             }
             (!sent.is_empty() || !received.is_empty()).then_some(Ok((sent, received)))

@@ -12,6 +12,7 @@ mod device;
 mod guest;
 mod programs;
 mod pyverbs;
+mod traces;
 mod vm_command;
 
 use std::process::ExitCode;
@@ -193,6 +194,7 @@ fn main() -> ExitCode {
     arguments.test_threads = Some(1);
     let trials = if full() {
         let mut trials = vm_command::trials();
+        trials.extend(traces::trials());
         trials.extend(matrix(&[Driver::Stock, Driver::Rust], FULL));
         trials
     } else {
