@@ -87,7 +87,7 @@ impl Ah {
         }
     }
 
-    /// A WQE with only the fields that say where it goes.
+    /// A WQE with only the fields of its route.
     pub(crate) fn address(&self, chip: Chip, local_qpn: u32, remote_qpn: u32) -> UdWqe {
         let Route {
             path, class, sl, ..
@@ -103,7 +103,6 @@ impl Ah {
             .with(UdWqe::DMAC, mac_word(path.dmac))
             .with(UdWqe::DGID_FIRST, first)
             .with(UdWqe::DGID_LAST, last);
-        wqe.set_wrapping(UdWqe::DQPN, remote_qpn);
         // HIP09 takes the VLAN from the source GID's entry.
         if chip == Chip::Hip08 {
             wqe.set(UdWqe::UD_VLAN_EN, path.source.vlan.is_some());

@@ -244,18 +244,18 @@ impl<P: Platform> Qp<P> {
         offsets: DcaOffsets,
         reply: impl FnOnce(DcaAttached) -> Result,
     ) -> Result {
+        let (attached, loan) = self.with_borrowed_ring(|BorrowedRing { dca, id }| {
+            let ready = self.state() != QpState::Reset;
+            dca.core.require(ready, "a QP in RESET needs no ring")?;
+            dca.lender.lock().attach(dca, *id, offsets)
+        })?;
+        // With no lock held: a process can make a write to its memory take as long as it likes.
+        reply(attached)?;
+        if !attached.new_pages {
+            return Ok(());
+        }
         self.with_borrowed_ring(|BorrowedRing { dca, id }| {
-            dca.core.require(
-                self.state() != QpState::Reset,
-                "a QP in RESET needs no ring",
-            )?;
-            let attached = dca.lender.lock().attach(dca, *id, offsets)?;
-            // Unlocked: writing to the process can take as long as the process likes.
-            reply(attached)?;
-            if attached.new_pages {
-                dca.lender.lock().mark_reported(dca, *id);
-            }
-            Ok(())
+            dca.lender.lock().mark_reported(dca, *id, loan)
         })
     }
 

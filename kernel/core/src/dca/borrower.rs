@@ -38,6 +38,8 @@ pub(super) struct Borrower<P: Platform> {
     pub(super) runs: Vec<Run, P>,
     /// Its tables and its context are known to name those pages.
     pub(super) mapped: bool,
+    /// Which of the pool's attaches made them so.
+    pub(super) loan: u64,
     /// The process has been told that they are new.
     pub(super) reported: bool,
     pub(super) offsets: DcaOffsets,

@@ -103,6 +103,7 @@ impl<P: Platform> Lender<P> {
             dummy,
             runs: Vec::new(),
             mapped: false,
+            loan: 0,
             reported: false,
             offsets: DcaOffsets::default(),
             offer: None,
@@ -174,12 +175,13 @@ impl<P: Platform> Lender<P> {
         }
     }
 
+    /// Returns the number of the QP's loan as well, for [`Self::mark_reported`].
     pub(super) fn attach(
         &mut self,
         dca: &Dca<P>,
         id: u32,
         offsets: DcaOffsets,
-    ) -> Result<DcaAttached> {
+    ) -> Result<(DcaAttached, u64)> {
         let core = &dca.core;
         let borrower = self.seats.get(id)?;
         core.require(
@@ -189,10 +191,13 @@ impl<P: Platform> Lender<P> {
         let (geometry, has_pages) = (*borrower.tree.geometry(), !borrower.runs.is_empty());
         self.cancel_offer(id);
         if !has_pages && !self.gather(dca, id, &geometry)? {
-            return Ok(DcaAttached {
-                new_pages: false,
-                pages: 0,
-            });
+            return Ok((
+                DcaAttached {
+                    new_pages: false,
+                    pages: 0,
+                },
+                0,
+            ));
         }
         let borrower = self.seats.get(id)?;
         if !borrower.mapped {
@@ -209,21 +214,24 @@ impl<P: Platform> Lender<P> {
                 }
                 return Err(error);
             }
-            borrower.mapped = true;
             self.attaches += 1;
+            (borrower.mapped, borrower.loan) = (true, self.attaches);
         }
-        Ok(DcaAttached {
+        let attached = DcaAttached {
             new_pages: !borrower.reported,
             pages: geometry.pages(),
-        })
+        };
+        Ok((attached, borrower.loan))
     }
 
-    /// Lets the process skip the next attach, now that it knows where the ring is.
-    pub(super) fn mark_reported(&mut self, dca: &Dca<P>, id: u32) {
-        if let Ok(borrower) = self.seats.get(id) {
+    /// Lets the process skip the next attach, if the ring is still where it has just been told.
+    pub(super) fn mark_reported(&mut self, dca: &Dca<P>, id: u32, loan: u64) -> Result {
+        let borrower = self.seats.get(id)?;
+        if borrower.mapped && borrower.loan == loan {
             borrower.reported = true;
             dca.status.set_attached(borrower.slot, true);
         }
+        Ok(())
     }
 
     /// Finds pages for a whole ring, taking back other QPs' as needed. False if the pool is short.

@@ -246,7 +246,8 @@ impl<P: Platform> QpShared<P> {
             // While the device resets, consumers still have to wind their QPs down.
             Err(_)
                 if !core.is_running() && matches!(change.to, QpState::Error | QpState::Reset) => {}
-            Err(error) => return Err(core.firmware.abandon(error, destination)),
+            Err(error) if shares => return Err(core.firmware.abandon(error, destination)),
+            Err(error) => return Err(error),
         }
         control.settings = change.settings;
         if destination.is_some() || !control.known_to_device {

@@ -136,25 +136,21 @@ impl<P: Platform> SendBatch<'_, P> {
             Operation::SendWithImmediate(immediate) => (SendOpcode::SEND_WITH_IMM, immediate),
             _ => return Err(Errno::EINVAL),
         };
+        let (Payload::Gather(sges), Some(to)) = (request.payload, request.destination) else {
+            return Err(Errno::EINVAL);
+        };
         wqe.begin(immediate, self.kernel.pd);
-        match request.payload {
-            Payload::Gather(sges) => self.gather(wqe, sges, 0, request.destination.is_some())?,
-            Payload::Inline(_) => return Err(Errno::EINVAL),
-        }
-        if let Some(to) = request.destination {
-            let qkey = if to.qkey & OWN_QKEY != 0 {
-                self.sender.qkey
-            } else {
-                to.qkey
-            };
-            wqe.ud_destination(
-                &to.ah
-                    .address(self.qp.core.caps.chip, self.qp.number, to.qpn),
-                to.qpn,
-                qkey,
-            );
-            self.sender.sl = to.ah.0.sl;
-        }
+        self.gather(wqe, sges, 0)?;
+        let qkey = if to.qkey & OWN_QKEY != 0 {
+            self.sender.qkey
+        } else {
+            to.qkey
+        };
+        let address = to
+            .ah
+            .address(self.qp.core.caps.chip, self.qp.number, to.qpn);
+        wqe.ud_destination(&address, to.qpn, qkey);
+        self.sender.sl = to.ah.0.sl;
         Ok(Header::new(opcode))
     }
 
@@ -205,9 +201,7 @@ impl<P: Platform> SendBatch<'_, P> {
             .for_each(|remote| wqe.remote(remote.rkey, remote.addr));
         let header = Header::new(opcode) | fence;
         match (request.payload, operands) {
-            (Payload::Gather(sges), None) => {
-                self.gather(wqe, sges, RC_WQE_SGES, true).map(|()| header)
-            }
+            (Payload::Gather(sges), None) => self.gather(wqe, sges, RC_WQE_SGES).map(|()| header),
             (
                 Payload::Gather(
                     sges @ [
@@ -220,7 +214,7 @@ impl<P: Platform> SendBatch<'_, P> {
                 Some((swap_or_add, compare)),
             ) => {
                 wqe.atomic(swap_or_add, compare);
-                self.gather(wqe, sges, RC_WQE_SGES, true).map(|()| header)
+                self.gather(wqe, sges, RC_WQE_SGES).map(|()| header)
             }
             (Payload::Inline(bytes), None) if opcode != SendOpcode::RDMA_READ => {
                 self.inline(wqe, bytes).map(|()| header | Header::INLINE)
@@ -229,10 +223,8 @@ impl<P: Platform> SendBatch<'_, P> {
         }
     }
 
-    /// Puts the first `in_wqe` SGEs into the WQE, and the rest into the extended ring. A request with
-    /// no destination is only taken to be flushed.
-    fn gather(&mut self, wqe: &mut Wqe, sges: &[Sge], in_wqe: usize, addressed: bool) -> Result {
-        ensure(addressed || self.qp.only_flushes(), Errno::EINVAL)?;
+    /// Puts the first `in_wqe` SGEs into the WQE, and the rest into the extended ring.
+    fn gather(&mut self, wqe: &mut Wqe, sges: &[Sge], in_wqe: usize) -> Result {
         ensure(
             sges.len() <= self.qp.layout.max_send_sge as usize,
             Errno::EINVAL,
