@@ -7,8 +7,8 @@ use hns_core::{Errno, Result};
 
 /// The number of the only port.
 pub const NUMBER: u8 = 1;
-/// Its MAC address, a locally administered one.
-pub const MAC: [u8; 6] = [0x02, 0x68, 0x6e, 0x73, 0x00, 0x01];
+/// Its MAC address.
+pub const MAC: [u8; 6] = hns_sim_protocol::PORT_MAC;
 /// The node's GUID: the modified EUI-64 of [`MAC`].
 pub const GUID: [u8; 8] = [
     MAC[0] ^ 2,

@@ -5,7 +5,7 @@
 //! [`Label`] at its start: there is no table to lock in a signal handler, or to mend after `munmap`.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_long, c_void};
 
 use hns_sim_protocol::{Register, Request, STORE_WORDS};
 
@@ -35,22 +35,15 @@ pub unsafe fn map(
     length: usize,
     flags: c_int,
     register: Register,
-) -> Result<isize> {
+) -> Result<c_long> {
     signals::claim_faults();
     let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
     let flags = placement | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the mapping goes where the program asked, is at least a page long, and is ours alone
     // until it is returned.
     unsafe {
-        let page = libc::mmap(
-            hint,
-            length,
-            libc::PROT_READ | libc::PROT_WRITE,
-            flags,
-            -1,
-            0,
-        );
-        check(page as isize)?;
+        let writable = libc::PROT_READ | libc::PROT_WRITE;
+        let page = system::map(hint, length, writable, flags, -1)? as *mut c_void;
         let label = Label {
             magic: MAGIC,
             address: page as usize,
@@ -59,7 +52,7 @@ pub unsafe fn map(
         page.cast::<Label>().write(label);
         check(libc::mprotect(page, length, libc::PROT_READ))
             .inspect_err(|_| _ = libc::munmap(page, length))?;
-        Ok(page as isize)
+        Ok(page as c_long)
     }
 }
 

@@ -8,7 +8,7 @@
 //!
 //! Every exported function has the contract of the C function that it hides.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 
 use hns_kernel_abi::uverbs::ioctl::RDMA_VERBS_IOCTL;
 use hns_sim_protocol::{DEVICE_NODE, DEVICE_NUMBER, FileId, Reply, Request};
@@ -79,6 +79,37 @@ unsafe fn open_path(path: *const c_char, open: impl FnOnce(*const c_char) -> c_i
     }
 }
 
+/// `mmap`, if it is of a device file.
+///
+/// # Safety
+/// As for `mmap`.
+unsafe fn map_device(
+    hint: *mut c_void,
+    length: size_t,
+    protection: c_int,
+    flags: c_int,
+    fd: c_int,
+    offset: off_t,
+) -> Option<Result<c_long>> {
+    let file = (flags & libc::MAP_ANONYMOUS == 0).then(|| device_file(fd))??;
+    let request = Request::Map {
+        file,
+        offset: offset as u64,
+        length: length as u64,
+    };
+    Some(channel::converse(&request).and_then(|reply| match reply {
+        // SAFETY: the caller's promise.
+        (Reply::Trap(register), _) => unsafe { doorbell::map(hint, length, flags, register) },
+        (Reply::Memory, Some(memory)) => {
+            // SAFETY: the caller's promise.
+            let mapped = unsafe { system::map(hint, length, protection, flags, memory) };
+            system::close(memory);
+            mapped
+        }
+        _ => Err(Errno(libc::EMFILE)),
+    }))
+}
+
 /// Makes a device file look like the character device that libibverbs insists on.
 ///
 /// # Safety
@@ -97,7 +128,7 @@ unsafe fn disguise(fd: c_int, status: *mut libc::stat, result: c_int) -> c_int {
 
 /// Defines C functions that share a body, in which `$real` is the function that each one hides.
 ///
-/// `open` and `ioctl` are variadic, but both targets pass such arguments as they pass fixed ones.
+/// `open`, `ioctl` and `syscall` are variadic, but both targets pass such arguments as they pass fixed ones.
 macro_rules! hide {
     ($(fn $($name:ident)|+: $arguments:tt -> $result:ty, $real:ident $body:block)*) => {
         $($(hide!(@one $name $arguments $result, $real $body);)+)*
@@ -166,20 +197,17 @@ hide! {
     fn mmap | mmap64: (
         hint: *mut c_void, length: size_t, protection: c_int, flags: c_int, fd: c_int, offset: off_t
     ) -> *mut c_void, real {
-        let Some(file) = (flags & libc::MAP_ANONYMOUS == 0).then(|| device_file(fd)).flatten() else {
-            return real(hint, length, protection, flags, fd, offset);
-        };
-        let request = Request::Map { file, offset: offset as u64, length: length as u64 };
-        let mapped = channel::converse(&request).and_then(|reply| match reply {
-            (Reply::Trap(register), _) => doorbell::map(hint, length, flags, register),
-            (Reply::Memory, Some(memory)) => {
-                let mapped = real(hint, length, protection, flags, memory, 0);
-                keeping_errno(|| system::close(memory));
-                check(mapped as isize)
-            }
-            _ => Err(Errno(libc::EMFILE)),
-        });
-        report(mapped) as *mut c_void
+        match map_device(hint, length, protection, flags, fd, offset) {
+            Some(mapped) => report(mapped) as *mut c_void,
+            None => real(hint, length, protection, flags, fd, offset),
+        }
+    }
+
+    fn syscall: (number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long, real {
+        // UCX overwrites the code of whichever `mmap` it finds, and makes the system call itself.
+        let mapped = (number == libc::SYS_mmap)
+            .then(|| map_device(a as *mut c_void, b, c as c_int, d as c_int, e as c_int, f as off_t));
+        mapped.flatten().map_or_else(|| real(number, a, b, c, d, e, f), report)
     }
 
     fn close: (fd: c_int) -> c_int, real {

@@ -5,7 +5,7 @@
 //! to device memory into messages, and [`signals`] keeps the program's own use of SIGSEGV working.
 //!
 //! Any of this can run in a signal handler, between `fork` and `exec`, or inside an allocator, so
-//! none of it allocates. Without `HNS_SIM_DIR` in the environment the library does nothing.
+//! none of it allocates.
 
 // The test harness must not get the C library's functions replaced.
 #![cfg_attr(test, allow(dead_code))]
@@ -18,6 +18,8 @@ mod doorbell;
 mod files;
 #[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
+mod neighbours;
 #[allow(unsafe_code)]
 mod signals;
 mod store;

@@ -1,6 +1,6 @@
 //! The C library underneath this one: its errno, its environment, and the functions that we hide.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_long, c_void};
 use std::sync::OnceLock;
 
 use hns_sim_protocol::DIRECTORY_VARIABLE;
@@ -83,6 +83,22 @@ pub fn page_size() -> usize {
 pub fn close(fd: c_int) {
     // SAFETY: takes no pointer.
     unsafe { libc::syscall(libc::SYS_close, fd) };
+}
+
+/// Maps the start of a file, or anonymous memory, without calling an `mmap` that may be hooked.
+///
+/// # Safety
+/// As for `mmap`.
+pub unsafe fn map(
+    hint: *mut c_void,
+    length: usize,
+    protection: c_int,
+    flags: c_int,
+    fd: c_int,
+) -> Result<c_long> {
+    let [protection, flags, fd] = [protection, flags, fd].map(c_long::from);
+    // SAFETY: the caller's promise.
+    check(unsafe { libc::syscall(libc::SYS_mmap, hint, length, protection, flags, fd, 0usize) })
 }
 
 /// The inode behind a descriptor.

@@ -18,6 +18,8 @@ pub const SOCKET: &str = "kernel";
 pub const DEVICE_NODE: &CStr = c"/dev/infiniband/uverbs0";
 /// Its major and minor numbers, as under Linux.
 pub const DEVICE_NUMBER: (u32, u32) = (231, 192);
+/// The MAC address of the port, a locally administered one.
+pub const PORT_MAC: [u8; 6] = [0x02, 0x68, 0x6e, 0x73, 0x00, 0x01];
 /// The 64-bit words of a direct WQE, which is the longest store.
 pub const STORE_WORDS: usize = 8;
 
