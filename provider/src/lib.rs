@@ -1,1 +1,35 @@
-//! The libibverbs provider for hns RoCE devices.
+//! libhns: the libibverbs provider for HiSilicon RoCE devices.
+//!
+//! `entry` is what C calls, `libibverbs` is what we call, and [`abi`] has the structures that pass
+//! both ways. The verbs objects between them are safe code: `unsafe` is allowed only in those three
+//! modules, in `memory` and in `sync`.
+//!
+//! # Lock order
+//!
+//! CQ, send queue, receive queue, a DCA QP's command lock, the DCA pool. An SRQ's locks and the
+//! doorbell records' are innermost. Whoever holds the pool only ever *tries* a QP's locks.
+
+#[allow(unsafe_code)]
+pub mod abi;
+#[allow(unsafe_code)]
+mod entry;
+#[allow(unsafe_code)]
+mod libibverbs;
+#[allow(unsafe_code)]
+mod memory;
+#[allow(unsafe_code)]
+mod sync;
+
+mod address;
+mod context;
+mod cq;
+mod dca;
+mod domain;
+mod errno;
+mod log;
+mod qp;
+mod receive;
+mod region;
+mod srq;
+
+pub use libibverbs::{BUFFER_SIZES, release};

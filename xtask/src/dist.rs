@@ -39,6 +39,7 @@ pub fn build() -> Result<Dist> {
         &release.join("libhns_sim_preload.so"),
         &dist.join("lib/libhns-sim-preload.so"),
     )?;
+    crate::provider::build_native(&dist)?;
     Ok(Dist(dist))
 }
 

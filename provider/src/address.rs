@@ -1,0 +1,118 @@
+//! Address handles, which hold their part of a UD WQE ready-made.
+
+use hns_hw::doorbell::Doorbell;
+use hns_hw::wqe::UdWqe;
+use hns_kernel_abi::hns::{CreateAhResp, TC_MODE_DSCP};
+
+use crate::abi::{self, AhAttr, gid_type};
+use crate::context::{Context, Dialect};
+use crate::domain::Domain;
+use crate::errno::{Errno, Result};
+use crate::memory::{Ref, try_box};
+use crate::sync::Relaxed;
+
+/// RoCE v2 takes its UDP source ports from here to the last.
+const FIRST_UDP_PORT: u32 = 0xc000;
+const UDP_PORT_BITS: u32 = 14;
+/// The traffic class's two ECN bits, which on RoCE v2 the device sets itself.
+const ECN_BITS: u32 = 2;
+
+#[repr(C)]
+pub struct AddressHandle {
+    verbs: abi::Ah,
+    pub path: UdWqe,
+    pub pd: u32,
+    pub service_level: u8,
+    context: Ref<Context>,
+}
+
+impl AddressHandle {
+    pub fn create(domain: &Domain, attr: &AhAttr) -> Result<Box<Self>> {
+        let context = domain.context;
+        let (library, log) = (context.library, &context.log);
+        context.needs_hip09("address handles")?;
+        log.within(
+            "the address's sl",
+            attr.sl.into(),
+            0,
+            Doorbell::SL.max() as u32,
+        )?;
+        log.required("the address's GRH", (attr.is_global != 0).then_some(()))?;
+        let route = &attr.grh;
+        let kind = library
+            .gid_type(&context, attr.port_num, route.sgid_index)
+            .map_err(|_| {
+                log.refuse(
+                    Errno::EINVAL,
+                    format_args!("port {} has no GID {}", attr.port_num, route.sgid_index),
+                )
+            })?;
+
+        let mut handle = try_box(Self {
+            verbs: abi::Ah::default(),
+            path: UdWqe::ZERO,
+            pd: domain.number,
+            service_level: attr.sl,
+            context,
+        })?;
+        let reply = log.kernel(
+            "create_ah",
+            library.create_ah(&domain.verbs, &handle.verbs, attr),
+        )?;
+        // openEuler 22.03 has used two orders for the reply, and nothing tells them apart.
+        let reply = if context.dialect == Dialect::Mainline {
+            reply
+        } else {
+            CreateAhResp::default()
+        };
+        let mac = match reply.dmac {
+            [0, 0, 0, 0, 0, 0] => library.resolve_mac(&context, attr),
+            mac => Ok(mac),
+        };
+        let [a, b, c, d, e, f] = mac.inspect_err(|_| {
+            log.note(format_args!(
+                "create_ah: no MAC address is known for the destination"
+            ));
+            // Should this fail too, the kernel's handle goes with the context.
+            let _ = handle.destroy();
+        })?;
+        if reply.tc_mode == TC_MODE_DSCP {
+            handle.service_level = reply.priority & Doorbell::SL.max() as u8;
+        }
+
+        let flow_label = route.flow_label & UdWqe::FLOW_LABEL.max() as u32;
+        let class_shift = if kind == gid_type::ROCE_V2 {
+            ECN_BITS
+        } else {
+            0
+        };
+        handle.path = UdWqe::ZERO
+            .with(UdWqe::UDPSPN, udp_port(&context, flow_label).into())
+            .with(UdWqe::HOPLIMIT, route.hop_limit.into())
+            .with(UdWqe::TCLASS, (route.traffic_class >> class_shift).into())
+            .with(UdWqe::FLOW_LABEL, flow_label.into())
+            .with(UdWqe::SL, handle.service_level.into())
+            .with(UdWqe::DMAC, u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
+            .with(UdWqe::GMV_IDX, route.sgid_index.into())
+            .with(UdWqe::DGID_FIRST, route.dgid[0])
+            .with(UdWqe::DGID_LAST, route.dgid[1]);
+        Ok(handle)
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        self.context
+            .log
+            .kernel("destroy_ah", self.context.library.destroy_ah(&self.verbs))
+    }
+}
+
+/// Switches spread flows by source port. A label picks it as in the kernel; no label gets any.
+fn udp_port(context: &Context, flow_label: u32) -> u32 {
+    /// 2^32 over the golden ratio: its multiples lie far apart.
+    const STRIDE: u32 = 0x9e37_79b9;
+    let flow = match flow_label {
+        0 => context.entropy.fetch_add(STRIDE, Relaxed) >> (u32::BITS - UDP_PORT_BITS),
+        label => label ^ label >> UDP_PORT_BITS,
+    };
+    FIRST_UDP_PORT | flow & ((1 << UDP_PORT_BITS) - 1)
+}

@@ -1,0 +1,135 @@
+//! A completion's fields, as verbs has them. Both polling APIs read through these.
+
+use hns_hw::command::GidType;
+use hns_hw::cqe::{Cqe, RecvOpcode};
+use hns_hw::wqe::SendOpcode;
+
+use crate::abi::{Wc, wc_flag, wc_opcode};
+use crate::memory::Entry;
+
+/// The bits of a completion that say what was done, and on which side.
+const KIND: u32 = (Cqe::OPCODE.put(u64::MAX) | Cqe::S_R.put(1)) as u32;
+const RECEIVE: u32 = Cqe::S_R.put(1) as u32;
+
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+struct Meaning {
+    opcode: u32,
+    flags: u32,
+}
+
+/// Has a row for any bits that the device may write, so that a lookup needs no check.
+static MEANINGS: [Meaning; KIND as usize + 1] = {
+    let mut table = [Meaning {
+        opcode: 0,
+        flags: 0,
+    }; KIND as usize + 1];
+    let mut kind = 0;
+    while kind <= KIND {
+        let code = Cqe::OPCODE.take(kind as u64);
+        let (opcode, flags) = if kind & RECEIVE == 0 {
+            sent(SendOpcode::from_bits(code))
+        } else {
+            received(RecvOpcode::from_bits(code))
+        };
+        table[kind as usize] = Meaning { opcode, flags };
+        kind += 1;
+    }
+    table
+};
+
+const fn sent(opcode: SendOpcode) -> (u32, u32) {
+    match opcode {
+        SendOpcode::SEND_WITH_IMM => (wc_opcode::SEND, wc_flag::WITH_IMM),
+        SendOpcode::RDMA_WRITE => (wc_opcode::RDMA_WRITE, 0),
+        SendOpcode::RDMA_WRITE_WITH_IMM => (wc_opcode::RDMA_WRITE, wc_flag::WITH_IMM),
+        SendOpcode::RDMA_READ => (wc_opcode::RDMA_READ, 0),
+        SendOpcode::ATOM_CMP_AND_SWAP => (wc_opcode::COMP_SWAP, 0),
+        SendOpcode::ATOM_FETCH_AND_ADD => (wc_opcode::FETCH_ADD, 0),
+        SendOpcode::BIND_MW => (wc_opcode::BIND_MW, 0),
+        _ => (wc_opcode::SEND, 0),
+    }
+}
+
+const fn received(opcode: RecvOpcode) -> (u32, u32) {
+    match opcode {
+        RecvOpcode::RDMA_WRITE_IMM => (wc_opcode::RECV_RDMA_WITH_IMM, wc_flag::WITH_IMM),
+        RecvOpcode::SEND_WITH_IMM => (wc_opcode::RECV, wc_flag::WITH_IMM),
+        RecvOpcode::SEND_WITH_INV => (wc_opcode::RECV, wc_flag::WITH_INV),
+        _ => (wc_opcode::RECV, 0),
+    }
+}
+
+#[inline(always)]
+fn meaning(entry: Entry) -> &'static Meaning {
+    &MEANINGS[(entry.head() & KIND) as usize]
+}
+
+#[inline(always)]
+pub fn opcode(entry: Entry) -> u32 {
+    meaning(entry).opcode
+}
+
+#[inline(always)]
+pub fn flags(entry: Entry) -> u32 {
+    meaning(entry).flags | ((entry.get(Cqe::S_R) & entry.get(Cqe::GRH)) * wc_flag::GRH)
+}
+
+/// The immediate in wire order, or the invalidated key in host order.
+#[inline(always)]
+pub fn immediate(entry: Entry) -> u32 {
+    let value = entry.get(Cqe::RKEY_IMMTDATA);
+    if meaning(entry).flags == wc_flag::WITH_INV {
+        value
+    } else {
+        value.to_be()
+    }
+}
+
+/// What hns reports as a datagram's `sl`, and UCX relies on: the kind of packet, numbered as the
+/// kernel's `rdma_network_type` once was.
+#[inline(always)]
+pub fn packet_type(entry: Entry) -> u8 {
+    match GidType(entry.get(Cqe::PORT_TYPE) as u8) {
+        GidType::ROCE_V2_IPV6 => 1,
+        GidType::ROCE_V2_IPV4 => 2,
+        _ => 0,
+    }
+}
+
+pub fn vlan(entry: Entry) -> u16 {
+    (entry.get(Cqe::VID_VLD) * entry.get(Cqe::VID)) as u16
+}
+
+/// A successful completion of a send.
+#[inline(always)]
+pub fn send(entry: Entry, wr_id: u64) -> Wc {
+    Wc {
+        wr_id,
+        opcode: meaning(entry).opcode,
+        wc_flags: meaning(entry).flags,
+        byte_len: entry.get(Cqe::BYTE_CNT),
+        qp_num: entry.get(Cqe::LCL_QPN),
+        ..Wc::default()
+    }
+}
+
+/// A successful completion of a receive on a connection.
+#[inline(always)]
+pub fn receive(entry: Entry, wr_id: u64) -> Wc {
+    Wc {
+        imm_data: immediate(entry),
+        ..send(entry, wr_id)
+    }
+}
+
+/// A successful completion of a datagram's receive.
+#[inline(always)]
+pub fn datagram(entry: Entry, wr_id: u64) -> Wc {
+    Wc {
+        src_qp: entry.get(Cqe::RMT_QPN),
+        sl: packet_type(entry),
+        wc_flags: flags(entry),
+        ..receive(entry, wr_id)
+    }
+}

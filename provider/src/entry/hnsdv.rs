@@ -1,0 +1,179 @@
+//! The library's exports. A device that another libhns has taken is passed on to that library.
+
+#![allow(non_camel_case_types)]
+
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::transmute_copy;
+use std::ptr::{self, NonNull};
+
+use super::{DEVICE_OPS, created, library, or_errno, status};
+use crate::abi::hnsdv::hnsdv_query_context_comp_mask::HNSDV_CONTEXT_MASK_CONGEST_TYPE;
+use crate::abi::hnsdv::{
+    hnsdv_context, hnsdv_context_attr, hnsdv_dca_counters, hnsdv_qp_init_attr,
+};
+use crate::abi::{Context as ibv_context, Device as ibv_device, QpInitEx as ibv_qp_init_attr_ex};
+use crate::context::{Context, Opened};
+use crate::errno::{Errno, Result};
+use crate::libibverbs::SharedObject;
+use crate::memory::Ref;
+use crate::qp::QueuePair;
+
+type ibv_qp = c_void;
+
+/// Who serves a device or a context.
+enum Owner<T, F> {
+    Us(T),
+    /// Another library, with its function of the same name.
+    Other(F),
+}
+
+/// `F` must be the prototype of `name`.
+unsafe fn owner_of_device<'a, F>(
+    device: *mut ibv_device,
+    name: &CStr,
+) -> Result<Owner<&'a ibv_device, F>> {
+    // SAFETY: the application passes a device from libibverbs' list.
+    let device = unsafe { device.as_ref() }.ok_or(Errno::EINVAL)?;
+    let ops = device.ops.get();
+    if ptr::eq(ops, &DEVICE_OPS) {
+        return Ok(Owner::Us(device));
+    }
+    // The provider that took the device is the library in which its operations lie.
+    let function = SharedObject::containing(ops.cast()).and_then(|other| other.symbol(name, None));
+    // SAFETY: the caller's promise.
+    Ok(Owner::Other(unsafe {
+        transmute_copy::<NonNull<c_void>, F>(&function.ok_or(Errno::EOPNOTSUPP)?)
+    }))
+}
+
+/// `F` must be the prototype of `name`.
+unsafe fn owner_of_context<F>(
+    context: *mut ibv_context,
+    name: &CStr,
+) -> Result<Owner<Ref<Context>, F>> {
+    // SAFETY: the application passes an open context, and one on our device is ours.
+    unsafe {
+        let device = context
+            .as_ref()
+            .and_then(|context| context.device.get())
+            .ok_or(Errno::EINVAL)?;
+        Ok(
+            match owner_of_device(ptr::from_ref(device).cast_mut(), name)? {
+                Owner::Us(_) => Owner::Us((*context.cast::<Opened>()).get()),
+                Owner::Other(function) => Owner::Other(function),
+            },
+        )
+    }
+}
+
+/// Whether the other hnsdv calls work on this device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hnsdv_is_supported(device: *mut ibv_device) -> bool {
+    // SAFETY: the prototype is this function's, and the argument is passed on as it came.
+    unsafe {
+        match owner_of_device::<unsafe extern "C" fn(_) -> _>(device, c"hnsdv_is_supported") {
+            Ok(Owner::Us(_)) => true,
+            Ok(Owner::Other(function)) => function(device),
+            Err(_) => false,
+        }
+    }
+}
+
+/// Opens a device, with a pool of rings if attr asks for one. Returns NULL
+/// and sets errno on failure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hnsdv_open_device(
+    device: *mut ibv_device,
+    attr: *mut hnsdv_context_attr,
+) -> *mut ibv_context {
+    // SAFETY: as in `hnsdv_is_supported`; `attr` is null or valid.
+    unsafe {
+        match or_errno(owner_of_device::<unsafe extern "C" fn(_, _) -> _>(
+            device,
+            c"hnsdv_open_device",
+        )) {
+            Some(Owner::Us(device)) => library().open_device(device, attr.as_ref()).cast(),
+            Some(Owner::Other(function)) => function(device, attr),
+            None => ptr::null_mut(),
+        }
+    }
+}
+
+/// Reports what the device has beyond verbs. Returns 0 or an errno value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hnsdv_query_device(
+    ctx_in: *mut ibv_context,
+    attrs_out: *mut hnsdv_context,
+) -> c_int {
+    // SAFETY: as in `hnsdv_is_supported`; `attrs_out` is null or valid.
+    unsafe {
+        match owner_of_context::<unsafe extern "C" fn(_, _) -> _>(ctx_in, c"hnsdv_query_device") {
+            _ if attrs_out.is_null() => status(Err(Errno::EINVAL)),
+            Ok(Owner::Us(context)) => {
+                let comp_mask = HNSDV_CONTEXT_MASK_CONGEST_TYPE as u64;
+                attrs_out.write(hnsdv_context {
+                    comp_mask,
+                    flags: 0,
+                    congest_type: context.congestion,
+                    reserved: [0; 7],
+                });
+                0
+            }
+            Ok(Owner::Other(function)) => function(ctx_in, attrs_out),
+            Err(errno) => status(Err(errno)),
+        }
+    }
+}
+
+/// As ibv_create_qp_ex, with the choices in hns_qp_attr, which may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hnsdv_create_qp(
+    context: *mut ibv_context,
+    qp_attr: *mut ibv_qp_init_attr_ex,
+    hns_qp_attr: *mut hnsdv_qp_init_attr,
+) -> *mut ibv_qp {
+    // SAFETY: as in `hnsdv_is_supported`; both attributes are null or valid.
+    unsafe {
+        match or_errno(owner_of_context::<unsafe extern "C" fn(_, _, _) -> _>(
+            context,
+            c"hnsdv_create_qp",
+        )) {
+            Some(Owner::Us(context)) => {
+                let attr = qp_attr.as_mut().ok_or(Errno::EINVAL);
+                let qp = created(
+                    attr.and_then(|attr| QueuePair::create(context, attr, hns_qp_attr.as_ref())),
+                );
+                qp.map_or(ptr::null_mut(), |qp| Ref::<QueuePair>::new(&qp).as_ptr())
+            }
+            Some(Owner::Other(function)) => function(context, qp_attr, hns_qp_attr),
+            None => ptr::null_mut(),
+        }
+    }
+}
+
+/// Reads the counters of a context's pool of rings. size is sizeof(*counters).
+/// Returns 0, EOPNOTSUPP if the context has no pool, or another errno value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hnsdv_query_dca(
+    context: *mut ibv_context,
+    counters: *mut hnsdv_dca_counters,
+    size: usize,
+) -> c_int {
+    // SAFETY: as in `hnsdv_is_supported`; `counters` is null or has `size` bytes.
+    unsafe {
+        match owner_of_context::<unsafe extern "C" fn(_, _, _) -> _>(context, c"hnsdv_query_dca") {
+            _ if counters.is_null() || size < size_of::<hnsdv_dca_counters>() => {
+                status(Err(Errno::EINVAL))
+            }
+            Ok(Owner::Us(context)) => {
+                status(context.pool.as_ref().ok_or(Errno::EOPNOTSUPP).map(|pool| {
+                    // A caller from the future reads zeros in the fields that we lack.
+                    counters.cast::<u8>().write_bytes(0, size);
+                    counters.write(pool.counters());
+                }))
+            }
+            Ok(Owner::Other(function)) => function(context, counters, size),
+            Err(errno) => status(Err(errno)),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Binds to whichever libibverbs is in the process, and calls the kernel through it.
+//!
+//! Nothing private is linked by name. The library's release picks the layout, a probe confirms it,
+//! and only then are the symbols looked up.
+
+mod commands;
+mod ioctl;
+pub mod release;
+
+use std::ffi::{CStr, c_int, c_void};
+use std::fmt;
+use std::io::Write;
+use std::mem::MaybeUninit;
+use std::ptr::{self, NonNull};
+
+pub use commands::{BUFFER_SIZES, Library};
+pub use ioctl::Argument;
+use release::{OPERATIONS, Release};
+
+use crate::abi;
+
+/// `post_send`'s place among the public operations of `struct ibv_context`.
+const PUBLIC_POST_SEND: usize = 25;
+
+/// Passes an environment variable's value to `read`. A set-uid program sees none.
+pub fn with_variable<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+    // SAFETY: `getenv` gives null or a string, which lasts as long as nobody sets the variable.
+    unsafe {
+        let value = libc::getenv(name.as_ptr());
+        let trusted = libc::getauxval(libc::AT_SECURE) == 0;
+        (trusted && !value.is_null()).then(|| read(CStr::from_ptr(value).to_bytes()))
+    }
+}
+
+/// Why we cannot work with the libibverbs in this process.
+pub enum Mismatch {
+    Absent,
+    Unnamed,
+    Unknown(u32),
+    Lacks(u32, &'static str),
+    Layout(u32),
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (first, last) = (Release::OLDEST, Release::NEWEST);
+        match self {
+            Self::Absent => write!(f, "libibverbs.so.1 cannot be loaded"),
+            Self::Unnamed => write!(f, "libibverbs' file name does not give its release"),
+            Self::Unknown(number) => write!(
+                f,
+                "rdma-core {number} is outside the known releases {first} to {last}"
+            ),
+            Self::Lacks(number, symbol) => write!(f, "this libibverbs {number} lacks {symbol}"),
+            Self::Layout(number) => {
+                write!(f, "this libibverbs {number} is not laid out as upstream's")
+            }
+        }
+    }
+}
+
+/// A loaded shared library, which is never unloaded.
+pub struct SharedObject(NonNull<c_void>);
+
+impl SharedObject {
+    fn open(name: &CStr, flags: c_int) -> Option<Self> {
+        // SAFETY: the name is a string. Only libibverbs is ever newly loaded.
+        NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | flags) }).map(Self)
+    }
+
+    /// The library that `address` lies in.
+    pub fn containing(address: *const c_void) -> Option<Self> {
+        Self::open(path_of(address)?, libc::RTLD_NOLOAD)
+    }
+
+    pub fn symbol(&self, name: &CStr, version: Option<&CStr>) -> Option<NonNull<c_void>> {
+        // SAFETY: the handle is open, and the names are strings.
+        NonNull::new(unsafe {
+            match version {
+                Some(version) => libc::dlvsym(self.0.as_ptr(), name.as_ptr(), version.as_ptr()),
+                None => libc::dlsym(self.0.as_ptr(), name.as_ptr()),
+            }
+        })
+    }
+}
+
+fn path_of(address: *const c_void) -> Option<&'static CStr> {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: `dladdr` takes any address, and its string lasts as long as the library.
+    unsafe {
+        let found = libc::dladdr(address, info.as_mut_ptr()) != 0;
+        let path = info.assume_init().dli_fname;
+        (found && !path.is_null()).then(|| CStr::from_ptr(path))
+    }
+}
+
+/// Formats a symbol's name without allocating.
+fn c_string<'a>(buffer: &'a mut [u8; 64], text: fmt::Arguments<'_>) -> Option<&'a CStr> {
+    write!(&mut buffer[..], "{text}\0").ok()?;
+    CStr::from_bytes_until_nul(buffer).ok()
+}
+
+/// Finds libibverbs, and checks that we know it.
+pub fn bind() -> Result<Library, Mismatch> {
+    let object = SharedObject::open(c"libibverbs.so.1", 0).ok_or(Mismatch::Absent)?;
+    let number = release_of(&object).ok_or(Mismatch::Unnamed)?;
+    let release = Release::new(number).ok_or(Mismatch::Unknown(number))?;
+    let abi = release.private_abi();
+    let library = Library::resolve(release, |name| {
+        let (mut symbol, mut version) = ([0; 64], [0; 64]);
+        let symbol = match name {
+            "ioctl" => return NonNull::new(plain_ioctl as *mut c_void),
+            "verbs_register_driver" => c_string(&mut symbol, format_args!("{name}_{abi}")),
+            _ => c_string(&mut symbol, format_args!("{name}")),
+        }?;
+        let private = c_string(&mut version, format_args!("IBVERBS_PRIVATE_{abi}"))?;
+        object
+            .symbol(symbol, Some(private))
+            .or_else(|| object.symbol(symbol, Some(c"IBVERBS_1.1")))
+    });
+    let library = library.map_err(|symbol| Mismatch::Lacks(number, symbol))?;
+    if probe(&library) {
+        Ok(library)
+    } else {
+        Err(Mismatch::Layout(number))
+    }
+}
+
+/// `ioctl` with a fixed prototype. It is in [`Library`] so that all calls to the kernel are.
+unsafe extern "C" fn plain_ioctl(
+    fd: c_int,
+    request: libc::c_ulong,
+    argument: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller vouches for the argument.
+    unsafe { libc::ioctl(fd, request as _, argument) }
+}
+
+fn release_of(object: &SharedObject) -> Option<u32> {
+    let path = path_of(object.symbol(c"ibv_open_device", None)?.as_ptr())?;
+    let mut real = [0u8; libc::PATH_MAX as usize];
+    // SAFETY: the buffer has the PATH_MAX bytes that `realpath` needs.
+    NonNull::new(unsafe { libc::realpath(path.as_ptr(), real.as_mut_ptr().cast()) })?;
+    release::from_path(CStr::from_bytes_until_nul(&real).ok()?.to_bytes())
+}
+
+/// Has `verbs_set_ops` copy a table of numbers into scratch memory, and sees where they land.
+fn probe(library: &Library) -> bool {
+    /// Far more words than any of the three structures has.
+    const ROOM: usize = 4 * OPERATIONS.len();
+    let table: [usize; ROOM] = std::array::from_fn(|slot| slot + 1);
+    let mut private = [0usize; 2 * ROOM];
+    // Wherever this release keeps its pointer to the private part, it finds ours.
+    let mut context = [private.as_mut_ptr() as usize; ROOM];
+    // SAFETY: the function only copies pointers, between tables that are larger than it expects.
+    unsafe { library.set_ops(context.as_mut_ptr().cast(), table.as_ptr().cast()) };
+
+    let release = library.release;
+    let public_ops =
+        (release.context_offset() + std::mem::offset_of!(abi::Context, ops)) / size_of::<usize>();
+    let post_send = release.operations().position(|name| name == "post_send");
+    private.iter().max() == Some(&release.operations().count())
+        && Some(context[public_ops + PUBLIC_POST_SEND]) == post_send.map(|slot| slot + 1)
+}
+
+impl Library {
+    /// Gives a context its operations. `find` knows them by name.
+    pub fn install(&self, context: &abi::Context, find: impl Fn(&str) -> Option<*const ()>) {
+        let mut table = [ptr::null(); OPERATIONS.len()];
+        for (slot, name) in table.iter_mut().zip(self.release.operations()) {
+            *slot = find(name).unwrap_or(ptr::null());
+        }
+        // SAFETY: the table has this release's layout, which the probe confirmed.
+        unsafe { self.set_ops(self.extended(context), table.as_ptr()) };
+    }
+}

@@ -1,0 +1,527 @@
+//! libibverbs' `ibv_cmd_*` functions, which speak to the kernel for a provider.
+//!
+//! Most take a request and a response buffer, each of which starts with a part that libibverbs
+//! fills in and ends with the driver's own. Only the first part's size matters here.
+
+use std::ffi::{c_int, c_uint, c_ulong, c_void};
+use std::mem::{offset_of, transmute};
+use std::ptr::{NonNull, from_mut, from_ref, null_mut};
+
+use hns_kernel_abi::hns;
+
+use super::release::Release;
+use crate::abi::{self, hnsdv::hnsdv_context_attr};
+use crate::errno::{Errno, Result};
+
+type Any = *mut c_void;
+type Size = usize;
+
+/// Defines [`Library`] from C prototypes.
+macro_rules! functions {
+    ($($name:ident: $type:ty,)*) => {
+        /// The functions of the libibverbs in this process.
+        pub struct Library {
+            pub release: Release,
+            $(pub(super) $name: $type,)*
+        }
+
+        impl Library {
+            /// Looks up every function, or names one that is missing.
+            pub fn resolve(
+                release: Release,
+                find: impl Fn(&'static str) -> Option<NonNull<c_void>>,
+            ) -> std::result::Result<Self, &'static str> {
+                Ok(Self {
+                    release,
+                    $($name: {
+                        let address = find(stringify!($name)).ok_or(stringify!($name))?;
+                        // SAFETY: `tests/layouts` checks the prototypes against the headers.
+                        unsafe { transmute::<NonNull<c_void>, $type>(address) }
+                    },)*
+                })
+            }
+        }
+    };
+}
+
+/// A function that returns a status.
+macro_rules! command {
+    ($($argument:ty),*) => { unsafe extern "C" fn($($argument),*) -> c_int };
+}
+
+/// A function whose prototype depends on the release.
+type Varying = unsafe extern "C" fn();
+
+functions! {
+    ioctl: command!(c_int, c_ulong, Any),
+    verbs_register_driver: unsafe extern "C" fn(&'static abi::DeviceOps),
+    _verbs_init_and_alloc_context: unsafe extern "C" fn(&abi::Device, c_int, Size, Size, u32) -> Any,
+    verbs_uninit_context: unsafe extern "C" fn(Any),
+    verbs_set_ops: unsafe extern "C" fn(Any, *const *const ()),
+    verbs_open_device: unsafe extern "C" fn(&abi::Device, Option<&hnsdv_context_attr>) -> Any,
+    ibv_dontfork_range: command!(Any, Size),
+    ibv_dofork_range: command!(Any, Size),
+    ibv_query_gid_type: command!(&abi::Context, u8, c_uint, &mut u32),
+    ibv_resolve_eth_l2_from_gid: command!(&abi::Context, &abi::AhAttr, &mut [u8; 6], Any),
+    ibv_cmd_get_context: Varying,
+    ibv_cmd_query_device_any: command!(&abi::Context, Any, *mut abi::DeviceAttr, Size, Any, &mut Size),
+    ibv_cmd_query_port: command!(&abi::Context, u8, Any, Any, Size),
+    ibv_cmd_alloc_pd: command!(&abi::Context, &abi::Pd, Any, Size, Any, Size),
+    ibv_cmd_dealloc_pd: command!(&abi::Pd),
+    ibv_cmd_open_xrcd: command!(&abi::Context, &abi::Xrcd, c_int, Any, Any, Size, Any, Size),
+    ibv_cmd_close_xrcd: command!(&abi::Xrcd),
+    ibv_cmd_reg_mr: command!(&abi::Pd, Any, Size, u64, c_int, &abi::VerbsMr, Any, Size, Any, Size),
+    ibv_cmd_rereg_mr: command!(&abi::VerbsMr, u32, Any, Size, u64, c_int, Option<&abi::Pd>, Any, Size, Any, Size),
+    ibv_cmd_dereg_mr: command!(&abi::VerbsMr),
+    ibv_cmd_alloc_mw: command!(&abi::Pd, u32, &abi::Mw, Any, Size, Any, Size),
+    ibv_cmd_dealloc_mw: command!(&abi::Mw),
+    ibv_cmd_create_cq_ex: Varying,
+    ibv_cmd_modify_cq: command!(&abi::Cq, Any, Any, Size),
+    ibv_cmd_destroy_cq: command!(&abi::Cq),
+    ibv_cmd_create_srq_ex: command!(&abi::Context, &abi::VerbsSrq, &mut abi::SrqInitEx, Any, Size, Any, Size),
+    ibv_cmd_modify_srq: command!(&abi::VerbsSrq, Any, c_int, Any, Size),
+    ibv_cmd_query_srq: command!(&abi::VerbsSrq, &mut abi::SrqAttr, Any, Size),
+    ibv_cmd_destroy_srq: command!(&abi::VerbsSrq),
+    ibv_cmd_create_qp_ex2: Varying,
+    ibv_cmd_open_qp: command!(&abi::Context, &abi::VerbsQp, c_int, Any, Any, Size, Any, Size),
+    ibv_cmd_query_qp: command!(&abi::VerbsQp, &mut abi::QpAttr, c_int, &mut abi::QpInit, Any, Size),
+    ibv_cmd_modify_qp_ex: command!(&abi::VerbsQp, &abi::QpAttr, c_int, Any, Size, Any, Size),
+    ibv_cmd_destroy_qp: command!(&abi::VerbsQp),
+    ibv_cmd_create_ah: command!(&abi::Pd, &abi::Ah, &abi::AhAttr, Any, Size),
+    ibv_cmd_destroy_ah: command!(&abi::Ah),
+}
+
+/// Names the size of each buffer's first part, and lists them as `BUFFER_SIZES`.
+macro_rules! sizes {
+    ($($name:ident = $bytes:literal $c_name:literal,)*) => {
+        $(const $name: usize = $bytes;)*
+        /// The size that we assume for each of libibverbs' command structures.
+        pub const BUFFER_SIZES: &[(&str, usize)] = &[$(($c_name, $name)),*];
+    };
+}
+
+sizes! {
+    GET_CONTEXT = 16 "ibv_get_context", GOT_CONTEXT = 8 "ib_uverbs_get_context_resp",
+    QUERY_PORT = 24 "ibv_query_port",
+    ALLOC_PD = 16 "ibv_alloc_pd", ALLOCATED_PD = 4 "ib_uverbs_alloc_pd_resp",
+    OPEN_XRCD = 24 "ibv_open_xrcd", OPENED_XRCD = 4 "ib_uverbs_open_xrcd_resp",
+    REG_MR = 48 "ibv_reg_mr", REGISTERED_MR = 12 "ib_uverbs_reg_mr_resp",
+    REREG_MR = 56 "ibv_rereg_mr", REREGISTERED_MR = 8 "ib_uverbs_rereg_mr_resp",
+    ALLOC_MW = 24 "ibv_alloc_mw", ALLOCATED_MW = 8 "ib_uverbs_alloc_mw_resp",
+    CREATE_CQ = 56 "ibv_create_cq_ex", CREATED_CQ = 16 "ib_uverbs_ex_create_cq_resp",
+    MODIFY_CQ = 40 "ibv_modify_cq",
+    CREATE_SRQ = 56 "ibv_create_xsrq", CREATED_SRQ = 16 "ib_uverbs_create_srq_resp",
+    MODIFY_SRQ = 24 "ibv_modify_srq", QUERY_SRQ = 24 "ibv_query_srq",
+    CREATE_QP = 88 "ibv_create_qp_ex", CREATED_QP = 40 "ib_uverbs_ex_create_qp_resp",
+    OPEN_QP = 40 "ibv_open_qp", OPENED_QP = 32 "ib_uverbs_create_qp_resp",
+    QUERY_QP = 24 "ibv_query_qp",
+    MODIFY_QP = 144 "ibv_modify_qp_ex", MODIFIED_QP = 8 "ib_uverbs_ex_modify_qp_resp",
+    CREATED_AH = 4 "ib_uverbs_create_ah_resp",
+    QUERIED_DEVICE_EX = 304 "ib_uverbs_ex_query_device_resp",
+}
+
+/// `CORE` bytes for libibverbs, then the driver's part.
+#[repr(C, align(8))]
+struct Message<const CORE: usize, T = ()> {
+    core: [u8; CORE],
+    driver: T,
+}
+
+impl<const CORE: usize, T> Message<CORE, T> {
+    fn with(driver: T) -> Self {
+        const { assert!(offset_of!(Self, driver) == CORE) };
+        Self {
+            core: [0; CORE],
+            driver,
+        }
+    }
+
+    fn start(&mut self) -> Any {
+        from_mut(self).cast()
+    }
+
+    fn size(&self) -> Size {
+        CORE + size_of::<T>()
+    }
+}
+
+/// Calls a command with its arguments, then a request buffer and, if given, a response buffer.
+/// Evaluates to the driver's part of the response.
+macro_rules! call {
+    ($function:expr, ($($argument:expr),*) $(, $request:ident: $driver:expr $(=> $response:ident)?)? $(; $last:expr)?) => {{
+        $(let mut request = Message::<$request, _>::with($driver);
+          $(let mut response = Message::<$response, _>::with(Default::default());)?)?
+        let function = $function;
+        // SAFETY: the objects are live, and each buffer has the size that goes with it.
+        let status = unsafe {
+            function($($argument,)* $({ let _ = $request; request.start() }, request.size(),
+                $({ let _ = $response; response.start() }, response.size(),)?)? $($last)?)
+        };
+        Errno::check(status)$($(.map(|()| { let _ = $response; response.driver }))?)?
+    }};
+}
+
+/// Gives a [`Varying`] function the prototype that it has in this release.
+macro_rules! as_command {
+    ($function:expr, $($argument:ty),*) => {
+        // SAFETY: the caller has asked `Release` for the prototype.
+        unsafe { transmute::<Varying, command!($($argument),*)>($function) }
+    };
+}
+
+impl Library {
+    pub fn register(&self, ops: &'static abi::DeviceOps) {
+        // SAFETY: the table is complete, and lasts for ever.
+        unsafe { (self.verbs_register_driver)(ops) }
+    }
+
+    /// # Safety
+    ///
+    /// Both must be at least as large as this release has them.
+    pub(super) unsafe fn set_ops(&self, context: Any, table: *const *const ()) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.verbs_set_ops)(context, table) }
+    }
+
+    /// The `verbs_context` that `context` is the end of.
+    pub fn extended(&self, context: &abi::Context) -> Any {
+        (from_ref(context) as usize - self.release.context_offset()) as Any
+    }
+
+    pub fn open_device(&self, device: &abi::Device, attr: Option<&hnsdv_context_attr>) -> Any {
+        // SAFETY: the device is ours, so it is our `alloc_context` that receives `attr`.
+        unsafe { (self.verbs_open_device)(device, attr) }
+    }
+
+    /// Allocates a `verbs_context` that ends in a zeroed `T`, which starts with an `ibv_context`.
+    /// The descriptor is closed if this fails.
+    pub fn init_context<T>(&self, device: &abi::Device, fd: c_int) -> Result<NonNull<T>> {
+        let offset = self.release.context_offset();
+        // SAFETY: the size covers this release's `verbs_context`, which is at offset 0.
+        let start = unsafe {
+            (self._verbs_init_and_alloc_context)(
+                device,
+                fd,
+                offset + size_of::<T>(),
+                0,
+                hns::DRIVER_ID,
+            )
+        };
+        // SAFETY: the offset is within the allocation.
+        Ok(unsafe {
+            NonNull::new(start)
+                .ok_or_else(Errno::last)?
+                .byte_add(offset)
+        }
+        .cast())
+    }
+
+    /// Closes the descriptors and frees what `init_context` allocated.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may use the context afterwards.
+    pub unsafe fn free_context(&self, context: NonNull<abi::Context>) {
+        // SAFETY: the context came from `init_context`, which uses `calloc`.
+        unsafe {
+            let start = context
+                .byte_sub(self.release.context_offset())
+                .as_ptr()
+                .cast();
+            (self.verbs_uninit_context)(start);
+            libc::free(start);
+        }
+    }
+
+    pub fn dontfork(&self, start: Any, length: Size) -> Result<()> {
+        call!(self.ibv_dontfork_range, (start, length)).map_err(|_| Errno::ENOMEM)
+    }
+
+    /// A failure leaves nothing to undo: the pages are about to go.
+    pub fn dofork(&self, start: Any, length: Size) {
+        let _ = call!(self.ibv_dofork_range, (start, length));
+    }
+
+    /// Sends only the first `length` bytes of `request`.
+    pub fn get_context(
+        &self,
+        context: &abi::Context,
+        request: hns::AllocContext,
+        length: Size,
+    ) -> Result<hns::AllocContextResp> {
+        let mut request = Message::<GET_CONTEXT, _>::with(request);
+        let mut response = Message::<GOT_CONTEXT, _>::with(hns::AllocContextResp::default());
+        let (context, length) = (
+            self.extended(context),
+            request.size().min(GET_CONTEXT + length),
+        );
+        if self.release.get_context_takes_fds() {
+            let function = as_command!(self.ibv_cmd_get_context, Any, Any, Size, Any, Any, Size);
+            call!(
+                function,
+                (
+                    context,
+                    request.start(),
+                    length,
+                    null_mut(),
+                    response.start(),
+                    response.size()
+                )
+            )?;
+        } else {
+            let function = as_command!(self.ibv_cmd_get_context, Any, Any, Size, Any, Size);
+            call!(
+                function,
+                (
+                    context,
+                    request.start(),
+                    length,
+                    response.start(),
+                    response.size()
+                )
+            )?;
+        }
+        Ok(response.driver)
+    }
+
+    /// Fills `size` bytes at `attr`, as the application or we ask. Returns the firmware's version.
+    pub fn query_device(
+        &self,
+        context: &abi::Context,
+        input: Any,
+        attr: *mut abi::DeviceAttr,
+        size: Size,
+    ) -> Result<u64> {
+        let mut response = [0u64; QUERIED_DEVICE_EX / size_of::<u64>()];
+        let (start, mut length) = (response.as_mut_ptr().cast(), QUERIED_DEVICE_EX);
+        call!(
+            self.ibv_cmd_query_device_any,
+            (context, input, attr, size, start, &mut length)
+        )?;
+        Ok(response[0])
+    }
+
+    pub fn query_port(&self, context: &abi::Context, port: u8, attr: Any) -> Result<()> {
+        call!(self.ibv_cmd_query_port, (context, port, attr), QUERY_PORT: ())
+    }
+
+    pub fn gid_type(&self, context: &abi::Context, port: u8, index: u8) -> Result<u32> {
+        let mut kind = 0;
+        call!(
+            self.ibv_query_gid_type,
+            (context, port, index.into(), &mut kind)
+        )
+        .map(|()| kind)
+    }
+
+    pub fn resolve_mac(&self, context: &abi::Context, attr: &abi::AhAttr) -> Result<[u8; 6]> {
+        let mut mac = [0; 6];
+        call!(
+            self.ibv_resolve_eth_l2_from_gid,
+            (context, attr, &mut mac, null_mut())
+        )
+        .map(|()| mac)
+    }
+
+    pub fn alloc_pd(&self, context: &abi::Context, pd: &abi::Pd) -> Result<hns::AllocPdResp> {
+        call!(self.ibv_cmd_alloc_pd, (context, pd), ALLOC_PD: () => ALLOCATED_PD)
+    }
+
+    pub fn dealloc_pd(&self, pd: &abi::Pd) -> Result<()> {
+        call!(self.ibv_cmd_dealloc_pd, (pd))
+    }
+
+    pub fn open_xrcd(&self, context: &abi::Context, xrcd: &abi::Xrcd, attr: Any) -> Result<()> {
+        let size = size_of::<abi::Xrcd>() as c_int;
+        call!(self.ibv_cmd_open_xrcd, (context, xrcd, size, attr), OPEN_XRCD: () => OPENED_XRCD)
+    }
+
+    pub fn close_xrcd(&self, xrcd: &abi::Xrcd) -> Result<()> {
+        call!(self.ibv_cmd_close_xrcd, (xrcd))
+    }
+
+    pub fn reg_mr(
+        &self,
+        pd: &abi::Pd,
+        mr: &abi::VerbsMr,
+        start: Any,
+        length: Size,
+        iova: u64,
+        access: c_int,
+    ) -> Result<()> {
+        call!(self.ibv_cmd_reg_mr, (pd, start, length, iova, access, mr), REG_MR: () => REGISTERED_MR)
+    }
+
+    pub fn rereg_mr(
+        &self,
+        mr: &abi::VerbsMr,
+        flags: u32,
+        pd: Option<&abi::Pd>,
+        start: Any,
+        length: Size,
+        access: c_int,
+    ) -> Result<()> {
+        call!(self.ibv_cmd_rereg_mr, (mr, flags, start, length, start as u64, access, pd), REREG_MR: () => REREGISTERED_MR)
+    }
+
+    pub fn dereg_mr(&self, mr: &abi::VerbsMr) -> Result<()> {
+        call!(self.ibv_cmd_dereg_mr, (mr))
+    }
+
+    pub fn alloc_mw(&self, pd: &abi::Pd, mw: &abi::Mw, kind: u32) -> Result<()> {
+        call!(self.ibv_cmd_alloc_mw, (pd, kind, mw), ALLOC_MW: () => ALLOCATED_MW)
+    }
+
+    pub fn dealloc_mw(&self, mw: &abi::Mw) -> Result<()> {
+        call!(self.ibv_cmd_dealloc_mw, (mw))
+    }
+
+    pub fn create_cq(
+        &self,
+        context: &abi::Context,
+        cq: &abi::Cq,
+        attr: &abi::CqInit,
+        request: hns::CreateCq,
+    ) -> Result<hns::CreateCqResp> {
+        if self.release.create_cq_takes_attributes() {
+            let function = as_command!(
+                self.ibv_cmd_create_cq_ex,
+                &abi::Context,
+                &abi::CqInit,
+                Any,
+                &abi::Cq,
+                Any,
+                Size,
+                Any,
+                Size,
+                u32
+            );
+            call!(function, (context, attr, null_mut(), cq), CREATE_CQ: request => CREATED_CQ; 0)
+        } else {
+            let function = as_command!(
+                self.ibv_cmd_create_cq_ex,
+                &abi::Context,
+                &abi::CqInit,
+                &abi::Cq,
+                Any,
+                Size,
+                Any,
+                Size,
+                u32
+            );
+            call!(function, (context, attr, cq), CREATE_CQ: request => CREATED_CQ; 0)
+        }
+    }
+
+    pub fn modify_cq(&self, cq: &abi::Cq, attr: Any) -> Result<()> {
+        call!(self.ibv_cmd_modify_cq, (cq, attr), MODIFY_CQ: ())
+    }
+
+    pub fn destroy_cq(&self, cq: &abi::Cq) -> Result<()> {
+        call!(self.ibv_cmd_destroy_cq, (cq))
+    }
+
+    pub fn create_srq(
+        &self,
+        context: &abi::Context,
+        srq: &abi::VerbsSrq,
+        attr: &mut abi::SrqInitEx,
+        request: hns::CreateSrq,
+    ) -> Result<hns::CreateSrqResp> {
+        call!(self.ibv_cmd_create_srq_ex, (context, srq, attr), CREATE_SRQ: request => CREATED_SRQ)
+    }
+
+    pub fn modify_srq(&self, srq: &abi::VerbsSrq, attr: Any, mask: c_int) -> Result<()> {
+        call!(self.ibv_cmd_modify_srq, (srq, attr, mask), MODIFY_SRQ: ())
+    }
+
+    pub fn query_srq(&self, srq: &abi::VerbsSrq, attr: &mut abi::SrqAttr) -> Result<()> {
+        call!(self.ibv_cmd_query_srq, (srq, attr), QUERY_SRQ: ())
+    }
+
+    pub fn destroy_srq(&self, srq: &abi::VerbsSrq) -> Result<()> {
+        call!(self.ibv_cmd_destroy_srq, (srq))
+    }
+
+    pub fn create_qp(
+        &self,
+        context: &abi::Context,
+        qp: &abi::VerbsQp,
+        attr: &mut abi::QpInitEx,
+        request: hns::CreateQp,
+    ) -> Result<hns::CreateQpResp> {
+        if self.release.create_qp_takes_buffer() {
+            let function = as_command!(
+                self.ibv_cmd_create_qp_ex2,
+                &abi::Context,
+                &abi::VerbsQp,
+                &mut abi::QpInitEx,
+                Any,
+                Size,
+                Any,
+                Size,
+                Any
+            );
+            call!(function, (context, qp, attr), CREATE_QP: request => CREATED_QP; null_mut())
+        } else {
+            let function = as_command!(
+                self.ibv_cmd_create_qp_ex2,
+                &abi::Context,
+                &abi::VerbsQp,
+                &mut abi::QpInitEx,
+                Any,
+                Size,
+                Any,
+                Size
+            );
+            call!(function, (context, qp, attr), CREATE_QP: request => CREATED_QP)
+        }
+    }
+
+    pub fn open_qp(&self, context: &abi::Context, qp: &abi::VerbsQp, attr: Any) -> Result<()> {
+        let size = size_of::<abi::VerbsQp>() as c_int;
+        call!(self.ibv_cmd_open_qp, (context, qp, size, attr), OPEN_QP: () => OPENED_QP)
+    }
+
+    pub fn query_qp(
+        &self,
+        qp: &abi::VerbsQp,
+        attr: &mut abi::QpAttr,
+        mask: c_int,
+        init: &mut abi::QpInit,
+    ) -> Result<()> {
+        call!(self.ibv_cmd_query_qp, (qp, attr, mask, init), QUERY_QP: ())
+    }
+
+    /// A kernel that says less leaves the rest of the response zero.
+    pub fn modify_qp(
+        &self,
+        qp: &abi::VerbsQp,
+        attr: &abi::QpAttr,
+        mask: c_int,
+    ) -> Result<hns::ModifyQpResp> {
+        call!(self.ibv_cmd_modify_qp_ex, (qp, attr, mask), MODIFY_QP: () => MODIFIED_QP)
+    }
+
+    pub fn destroy_qp(&self, qp: &abi::VerbsQp) -> Result<()> {
+        call!(self.ibv_cmd_destroy_qp, (qp))
+    }
+
+    pub fn create_ah(
+        &self,
+        pd: &abi::Pd,
+        ah: &abi::Ah,
+        attr: &abi::AhAttr,
+    ) -> Result<hns::CreateAhResp> {
+        let mut response = Message::<CREATED_AH, _>::with(hns::CreateAhResp::default());
+        call!(
+            self.ibv_cmd_create_ah,
+            (pd, ah, attr, response.start(), response.size())
+        )
+        .map(|()| response.driver)
+    }
+
+    pub fn destroy_ah(&self, ah: &abi::Ah) -> Result<()> {
+        call!(self.ibv_cmd_destroy_ah, (ah))
+    }
+}

@@ -1,0 +1,99 @@
+//! Doorbell registers, and the barriers between the CPU and the device. docs/barriers.md gives the
+//! argument for each.
+
+use std::arch::asm;
+use std::ptr::NonNull;
+
+use hns_hw::doorbell::Doorbell;
+
+use super::{Mapping, Slot};
+
+#[cfg(not(all(
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_endian = "little"
+)))]
+compile_error!("the provider has barriers for little-endian arm64 and x86-64 only");
+
+/// The device sees earlier stores to memory before later stores, doorbells included.
+#[inline(always)]
+pub fn to_device() {
+    // SAFETY: a barrier. x86-64 keeps stores in order, so there it only binds the compiler.
+    unsafe {
+        #[cfg(target_arch = "aarch64")]
+        asm!("dmb oshst", options(nostack, preserves_flags));
+        #[cfg(target_arch = "x86_64")]
+        asm!("", options(nostack, preserves_flags));
+    }
+}
+
+/// [`to_device`], if `needed`. Where the barrier is free, so is the question.
+#[inline(always)]
+pub fn to_device_if(needed: bool) {
+    if cfg!(target_arch = "x86_64") || needed {
+        to_device();
+    }
+}
+
+/// Earlier loads of what the device wrote come before later loads and stores.
+#[inline(always)]
+pub fn from_device() {
+    // SAFETY: a barrier. x86-64 keeps loads from cached memory in order.
+    unsafe {
+        #[cfg(target_arch = "aarch64")]
+        asm!("dmb oshld", options(nostack, preserves_flags));
+        #[cfg(target_arch = "x86_64")]
+        asm!("", options(nostack, preserves_flags));
+    }
+}
+
+/// A doorbell register. Whoever holds it also keeps its mapping.
+#[derive(Clone, Copy)]
+pub struct Register(NonNull<u64>);
+
+impl Register {
+    pub fn within(mapping: &Mapping, offset: usize) -> Self {
+        assert!(offset + hns_hw::wqe::SEND_WQE_BYTES <= mapping.length);
+        // SAFETY: the offset is within the mapping.
+        Self(unsafe { mapping.start.add(offset) }.cast())
+    }
+
+    /// One 64-bit store, in the plain form that any hypervisor can emulate.
+    #[inline(always)]
+    pub fn ring(self, doorbell: Doorbell) {
+        let (register, value) = (self.0.as_ptr(), doorbell.0[0]);
+        // SAFETY: the register is mapped and aligned.
+        unsafe {
+            #[cfg(target_arch = "aarch64")]
+            asm!("str {value}, [{register}]", register = in(reg) register, value = in(reg) value, options(nostack, preserves_flags));
+            #[cfg(target_arch = "x86_64")]
+            asm!("mov [{register}], {value}", register = in(reg) register, value = in(reg) value, options(nostack, preserves_flags));
+        }
+    }
+
+    /// Copies a whole send WQE into a direct-WQE window.
+    #[inline(always)]
+    pub fn push(self, wqe: Slot) {
+        let (window, wqe) = (self.0.as_ptr(), wqe.0);
+        // SAFETY: both the window and the slot are 64 bytes long, and aligned.
+        unsafe {
+            // The one store that the chip takes as a 64-byte write.
+            #[cfg(target_arch = "aarch64")]
+            asm!(
+                "ld4 {{v0.2d-v3.2d}}, [{wqe}]",
+                "st4 {{v0.2d-v3.2d}}, [{window}]",
+                wqe = in(reg) wqe, window = in(reg) window,
+                out("v0") _, out("v1") _, out("v2") _, out("v3") _,
+                options(nostack, preserves_flags),
+            );
+            #[cfg(target_arch = "x86_64")]
+            asm!(
+                ".irp offset, 0, 16, 32, 48",
+                "movups {part}, [{wqe} + \\offset]",
+                "movups [{window} + \\offset], {part}",
+                ".endr",
+                wqe = in(reg) wqe, window = in(reg) window, part = out(xmm_reg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+}
