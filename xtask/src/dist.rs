@@ -24,7 +24,7 @@ impl Dist {
     }
 }
 
-/// Builds the provider and the simulator for this machine.
+/// Builds the provider, `hnsctl` and the simulator for this machine.
 pub fn build() -> Result<Dist> {
     host::provide(Level::Dist)?;
     let (release, dist) = (
@@ -33,8 +33,11 @@ pub fn build() -> Result<Dist> {
     );
     shell::cargo("build")
         .args(["--release", "-p", "hns-sim", "-p", "hns-sim-preload"])
+        .args(["-p", "hnsctl"])
         .run()?;
-    install(&release.join("hns-sim"), &dist.join("bin/hns-sim"))?;
+    for program in ["hns-sim", "hnsctl"] {
+        install(&release.join(program), &dist.join("bin").join(program))?;
+    }
     install(
         &release.join("libhns_sim_preload.so"),
         &dist.join("lib/libhns-sim-preload.so"),

@@ -5,6 +5,7 @@ pub mod demo;
 pub mod dist;
 pub mod host;
 pub mod module;
+pub mod package;
 pub mod provider;
 pub mod shell;
 pub mod test;

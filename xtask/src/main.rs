@@ -19,6 +19,8 @@ enum Task {
     Vm(Box<xtask::vm::Options>),
     /// Build the kernel module for one of Debian's kernels.
     Module(xtask::module::Options),
+    /// Build the release tarball and the distribution packages into target/packages.
+    Package(xtask::package::Options),
 }
 
 fn run(task: Task) -> Result<ExitCode> {
@@ -26,6 +28,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Demo => xtask::demo::run()?,
         Task::Test(options) => xtask::test::run(&options)?,
         Task::Module(options) => xtask::module::run(&options)?,
+        Task::Package(options) => xtask::package::run(&options)?,
         Task::Dist => println!("{}", xtask::dist::build()?.root().display()),
         Task::Vm(options) => return Ok(xtask::vm::run(&options)),
     }

@@ -225,7 +225,7 @@ impl Apt {
 }
 
 /// The Debian mirror in the system's apt configuration.
-fn mirror() -> Result<String> {
+pub fn mirror() -> Result<String> {
     let mut command = Command::new("apt-get");
     command.args([
         "indextargets",

@@ -22,6 +22,7 @@ mod process;
 mod tree;
 mod unpack;
 
+pub use apt::mirror;
 pub use kernel::{Kernel, Series};
 pub use packages::{Packages, source};
 pub use tree::Tree;

@@ -310,16 +310,14 @@ mod tests {
 
     #[test]
     fn the_declarations_agree_with_the_c_headers() {
-        let mut program = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
-        for claim in super::claims()
-            .into_iter()
-            .filter(|c| !c.to_lowercase().contains("hnsdv"))
-        {
+        let mut program = String::from("#include <stddef.h>\n#include <infiniband/hnsdv.h>\n");
+        for claim in super::claims() {
             program += &format!("_Static_assert({claim}, {claim:?});\n");
         }
         let file = tempfile::NamedTempFile::with_suffix(".c").unwrap();
         fs::write(&file, program).unwrap();
         let mut cc = Command::new("cc");
+        cc.arg("-I../../provider/include");
         let output = cc.arg("-fsyntax-only").arg(file.path()).output().unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "{errors}");

@@ -1,0 +1,73 @@
+# Builds and installs the provider, hnsctl and hns-sim with cargo and a C compiler alone.
+# The packages are built with it too. See docs/install.md.
+
+prefix ?= /usr/local
+bindir ?= $(prefix)/bin
+libdir ?= $(prefix)/lib
+includedir ?= $(prefix)/include
+mandir ?= $(prefix)/share/man
+CARGO ?= cargo
+# Set for a cross build, with CC.
+RUST_TARGET ?=
+
+# Our libhns.so.1 and hnsdv.h have the names of rdma-core's, so they keep to directories of their own.
+private := $(libdir)/hns-rs
+headers := $(includedir)/hns-rs
+
+version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' ../Cargo.toml)
+private_abis := $(sort $(shell sed -n 's/.*Row { since: .* private_abi: \([0-9]*\),.*/\1/p' \
+	../provider/src/libibverbs/release.rs))
+programs := hnsctl hns-sim
+pages := $(notdir $(wildcard man/*))
+page_path = $(mandir)/man$(subst hns,,$(subst .,,$(suffix $(1))))/$(1)
+dkms_tree := /usr/src/hns-rs-$(version)
+
+out := ../target/$(RUST_TARGET)
+# The finished private directory, which also works where it lies.
+stage := $(out)/install
+# The release tarball brings its crates along.
+cargo_flags := --locked --target-dir target $(if $(RUST_TARGET),--target $(RUST_TARGET)) \
+	$(if $(wildcard ../vendor/config.toml),--offline --config vendor/config.toml)
+
+.PHONY: all check install install-dkms uninstall
+
+all:
+	cd .. && $(CARGO) build $(cargo_flags) --release -p hnsctl -p hns-sim -p hns-sim-preload
+	cd .. && $(CARGO) rustc $(cargo_flags) --profile provider -p hns-provider --crate-type staticlib
+	install -D -t $(stage)/bin $(addprefix $(out)/release/,$(programs))
+	install -D -m 644 $(out)/release/libhns_sim_preload.so $(stage)/lib/libhns-sim-preload.so
+	cd .. && $(CC) $(LDFLAGS) -o packaging/$(stage)/lib/libhns.so.1 packaging/$(out)/provider/libhns_provider.a \
+		@provider/link.args
+	for abi in $(private_abis); do ln -sf libhns.so.1 $(stage)/lib/libhns-rdmav$$abi.so; done
+
+# It needs neither a device nor root.
+check:
+	$(stage)/bin/hns-sim -- $(stage)/bin/hnsctl self-test --provider rust
+
+# It builds nothing, since root seldom has the user's cargo. `install` unlinks first, which running programs survive.
+install:
+	@test -f $(stage)/lib/libhns.so.1 || { echo 'Run make first.' >&2; exit 1; }
+	install -D -t "$(DESTDIR)$(private)/bin" $(addprefix $(stage)/bin/,$(programs))
+	install -D -m 644 -t "$(DESTDIR)$(private)/lib" $(stage)/lib/libhns.so.1 $(stage)/lib/libhns-sim-preload.so
+	cp -P $(stage)/lib/libhns-rdmav*.so "$(DESTDIR)$(private)/lib"
+	ln -sf libhns.so.1 "$(DESTDIR)$(private)/lib/libhns.so"
+	mkdir -p "$(DESTDIR)$(bindir)" "$(DESTDIR)$(libdir)/pkgconfig"
+	for program in $(programs); do ln -sfr "$(DESTDIR)$(private)/bin/$$program" "$(DESTDIR)$(bindir)"; done
+	install -D -m 644 -t "$(DESTDIR)$(headers)/infiniband" ../provider/include/infiniband/hnsdv.h
+	sed -e 's|@libdir@|$(private)/lib|' -e 's|@includedir@|$(headers)|' -e 's|@version@|$(version)|' hns-rs.pc.in | \
+		install -m 644 /dev/stdin "$(DESTDIR)$(libdir)/pkgconfig/hns-rs.pc"
+	$(foreach page,$(pages),install -D -m 644 man/$(page) "$(DESTDIR)$(call page_path,$(page))" &&) true
+
+install-dkms:
+	mkdir -p "$(DESTDIR)$(dkms_tree)"
+	cd .. && tar -cf - hw/src kernel-abi/src kernel/core/src \
+		$(addprefix kernel/module/,Kbuild Makefile glue src) | \
+		tar -xf - --no-same-owner -C "$(DESTDIR)$(dkms_tree)"
+	sed 's|@version@|$(version)|' dkms.conf.in > "$(DESTDIR)$(dkms_tree)/dkms.conf"
+
+uninstall:
+	if grep -qsF "$(DESTDIR)$(private)/lib" /etc/ld.so.conf.d/00-hns-rs.conf /etc/libibverbs.d/hns.driver; then \
+		"$(private)/bin/hnsctl" disable; fi
+	$(RM) -r "$(DESTDIR)$(private)" "$(DESTDIR)$(headers)"
+	$(RM) $(foreach program,$(programs),"$(DESTDIR)$(bindir)/$(program)") "$(DESTDIR)$(libdir)/pkgconfig/hns-rs.pc" \
+		$(foreach page,$(pages),"$(DESTDIR)$(call page_path,$(page))")

@@ -1,0 +1,129 @@
+//! Builds the packages, and installs them in clean roots and in the guest. Only with `--full`.
+//!
+//! The checks are the scripts in `../scripts`, which end at their first failing command.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyhow::Result;
+use debian_archive::{Arch, Kernel, Series, Suite};
+use hns_test_support::{Run, full, workspace_root};
+use libtest_mimic::{Arguments, Trial};
+use xtask::package::{Root, Source};
+use xtask::shell;
+
+/// Only a hang should reach this.
+const DEADLINE: Duration = Duration::from_secs(3600);
+
+static SOURCE: LazyLock<Source> = LazyLock::new(|| Source::build().unwrap());
+static ARM64_DEBS: LazyLock<PathBuf> =
+    LazyLock::new(|| SOURCE.debs(Suite::Trixie, Arch::Arm64).unwrap());
+
+macro_rules! trials {
+    ($($test:ident,)*) => {
+        vec![$(Trial::test(stringify!($test), || $test().map_err(|e| format!("{e:#}").into()))),*]
+    };
+}
+
+fn main() {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    let mut trials = trials![
+        debian_12_installs_runs_and_purges,
+        debian_13_installs_runs_and_purges,
+        enabling_in_the_guest_moves_perftest_to_our_provider_and_removing_moves_it_back,
+        dkms_builds_a_module_that_passes_traffic,
+        the_rpms_install_run_and_erase,
+        a_clone_installs_runs_and_uninstalls,
+    ];
+    trials.retain(|_| full());
+    libtest_mimic::run(&arguments, trials).exit();
+}
+
+fn copy_files(from: &Path, to: &Path) -> Result<()> {
+    fs::read_dir(from)?.try_for_each(|file| {
+        let file = file?;
+        fs::copy(file.path(), to.join(file.file_name()))?;
+        Ok(())
+    })
+}
+
+/// Puts the scripts into `folder`, with the library that tells them which provider has answered.
+fn add_scripts(folder: &Path) -> Result<()> {
+    let tests = workspace_root().join("tests");
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-o"])
+        .arg(folder.join("witness.so"));
+    cc.arg(tests.join("programs/tests/programs/witness.c"))
+        .run()
+        .success();
+    copy_files(&tests.join("packages/scripts"), folder)
+}
+
+/// Returns what the script left in `/out`.
+fn run_in(root: Root, script: &str, arguments: &[&str]) -> Result<tempfile::TempDir> {
+    let output = tempfile::tempdir_in(shell::target())?;
+    let scripts = tempfile::tempdir()?;
+    add_scripts(scripts.path())?;
+    let text = fs::read_to_string(scripts.path().join(script))?;
+    root.with(scripts.path())
+        .run(&text, arguments, output.path())?;
+    Ok(output)
+}
+
+/// Boots the guest on the stock driver and the C provider, with the arm64 packages at hand.
+fn run_in_guest(folder: &Path, script: &str) -> Result<()> {
+    copy_files(&ARM64_DEBS, folder)?;
+    add_scripts(folder)?;
+    let mut vm = shell::cargo("xtask");
+    vm.current_dir(folder)
+        .args(["vm", "--driver=stock", "--provider=system"])
+        .arg("--package=dpkg,diffutils,findutils,kmod,libc-bin,sed,util-linux")
+        .args(["--", "bash", script]);
+    print!("{}", vm.run_within(DEADLINE).success().stdout);
+    Ok(())
+}
+
+fn installs_runs_and_purges(suite: Suite) -> Result<()> {
+    let debs = SOURCE.debs(suite, Arch::HOST)?;
+    let root = Root::new(suite).with(&debs).with(SOURCE.directory());
+    run_in(root, "install-debs", &[]).map(drop)
+}
+
+fn debian_12_installs_runs_and_purges() -> Result<()> {
+    installs_runs_and_purges(Suite::Bookworm)
+}
+
+fn debian_13_installs_runs_and_purges() -> Result<()> {
+    installs_runs_and_purges(Suite::Trixie)
+}
+
+fn enabling_in_the_guest_moves_perftest_to_our_provider_and_removing_moves_it_back() -> Result<()> {
+    let folder = tempfile::tempdir_in(shell::target())?;
+    run_in_guest(folder.path(), "guest-provider")
+}
+
+fn dkms_builds_a_module_that_passes_traffic() -> Result<()> {
+    // Under emulation the compiler would be too slow, so DKMS runs here, for the guest's kernel.
+    let kernel = Kernel::resolve(Series::Stable, Arch::Arm64)?;
+    let root = Root::new(Suite::Trixie).foreign(Arch::Arm64);
+    let built = run_in(root.with(&ARM64_DEBS), "install-dkms", &[kernel.release()])?;
+    run_in_guest(built.path(), "guest-module")
+}
+
+fn the_rpms_install_run_and_erase() -> Result<()> {
+    let root = Root::new(Suite::Trixie).with(&SOURCE.rpms()?);
+    run_in(root, "install-rpms", &[]).map(drop)
+}
+
+fn a_clone_installs_runs_and_uninstalls() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    add_scripts(directory.path())?;
+    let mut script = Command::new(directory.path().join("install-clone"));
+    script.current_dir(directory.path()).arg(workspace_root());
+    script.run_within(DEADLINE).success();
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! `hnsctl` under `hns-sim`. What it changes on a system is tested in `distributions`.
+
+use std::process::Command;
+
+use hns_test_support::{Chip, Output, Provider, Run, Sim, dist};
+use serde_json::{Value, json};
+
+fn hnsctl(sim: &Sim, arguments: &[&str]) -> Output {
+    sim.command(dist("bin/hnsctl")).args(arguments).run()
+}
+
+fn ours() -> Sim {
+    Sim::new(Chip::Hip09, Provider::Rust)
+}
+
+fn device(mut hnsctl: Command) -> Value {
+    let output = hnsctl.args(["status", "--json"]).run().success();
+    let status: Value = serde_json::from_str(&output.stdout).unwrap();
+    assert_eq!(status["devices"].as_array().unwrap().len(), 1, "{output}");
+    status["devices"][0].clone()
+}
+
+#[test]
+fn status_says_why_there_is_no_dca() {
+    let (old_chip, c) = (
+        Sim::new(Chip::Hip08, Provider::Rust),
+        Sim::new(Chip::Hip09, Provider::System),
+    );
+    let old_kernel = ours().disable("dca");
+    for (sim, reason) in [
+        (ours(), None),
+        (old_chip, Some("it needs HIP09 or later")),
+        (c, Some("it needs the Rust provider")),
+        (
+            old_kernel,
+            Some("the kernel driver or the firmware lacks it"),
+        ),
+    ] {
+        let device = device(sim.command(dist("bin/hnsctl")));
+        assert_eq!(device["chip"], sim.chip.name().to_uppercase());
+        assert_eq!(device["provider"], sim.provider.name());
+        let dca = json!({ "available": reason.is_none(), "reason": reason });
+        assert_eq!(device["dca"], dca);
+    }
+}
+
+#[test]
+fn one_variable_hands_a_program_back_to_c() {
+    let mut env = ours().command("env");
+    env.arg("HNS_PROVIDER=system").arg(dist("bin/hnsctl"));
+    assert_eq!(device(env)["provider"], "system");
+}
+
+#[test]
+fn the_self_test_passes_on_each_chip_and_provider() {
+    for chip in Chip::ALL {
+        for provider in Provider::ALL {
+            let output = hnsctl(&Sim::new(chip, provider), &["self-test"]).success();
+            let line = format!("provider       {} (", provider.name());
+            assert!(output.stdout.contains(&line), "{output}");
+            let with_dca = usize::from((chip, provider) == (Chip::Hip09, Provider::Rust));
+            let passed = output.stdout.matches(" ok\n").count();
+            assert_eq!(passed, 8 + with_dca, "{output}");
+        }
+    }
+}
+
+#[test]
+fn the_self_test_takes_a_provider_that_is_not_enabled() {
+    let sim = Sim::new(Chip::Hip08, Provider::System);
+    let output = hnsctl(&sim, &["self-test", "--provider", "rust"]).success();
+    assert!(output.stdout.contains("provider       rust ("), "{output}");
+}
+
+#[test]
+fn a_self_test_that_cannot_run_fails_and_says_why() {
+    let cramped = ours().option("--memlock", "1MiB");
+    for (sim, option, cause) in [
+        (ours(), "--device=mlx5_0", "no hns device `mlx5_0`"),
+        (ours(), "--gid-index=200", "no GID 200"),
+        (cramped, "--device=hns_0", "ulimit -l"),
+    ] {
+        let output = hnsctl(&sim, &["self-test", option]);
+        assert_eq!(output.status.code(), Some(1), "{output}");
+        let said = [&*output.stdout, &output.stderr].concat();
+        assert!(said.contains(cause) && !said.contains("passed"), "{output}");
+    }
+}
