@@ -42,7 +42,7 @@ impl std::error::Error for Complaint {}
 #[derive(Debug)]
 pub(crate) enum Abort {
     Complaint(Complaint),
-    /// The work's memory belongs to a process that has died.
+    /// The work's owner is gone: its process has died, or its queue has been taken away.
     Gone,
 }
 

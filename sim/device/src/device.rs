@@ -142,6 +142,12 @@ impl Device {
         engine.run();
     }
 
+    /// Drops a doorbell for a queue that does not exist without a complaint. When Linux removes a
+    /// device, it destroys a process's queues before it revokes the process's doorbells.
+    pub(crate) fn tolerate_late_doorbells(&mut self) {
+        self.harness.late_doorbells = true;
+    }
+
     /// Takes the complaints made since the last call.
     pub fn take_complaints(&mut self) -> Vec<Complaint> {
         std::mem::take(&mut self.harness.complaints)

@@ -35,6 +35,7 @@ pub(crate) struct Harness {
     pub now: Duration,
     pub link_down: bool,
     pub held: bool,
+    pub late_doorbells: bool,
     pub complaints: Vec<Complaint>,
     pub trace: Option<Sink>,
     pub faults: Option<FaultHook>,

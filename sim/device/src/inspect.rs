@@ -67,6 +67,11 @@ impl Inspector<'_> {
         })
     }
 
+    /// Checks that every ring, table, record and page that a live context leads to is mapped.
+    pub fn audit(&mut self) -> Result<(), Complaint> {
+        explain(self.0.audit())
+    }
+
     fn context<C: Context>(&mut self, number: u32) -> Result<Option<C>, Complaint> {
         Ok(explain(self.0.find::<C>(number))?.map(|stored| *stored))
     }

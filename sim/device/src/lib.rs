@@ -9,6 +9,7 @@
 #[macro_use]
 mod complaint;
 
+mod audit;
 mod bus;
 mod config;
 mod device;

@@ -38,6 +38,14 @@ impl Config {
         u64::from(self.root_slots) * if table == Table::Qpc { 4 } else { 1 }
     }
 
+    /// The most SGE slots in a receive WQE. HIP08's lists end with a marker, which doubles that.
+    pub(super) fn receive_slots(&self) -> u64 {
+        match self.chip {
+            Chip::Hip08 => 2 * MAX_SGES,
+            Chip::Hip09 => MAX_SGES,
+        }
+    }
+
     pub(super) fn capabilities(&self) -> [CommandData; 6] {
         let hops = |count: u8| if count == 0 { ZERO_HOPS } else { count.into() };
         let inline = match self.chip {

@@ -5,7 +5,7 @@ use hns_hw::command::{MAILBOX_SUCCESS, MailboxOp as Op, MailboxPost};
 use hns_hw::context::{Cqc, Eqc, Mpt, MptState, Qpc, STATE_VALID, Srqc};
 use hns_hw::event::{Aeqe, EventType};
 
-use super::capabilities::{MAX_CQ_SHIFT, MAX_EQ_SHIFT, MAX_SGES, TIMER_PAGES};
+use super::capabilities::{MAX_CQ_SHIFT, MAX_EQ_SHIFT, TIMER_PAGES};
 use crate::complaint::Outcome;
 use crate::engine::Engine;
 use crate::memory::{Context, Table, Translation, mpt_index};
@@ -217,7 +217,7 @@ impl Engine<'_> {
             "bad state or number in {srqc:?}"
         );
         require!(
-            1 << srqc.get(Srqc::RQWS) <= MAX_SGES,
+            1 << srqc.get(Srqc::RQWS) <= self.config.receive_slots(),
             Command,
             "too many SGEs"
         );

@@ -3,8 +3,8 @@
 use hns_hw::context::{QpState, Qpc, Transport};
 use hns_hw::{Field, PAGE_SIZE};
 
+use super::MAX_MTU;
 use super::mailbox::Modification;
-use super::{MAX_MTU, MAX_SGES};
 use crate::Chip;
 use crate::complaint::Outcome;
 use crate::engine::Engine;
@@ -93,7 +93,7 @@ impl Engine<'_> {
     fn check_receiver(&mut self, qpc: &Qpc) -> Outcome {
         let rings = QpRings::of(qpc);
         require!(
-            rings.rq.is_none() || 1 << qpc.get(Qpc::RQWS) <= MAX_SGES,
+            rings.rq.is_none() || 1 << qpc.get(Qpc::RQWS) <= self.config.receive_slots(),
             Command,
             "too many receive SGEs"
         );

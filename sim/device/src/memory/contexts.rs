@@ -159,6 +159,26 @@ impl ContextTables {
         self.0[table as usize].entry_bytes = bytes;
     }
 
+    /// The numbers of all the objects whose chunks have been announced.
+    pub fn numbers_with_chunks(&self, table: Table) -> Vec<u32> {
+        let links = &self.0[table as usize];
+        let Some(Geometry {
+            hops, chunk_shift, ..
+        }) = links.geometry
+        else {
+            return Vec::new();
+        };
+        let roots = links.roots.keys().map(|&slot| (0, slot));
+        let chunks = roots
+            .chain(links.announced.iter().copied())
+            .filter(|&(step, _)| step == hops);
+        let each = (1 << chunk_shift) / links.entry_bytes as u64;
+        chunks
+            .flat_map(|(_, chunk)| chunk * each..(chunk + 1) * each)
+            .map(|number| number as u32)
+            .collect()
+    }
+
     fn place(&self, table: Table, number: u32) -> Outcome<Place> {
         let links = &self.0[table as usize];
         let geometry = links
@@ -230,7 +250,7 @@ impl Engine<'_> {
         Ok(())
     }
 
-    /// Where the link of step `last` leads, if all the links up to it are announced.
+    /// Where the link of step `last` leads, if all the links up to it are announced and set.
     fn follow(&mut self, table: Table, place: &Place, last: u32) -> Outcome<Option<u64>> {
         let Some(mut address) = self.state.tables.0[table as usize]
             .roots
@@ -244,7 +264,11 @@ impl Engine<'_> {
             if table != Table::Sccc && !announced.contains(&(step, place.link(step))) {
                 return Ok(None);
             }
-            address = self.read_link(address.wrapping_add(place.link_offset(step)))?;
+            address =
+                u64::from_le_bytes(self.read_bytes(address.wrapping_add(place.link_offset(step)))?);
+            if address == 0 {
+                return Ok(None);
+            }
         }
         Ok(Some(address))
     }

@@ -72,7 +72,8 @@ pub struct Function {
 
 impl Function {
     /// Puts a NIC and a configuration space around `roce`.
-    pub fn new(roce: Device) -> Self {
+    pub fn new(mut roce: Device) -> Self {
+        roce.tolerate_late_doorbells();
         let config = roce.config();
         Self {
             config_space: ConfigSpace::new(config, nic::VECTORS + config.vectors()),

@@ -33,7 +33,6 @@ impl DirectWqes {
     }
 
     pub fn forget(&mut self, qpn: u32) {
-        self.partial.remove(&qpn);
         self.unchecked.remove(&qpn);
     }
 }

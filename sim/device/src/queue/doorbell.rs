@@ -4,7 +4,7 @@ use hns_hw::context::{QpState, Qpc, Srqc};
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 
 use super::{QpFields, QpRings, SrqRings, distance};
-use crate::complaint::Outcome;
+use crate::complaint::{Abort, Outcome};
 use crate::engine::Engine;
 use crate::memory::{Context, Ring, Stored};
 use crate::trace::describe;
@@ -51,8 +51,11 @@ impl Engine<'_> {
     }
 
     pub(super) fn rung<C: Context>(&mut self, number: u32) -> Outcome<Stored<C>> {
-        self.find_live(number)?
-            .ok_or_else(|| complaint!(Doorbell, "the queue does not exist"))
+        match self.find_live(number)? {
+            Some(queue) => Ok(queue),
+            None if self.harness.late_doorbells => Err(Abort::Gone),
+            None => Err(complaint!(Doorbell, "the queue does not exist")),
+        }
     }
 
     pub(super) fn move_sq_producer(&mut self, mut qp: Stored<Qpc>, producer: u64) -> Outcome {

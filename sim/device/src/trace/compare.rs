@@ -43,6 +43,8 @@ impl Comparison {
             families: [&CONTEXTS[..], &["doorbell", "wqe", "sge", "inline"]].concat(),
             ignored: Vec::new(),
         };
+        // libhns composes this doorbell on top of whatever its stack held.
+        let all = all.ignoring("doorbell:SRQ", "RESERVED");
         REGION_SHAPE
             .into_iter()
             .fold(all, |comparison, field| comparison.ignoring("mpt", field))

@@ -107,9 +107,17 @@ pub(crate) fn doorbell(doorbell: Doorbell) -> Record {
         DoorbellKind::CQ => ("CQN", &["CQ_CI", "CQ_CMD_SN"]),
         _ => ("CQN", &["CQ_CI", "CQ_NOTIFY", "CQ_CMD_SN"]),
     };
+    let mut reserved = doorbell;
+    for (_, bits) in Doorbell::FIELDS
+        .iter()
+        .filter(|(name, _)| used.contains(name) || ["TAG", "CMD"].contains(name))
+    {
+        bits.write(&mut reserved.0, 0);
+    }
     Record::new(format!("doorbell:{kind:?}"))
         .with(subject, doorbell.get(Doorbell::TAG))
         .with_some(&doorbell, used)
+        .with("RESERVED", reserved.0[0])
 }
 
 pub(crate) fn direct_wqe(qpn: u32, header: &RcWqe) -> Record {

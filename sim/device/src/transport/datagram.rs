@@ -95,6 +95,13 @@ impl Engine<'_> {
                 self.scatter(&target, &packet)?;
                 self.finish_receive(&mut qp, receive, entry, datagram.is_set(UdWqe::SE), &[])
             }
+            // The sender chooses the length, so too long a datagram costs only its receive WQE.
+            Err(CqeStatus::LOCAL_LENGTH_ERR) => {
+                let entry = entry
+                    .with(Cqe::STATUS, CqeStatus::GENERAL_ERR.bits())
+                    .with(Cqe::BYTE_CNT, 0);
+                self.finish_receive(&mut qp, receive, entry, false, &[])
+            }
             Err(status) => self.fail_receive(&mut qp, receive, entry, status),
         }
     }
