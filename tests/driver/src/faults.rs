@@ -1,0 +1,104 @@
+//! One way to make any of the driver's requests fail.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use hns_core::Errno;
+use hns_device::{Command, Fault as CommandFault};
+use hns_hw::command::MailboxOp;
+use hns_sim::platform::{Card, Fault as ResourceFault, Ledger};
+
+use crate::Rig;
+
+/// What goes wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sabotage {
+    /// The system refuses something.
+    Resource(ResourceFault),
+    /// The device fails a command.
+    Command(CommandFault),
+    /// The device fails this mailbox command.
+    Mailbox(MailboxOp, CommandFault),
+}
+
+impl Sabotage {
+    /// Every kind, those with a known outcome first.
+    pub const ALL: [Self; 6] = [
+        Self::Resource(ResourceFault::Alloc),
+        Self::Resource(ResourceFault::Dma),
+        Self::Resource(ResourceFault::Pin),
+        Self::Command(CommandFault::Refused),
+        Self::Command(CommandFault::Lost),
+        Self::Command(CommandFault::Unanswered),
+    ];
+
+    /// What the caller of a verb should be told.
+    pub fn errno(self) -> Errno {
+        match self {
+            Self::Resource(_) => Errno::ENOMEM,
+            Self::Command(CommandFault::Refused) | Self::Mailbox(_, CommandFault::Refused) => {
+                Errno::EIO
+            }
+            _ => Errno::ETIMEDOUT,
+        }
+    }
+
+    /// Lets `after` requests of this kind succeed, and fails the next one.
+    pub fn arm<'a>(self, card: &'a Card, ledger: &'a Ledger, after: u64) -> Injection<'a> {
+        let struck = Arc::new(AtomicBool::new(false));
+        let fail_command = |only: Option<MailboxOp>, fault| {
+            let (struck, mut seen) = (Arc::clone(&struck), 0);
+            let hook = move |command: Command| {
+                only.is_none_or(|op| command.mailbox == Some(op))
+                    .then_some(())?;
+                seen += 1;
+                (seen == after + 1)
+                    .then_some(fault)
+                    .inspect(|_| struck.store(true, Relaxed))
+            };
+            card.with(|model, _| model.set_faults(Some(Box::new(hook))));
+        };
+        match self {
+            Self::Resource(kind) => ledger.fail(kind, after),
+            Self::Command(fault) => fail_command(None, fault),
+            Self::Mailbox(op, fault) => fail_command(Some(op), fault),
+        }
+        Injection {
+            card,
+            ledger,
+            struck,
+        }
+    }
+}
+
+/// A failure that lies in wait.
+#[must_use]
+pub struct Injection<'a> {
+    card: &'a Card,
+    ledger: &'a Ledger,
+    struck: Arc<AtomicBool>,
+}
+
+impl Injection<'_> {
+    /// Lets everything work again, and returns whether the failure happened.
+    pub fn end(self) -> bool {
+        self.card.with(|model, _| model.set_faults(None));
+        self.ledger.disarm() || self.struck.load(Relaxed)
+    }
+}
+
+impl Rig {
+    /// [`Sabotage::arm`] on this rig.
+    pub fn sabotage(&self, sabotage: Sabotage, after: u64) -> Injection<'_> {
+        sabotage.arm(&self.machine.card, &self.machine.ledger, after)
+    }
+
+    /// Runs `work`, in which the first request of a kind must come, and fails.
+    #[track_caller]
+    pub fn failing<T>(&self, sabotage: Sabotage, work: impl FnOnce() -> T) -> T {
+        let injection = self.sabotage(sabotage, 0);
+        let value = work();
+        assert!(injection.end(), "{sabotage:?} found nothing to fail");
+        value
+    }
+}

@@ -1,0 +1,19 @@
+//! The driver's logic against the device model, in one process and on simulated time.
+//!
+//! Every test starts from a [`Rig`], which fails the test if the model has complained or the driver
+//! has leaked. The fuzz targets and the scaling benchmark use it too.
+
+mod faults;
+pub mod fuzz;
+mod link;
+pub mod memory;
+mod rig;
+mod user;
+
+pub use faults::{Injection, Sabotage};
+pub use link::{Link, local, remote};
+pub use rig::{Driver, EVERY_ACCESS, Rig, Setup};
+pub use user::{Shape, UserCq, UserQp, Wqe};
+
+/// The system under the driver.
+pub type Platform = hns_sim::platform::Native;
