@@ -39,9 +39,8 @@ pub fn exit(status: i32) -> ! {
 
 /// A panic in any thread ends the process at once: unwinding could wait for a stuck thread.
 pub fn exit_on_panic() {
-    let report = panic::take_hook();
-    panic::set_hook(Box::new(move |info| {
-        report(info);
+    panic::set_hook(Box::new(|info| {
+        eprintln!("{info}");
         exit(PANICKED);
     }));
 }

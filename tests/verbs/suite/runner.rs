@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use hns_verbs::{Api, PollApi, PostApi, Provider, patience};
 
-use crate::case::{Case, Feature, Setup, Tag};
+use crate::case::{Case, Feature, Setup, Tag, open};
 use crate::cases;
 use crate::process::{self, Ending};
 
@@ -90,6 +90,20 @@ pub fn run(selection: &Selection, setup: Setup) -> ExitCode {
     if selection.list {
         runs.iter().for_each(|(name, ..)| println!("{name}"));
         return ExitCode::SUCCESS;
+    }
+
+    let (ending, said) = process::isolated(patience(), || {
+        setup.install();
+        let context = open().context;
+        let chip = if context.is_hip08() { "HIP08" } else { "HIP09" };
+        println!(
+            "{chip}, driven by {}",
+            context.provider_path().to_string_lossy()
+        );
+    });
+    if ending != Ending::Status(0) {
+        eprintln!("cannot use the device ({ending}):\n{said}");
+        return ExitCode::FAILURE;
     }
 
     let deadline = patience() * if setup.full { 100 } else { 10 };

@@ -327,6 +327,12 @@ pub struct Mw {
 handle!(Mw, ibv_mw);
 
 impl Mw {
+    /// Its key, which each binding changes.
+    pub fn rkey(&self) -> u32 {
+        // SAFETY: the window is live.
+        unsafe { (*self.raw()).rkey }
+    }
+
     /// A signalled `ibv_bind_mw` over `range` of `mr`. Returns the start of the window.
     pub fn bind(
         &self,
@@ -348,10 +354,8 @@ impl Mw {
             },
         };
         // SAFETY: the QP, the window and the region are live.
-        let rkey = unsafe {
-            check(ibv_bind_mw(qp.raw(), self.raw(), &mut bind))?;
-            (*self.raw()).rkey
-        };
+        check(unsafe { ibv_bind_mw(qp.raw(), self.raw(), &mut bind) })?;
+        let rkey = self.rkey();
         Ok(Remote { addr, rkey })
     }
 }

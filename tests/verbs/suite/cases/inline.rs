@@ -40,11 +40,12 @@ fn expect_inline(a: &End, b: &End, id: u64, len: usize) {
     b.mr.assert_holds(0, &pattern(id, len));
 }
 
-/// UCX and libfabric ask for more than the device has, and read back what they got.
+/// UCX and libfabric ask for more than the device has, and read back what they got. The kernel
+/// always grants what fits in the WQE.
 fn grant_is_clamped_silently() {
     let rig = open();
     let limit = device_limit(&rig);
-    for (asked, granted) in [(0, 0), (33, limit.min(64)), (1 << 30, limit)] {
+    for (asked, granted) in [(0, 32), (33, limit.min(64)), (1 << 30, limit)] {
         let qp = rig.end(&with_inline(asked)).qp;
         assert_eq!(qp.granted().max_inline_data, granted, "asked for {asked}");
     }
@@ -137,10 +138,24 @@ fn read_with_inline_data_is_refused() {
     inline_read_is_refused(Api::EXTENDED);
 }
 
+fn open_on_an_old_kernel() -> Rig {
+    forget_settings();
+    watch(
+        Plan {
+            old_kernel: true,
+            ..Plan::default()
+        },
+        open,
+    )
+    .0
+}
+
+/// Such a kernel grants no inline data unasked, though 32 bytes would fit.
 fn both_interfaces_keep_to_the_grant() {
+    let rig = open_on_an_old_kernel();
     let answers = [Api::CLASSIC, Api::EXTENDED].map(|api| {
-        let (a, _b) = open_with(api).pair(&with_inline(0));
-        post_inline(&a, 1, 32)
+        let (a, _b) = rig.with_api(api).pair(&with_inline(0));
+        post_inline(&a, 1, a.qp.granted().max_inline_data.max(31) as usize + 1)
     });
     assert_eq!(answers, [refused(Errno::EINVAL, 0); 2]);
 }
@@ -168,14 +183,7 @@ fn length_above_32_bits_is_refused() {
 
 /// Such a kernel sizes the extended-SGE ring by the SGEs alone, whatever inline data was asked for.
 fn old_kernel_gets_no_overlapping_messages() {
-    forget_settings();
-    let (rig, _) = watch(
-        Plan {
-            old_kernel: true,
-            ..Plan::default()
-        },
-        open,
-    );
+    let rig = open_on_an_old_kernel();
     let (a, b) = rig.pair(&QpSpec {
         send_wr: 256,
         recv_wr: 256,

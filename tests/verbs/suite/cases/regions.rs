@@ -10,6 +10,7 @@ cases! {
     reregistration_changes_the_domain: Once,
     reregistration_changes_the_memory: Once,
     send_with_invalidate_names_the_key,
+    ordinary_key_cannot_be_invalidated,
     window_opens_a_part_of_a_region,
     window_has_rights_of_its_own,
     rebinding_retires_the_old_key,
@@ -107,21 +108,33 @@ fn reregistration_changes_the_memory() {
     old.assert_untouched();
 }
 
-fn send_with_invalidate_names_the_key() {
-    let rig = open();
+fn send_with_invalidate(rig: &Rig, rkey: u32) -> (End, End) {
     let (a, b) = rig.pair(&QpSpec::default());
-    let region = rig.memory(4096);
-    let rkey = region.at(0).rkey;
     b.qp.post_recv(&[receive(&b.mr, 1)]).unwrap();
     a.qp.post(&[Wr::new(1, Op::SendInv(rkey), send(&a, 1).sges)])
         .unwrap();
+    (a, b)
+}
+
+fn send_with_invalidate_names_the_key() {
+    let rig = open_for(Feature::Invalidation);
+    let window = type_2_window(&rig).unwrap();
+    let (a, b) = send_with_invalidate(&rig, window.rkey());
     assert_eq!(a.send_cq.succeeds(1).opcode, Opcode::SEND);
     let wc = b.recv_cq.succeeds(1);
     assert_eq!(
         (wc.opcode, wc.flags, wc.immediate),
-        (Opcode::RECV, WcFlags::WITH_INV, rkey)
+        (Opcode::RECV, WcFlags::WITH_INV, window.rkey())
     );
     assert_arrived(&b.mr, 1);
+}
+
+fn ordinary_key_cannot_be_invalidated() {
+    let rig = open();
+    let region = rig.memory(4096);
+    let (a, _b) = send_with_invalidate(&rig, region.at(0).rkey);
+    a.send_cq.ends(1, Status::REM_ACCESS_ERR);
+    assert_eq!(write_to(&rig, region.at(0)), Status::SUCCESS);
 }
 
 struct Window {

@@ -234,6 +234,7 @@ fn queries_never_find_the_qp_busy() {
                     links
                         .iter()
                         .for_each(|(a, _)| assert_eq!(a.qp.state(), State::RTS));
+                    thread::yield_now();
                 }
             });
             for id in 0..rounds(100, 5000) {

@@ -3,6 +3,8 @@
 //! The program's own definitions come first in symbol lookup, so this works on any device. Only
 //! the calling thread is watched, and only inside [`watch`]; otherwise calls pass straight on.
 
+mod rewrite;
+
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_ulong, c_void};
 use std::mem::{MaybeUninit, transmute};
@@ -52,6 +54,8 @@ pub struct Plan {
     pub old_kernel: bool,
     /// Adds one to the QP limit that a new context is told, so that it is no power of two.
     pub odd_qp_limit: bool,
+    /// Makes the one command that is watched, which allocates a window, ask for type 2.
+    pub type_2_window: bool,
 }
 
 thread_local! {
@@ -243,64 +247,9 @@ unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, len: size_t) -> ssiz
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
     let real = |plan: &Plan, _: &mut Seen| {
+        let call = || next!(c"ioctl"(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int);
         // SAFETY: the caller passes what the request needs.
-        let find = |id| unsafe { context_attribute(request, argument.cast(), id) };
-        if let Some(input) = plan.old_kernel.then(|| find(DRIVER_INPUT)).flatten() {
-            assert_eq!(input.len, 8, "mainline's request, carried inline");
-            input.data = 0;
-        }
-        let result = next!(c"ioctl"(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int);
-        if let Some(output) = plan.odd_qp_limit.then(|| find(DRIVER_OUTPUT)).flatten() {
-            // SAFETY: this points to the caller's response, which begins with `qp_tab_size`.
-            unsafe { *(output.data as *mut u32) += 1 };
-        }
-        result
+        unsafe { rewrite::ioctl(plan, request, argument, call) }
     };
     intercept(Some(Call::Command), real).unwrap_or(-1)
-}
-
-const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
-const DEVICE_GET_CONTEXT: (u16, u16) = (0, 3);
-const DRIVER_INPUT: u16 = 0x1000;
-const DRIVER_OUTPUT: u16 = 0x1001;
-
-/// `struct ib_uverbs_ioctl_hdr`.
-#[repr(C)]
-struct Header {
-    _length: u16,
-    object: u16,
-    method: u16,
-    attributes: u16,
-    _rest: [u64; 2],
-}
-
-/// `struct ib_uverbs_attr`.
-#[repr(C)]
-struct Attribute {
-    id: u16,
-    len: u16,
-    _flags: u32,
-    data: u64,
-}
-
-/// The attribute `id`, if this ioctl makes a context.
-///
-/// # Safety
-/// For a verbs ioctl, `header` is followed by as many attributes as it says.
-unsafe fn context_attribute<'a>(
-    request: c_ulong,
-    header: *mut Header,
-    id: u16,
-) -> Option<&'a mut Attribute> {
-    // SAFETY: the caller vouches for the layout.
-    let attributes = unsafe {
-        if request as u32 != RDMA_VERBS_IOCTL
-            || ((*header).object, (*header).method) != DEVICE_GET_CONTEXT
-        {
-            return None;
-        }
-        let count = (*header).attributes.into();
-        std::slice::from_raw_parts_mut(header.add(1).cast::<Attribute>(), count)
-    };
-    attributes.iter_mut().find(|attribute| attribute.id == id)
 }

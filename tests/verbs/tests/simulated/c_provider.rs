@@ -1,0 +1,58 @@
+//! The C provider judges the cases and our driver, and `docs/differences.md` claims no defect of
+//! it that does not show.
+
+use std::fs;
+
+use hns_test_support::workspace_root;
+
+use super::*;
+
+#[test]
+fn hip09() {
+    passes(
+        &mut suite(&theirs(Chip::Hip09).enable("rq-inline,cqe-inline")),
+        "Windows, Invalidation",
+    );
+}
+
+#[test]
+fn hip08() {
+    passes(
+        &mut suite(&theirs(Chip::Hip08)),
+        "Ud, Xrc, Windows, Invalidation",
+    );
+}
+
+/// The last cell of each row of the page's table of defects: a case, then options of `hns-sim`.
+fn documented_defects() -> Vec<Vec<String>> {
+    let page = fs::read_to_string(workspace_root().join("docs/differences.md")).unwrap();
+    let last_cell = |row: &str| {
+        let cell = row.strip_suffix("` |")?.rsplit_once("| `")?.1;
+        let words = cell.split(['`', ' ']).filter(|word| !word.is_empty());
+        cell.contains("::")
+            .then(|| words.map(str::to_owned).collect())
+    };
+    page.lines().filter_map(last_cell).collect()
+}
+
+#[test]
+fn documented_defects_show() {
+    let defects = documented_defects();
+    assert!(!defects.is_empty());
+    for words in defects {
+        let (case, options) = words.split_first().unwrap();
+        let mut sim = theirs(Chip::Hip09);
+        for pair in options.chunks(2) {
+            sim = match [&pair[0][..], &pair[1]] {
+                ["--chip", "hip08"] => theirs(Chip::Hip08),
+                [name, value] => sim.option(name, value),
+            };
+        }
+        // A deadlock shows only by running out of patience.
+        let output = suite(&sim)
+            .args(["--c-defects", "--patience", "2", case])
+            .run();
+        let ran = output.stdout.contains("driven by") && !output.stderr.contains("no case");
+        assert!(ran && !output.status.success(), "{case}: {output}");
+    }
+}

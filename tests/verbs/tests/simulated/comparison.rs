@@ -1,0 +1,118 @@
+//! For the same verbs, the two providers show a program the same and tell the device the same.
+
+use std::fs;
+
+use hns_device::trace::{self, Comparison, Record};
+
+use super::*;
+
+/// What one provider printed and what reached the device.
+struct Recording {
+    stdout: String,
+    trace: Vec<Record>,
+}
+
+/// Ours, then C's. The C provider has direct WQE only on Arm, so neither gets it.
+fn record(chip: Chip, capabilities: Option<&str>, arguments: &[&str]) -> [Recording; 2] {
+    Provider::ALL.map(|provider| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let sim = Sim::new(chip, provider)
+            .disable("direct-wqe")
+            .option("--trace", file.path());
+        let sim = capabilities.into_iter().fold(sim, Sim::enable);
+        let stdout = suite(&sim).args(arguments).run().success().stdout;
+        let trace = trace::parse(&fs::read_to_string(file).unwrap()).unwrap();
+        Recording { stdout, trace }
+    })
+}
+
+/// Leaves out the deliberate differences, which `docs/differences.md` explains.
+fn comparison() -> Comparison {
+    Comparison::of_providers()
+}
+
+const CONFIGURATIONS: [(Chip, Option<&str>); 3] = [
+    (Chip::Hip09, None),
+    (Chip::Hip08, None),
+    (
+        Chip::Hip09,
+        Some("owner-mode,rq-inline,cqe-inline,srq-record"),
+    ),
+];
+
+#[test]
+fn the_script_leaves_equal_traces() {
+    for (chip, capabilities) in CONFIGURATIONS {
+        let [ours, theirs] = record(chip, capabilities, &["script"]);
+        let agreed = comparison().compare(&ours.trace, &theirs.trace).unwrap();
+        println!("{chip:?} with {capabilities:?}: {agreed} records agree");
+        assert!(agreed > 500, "only {agreed} records");
+    }
+}
+
+#[test]
+fn one_flipped_field_fails_the_comparison() {
+    let [ours, theirs] = record(Chip::Hip09, None, &["script"]);
+    for (kind, field) in [
+        ("wqe:SEND", "SE"),
+        ("doorbell:SQ", "SL"),
+        ("qpc:result", "MTU"),
+    ] {
+        let mut flipped = ours.trace.clone();
+        let record = flipped
+            .iter_mut()
+            .rfind(|record| record.kind == kind)
+            .expect(kind);
+        record
+            .fields
+            .iter_mut()
+            .find(|(name, _)| name == field)
+            .expect(field)
+            .1 ^= 1;
+        let mismatch = comparison().compare(&flipped, &theirs.trace).unwrap_err();
+        assert!(mismatch.to_string().contains(field), "{mismatch}");
+    }
+}
+
+/// The model runs requests in order, so the weaker of the two fence bits shows only here.
+#[test]
+fn only_ours_sets_the_strong_fence_through_both_interfaces() {
+    for (api, strong) in [("post_send", [1, 1]), ("wr", [1, 0])] {
+        let case = format!("fenced_send_carries_what_was_read/{api}");
+        let bits = record(Chip::Hip09, None, &[&case]).map(|recording| {
+            let send = recording
+                .trace
+                .iter()
+                .find(|record| record.kind == "wqe:SEND");
+            send.and_then(|send| send.get("SO")).expect("a SEND")
+        });
+        assert_eq!(bits, strong, "{api}");
+    }
+}
+
+#[test]
+fn random_verbs_give_equal_completions_memory_and_traces() {
+    let seeds = 0..if full() { 120 } else { 6 };
+    for (seed, (chip, capabilities)) in seeds.zip(CONFIGURATIONS.into_iter().cycle()) {
+        let [ours, theirs] = record(
+            chip,
+            capabilities,
+            &["transcript", "--seed", &seed.to_string()],
+        );
+        let mut step = "";
+        for (our_line, their_line) in ours.stdout.lines().zip(theirs.stdout.lines()) {
+            if our_line.starts_with("step") {
+                step = our_line;
+            }
+            assert_eq!(our_line, their_line, "seed {seed}, {step}");
+        }
+        assert_eq!(
+            (step, ours.stdout.len()),
+            ("step 199", theirs.stdout.len()),
+            "seed {seed}"
+        );
+        if let Err(mismatch) = comparison().compare(&ours.trace, &theirs.trace) {
+            panic!("seed {seed}: {mismatch}");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Our provider passes every case, whatever the chip, its capabilities and the kernel.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use hns_device::trace;
+
+use super::*;
+
+/// Our driver has no type 2 windows.
+const HIP09_LACKS: &str = "Invalidation";
+const HIP08_LACKS: &str = "Ud, Xrc, Invalidation, Dca";
+
+/// The cases of the data path, for a configuration that changes nothing else.
+const TRAFFIC: [&str; 6] = [
+    "data::",
+    "send_queue::",
+    "inline::",
+    "receive::",
+    "srq::",
+    "flush::",
+];
+
+#[test]
+fn hip09() {
+    passes(
+        suite(&ours(Chip::Hip09)).args(full().then_some("--full")),
+        HIP09_LACKS,
+    );
+}
+
+#[test]
+fn hip08() {
+    passes(
+        suite(&ours(Chip::Hip08)).args(full().then_some("--full")),
+        HIP08_LACKS,
+    );
+}
+
+#[test]
+fn hip09_with_every_capability() {
+    passes(
+        &mut suite(&ours(Chip::Hip09).enable(EXTRAS).option("--qps", "128")),
+        HIP09_LACKS,
+    );
+}
+
+#[test]
+fn hip09_with_the_fewest_capabilities_on_an_old_kernel() {
+    let sim = ours(Chip::Hip09).disable("direct-wqe,cq-record,xrc,dca,memory-windows,ioctl");
+    passes(&mut suite(&sim), "Xrc, Windows, Invalidation, Dca");
+}
+
+#[test]
+fn unchanged_programs_with_dca() {
+    passes(
+        suite(&ours(Chip::Hip09).enable(EXTRAS)).env("HNS_DCA", "1"),
+        HIP09_LACKS,
+    );
+}
+
+#[test]
+fn dca_with_the_early_attribute_ids() {
+    passes(
+        suite(&ours(Chip::Hip09).enable("early-dca-ids")).arg("dca::pool"),
+        "",
+    );
+}
+
+#[test]
+fn hip08_with_receive_inline() {
+    passes(
+        suite(&ours(Chip::Hip08).enable("rq-inline")).arg("receive::"),
+        "",
+    );
+}
+
+/// Without them the kernel refuses to move a QP to the error state, so nothing here flushes.
+#[test]
+fn qps_without_record_doorbells() {
+    let sim = ours(Chip::Hip09).disable("qp-record");
+    passes(
+        suite(&sim).args(["data::sizes", "refusals::full", "send_queue::indices"]),
+        "",
+    );
+}
+
+#[test]
+fn tables_of_other_depths() {
+    let depths = [
+        "context=2,buffer=2,sq=3,sge=2,rq=1",
+        "context=0,buffer=1,sq=1,sge=0,rq=1",
+    ];
+    for hops in depths {
+        let mut command = suite(&ours(Chip::Hip09).option("--hops", hops));
+        let cases = if full() {
+            &TRAFFIC[..]
+        } else {
+            &["data::gather", "_wrap"]
+        };
+        passes(command.args(cases).args(["--skip", "deepest"]), "");
+    }
+}
+
+/// The sizes in the data cases really give what their names say.
+#[test]
+fn regions_have_every_hop_count() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut command = suite(&ours(Chip::Hip09).option("--trace", file.path()));
+    passes(
+        command.args(["--full", "two_hops/wr+poll_cq", "three_hops"]),
+        "",
+    );
+    let records = trace::parse(&fs::read_to_string(file).unwrap()).unwrap();
+    let hops = records
+        .iter()
+        .filter_map(|record| record.get("PBL_HOP_NUM"));
+    assert_eq!(BTreeSet::from_iter(hops), BTreeSet::from([0, 1, 2, 3]));
+}
+
+#[test]
+fn the_wrong_provider_fails_the_suite() {
+    let output = theirs(Chip::Hip09)
+        .command(SUITE)
+        .arg("data::huge_pages")
+        .run();
+    assert!(
+        !output.status.success() && output.stderr.contains("answered"),
+        "{output}"
+    );
+}
