@@ -8,6 +8,7 @@
 //! assert!(output.stdout.contains("PORT_ACTIVE"));
 //! ```
 
+pub mod pyverbs;
 mod run;
 mod sim;
 

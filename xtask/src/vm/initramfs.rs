@@ -7,7 +7,7 @@ use std::io::{BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use debian_archive::Tree;
 
 use super::{Options, modules};
@@ -64,8 +64,10 @@ impl Contents<'_> {
         if let Some(provider) = &self.provider {
             let library = format!("{PROVIDER_DIRECTORY}/libhns.so.1");
             layer(&library, PROGRAM, &fs::read(provider)?)?;
-            let plug_in = format!("{PROVIDER_DIRECTORY}/{}", plug_in_name(self.root)?);
-            layer(&plug_in, LINK, b"libhns.so.1")?;
+            for abi in crate::provider::PRIVATE_ABIS {
+                let plug_in = format!("{PROVIDER_DIRECTORY}/libhns-rdmav{abi}.so");
+                layer(&plug_in, LINK, b"libhns.so.1")?;
+            }
             // libibverbs loads the last line first, and the first provider loaded wins.
             let drivers = format!("driver hns\ndriver /{PROVIDER_DIRECTORY}/libhns\n");
             layer(DRIVER_LIST, FILE, drivers.as_bytes())?;
@@ -98,17 +100,6 @@ impl Contents<'_> {
         );
         script
     }
-}
-
-/// The file name under which the tree's libibverbs looks for libhns. It carries an ABI number.
-fn plug_in_name(root: &Tree) -> Result<String> {
-    let directory = root
-        .libraries(debian_archive::Arch::Arm64)
-        .join("libibverbs");
-    let mut names =
-        fs::read_dir(&directory)?.filter_map(|e| e.ok()?.file_name().into_string().ok());
-    let name = names.find(|name| name.starts_with("libhns-"));
-    name.with_context(|| format!("{} has no plug-in for hns", directory.display()))
 }
 
 /// One word of a shell script, whatever its bytes.

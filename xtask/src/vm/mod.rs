@@ -12,12 +12,13 @@ mod session;
 
 use std::env;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use debian_archive::{Arch, Kernel, Packages, Tree};
 
+use crate::cross;
 use crate::host::{self, Level};
 use crate::shell::{self, Run};
 use initramfs::Contents;
@@ -112,8 +113,12 @@ fn user_space(options: &Options) -> Result<Tree> {
         .fetch()
 }
 
-fn provider() -> Result<std::path::PathBuf> {
-    anyhow::bail!("no provider")
+/// Builds our `libhns.so.1` for the guest.
+fn provider() -> Result<PathBuf> {
+    let (toolchain, output) = (cross::Toolchain::fetch()?, cross::output("provider"));
+    let prefix = output.join("dist");
+    crate::provider::build(toolchain.cargo("rustc"), &output, toolchain.gcc(), &prefix)?;
+    Ok(prefix.join("lib/libhns.so.1"))
 }
 
 fn driver_modules(options: &Options, kernel: &Kernel) -> Result<modules::Set> {

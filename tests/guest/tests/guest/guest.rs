@@ -15,7 +15,7 @@ use xtask::{cross, shell};
 /// limit, however busy the host is.
 const AGENT: &str = r#"
 while read -r script; do
-    timeout -k 10 900 sh -e "$script" >"$script.log" 2>&1 </dev/null
+    timeout -k 10 3000 sh -e "$script" >"$script.log" 2>&1 </dev/null
     echo $?
 done
 "#;

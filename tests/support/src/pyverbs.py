@@ -13,7 +13,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-SUITE = Path("/usr/share/doc/rdma-core/tests")
+SUITE = Path(sys.argv[1] if sys.argv[1:] else "/usr/share/doc/rdma-core/tests")
 OTHER_VENDORS = ("test_mlx5", "test_efa", "test_cuda")
 SECONDS_PER_TEST = 120
 
