@@ -1,5 +1,6 @@
 //! Builds, tests, measures and packages the project. Each `cargo xtask` command has a module.
 
+pub mod bench;
 pub mod cross;
 pub mod demo;
 pub mod dist;

@@ -1,5 +1,6 @@
 //! The command line of `cargo xtask`.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -15,6 +16,12 @@ enum Task {
     Test(xtask::test::Options),
     /// Build the release files into target/dist.
     Dist,
+    /// Measure our provider beside the C one.
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<OsString>,
+    },
     /// Run a command in an arm64 guest whose NIC is the model.
     Vm(Box<xtask::vm::Options>),
     /// Build the kernel module for one of Debian's kernels.
@@ -30,6 +37,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Module(options) => xtask::module::run(&options)?,
         Task::Package(options) => xtask::package::run(&options)?,
         Task::Dist => println!("{}", xtask::dist::build()?.root().display()),
+        Task::Bench { arguments } => xtask::bench::run(&arguments)?,
         Task::Vm(options) => return Ok(xtask::vm::run(&options)),
     }
     Ok(ExitCode::SUCCESS)

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::dist;
 use crate::host::{self, Level};
 use crate::shell::{self, Run};
+use crate::{bench, dist, module};
 
 /// The options of `cargo xtask test`.
 #[derive(clap::Args)]
@@ -34,7 +34,9 @@ pub fn run(options: &Options) -> Result<()> {
             .args(["--workspace", "--all-targets", "--", "--deny=warnings"])
             .run()
     })?;
+    step("kernel module", || module::check(options.full))?;
     step("release build", || dist::build().map(drop))?;
+    step("instruction counts", || bench::run(&["check"]))?;
     step("tests", || {
         let mut tests = shell::cargo("test");
         tests.args(["--workspace", "--no-fail-fast"]);

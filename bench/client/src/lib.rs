@@ -1,0 +1,107 @@
+//! What the benchmark's client can measure.
+
+/// The requests or completions of one round of a row.
+pub const ROUND: usize = 1024;
+
+/// The function inside which instructions are counted.
+pub const MEASURED: &str = "hns_bench_measured";
+/// The function that is called after each [`MEASURED`], for tracers that cannot see a return.
+pub const FINISHED: &str = "hns_bench_finished";
+
+/// The shape of a send request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// An RDMA write from one SGE.
+    OneSge,
+    /// An RDMA write of 32 inline bytes.
+    Inline,
+    /// Sixteen of [`Self::OneSge`] for one doorbell.
+    List,
+    /// An RDMA write from four SGEs.
+    FourSges,
+    /// A UD send from one SGE.
+    Datagram,
+}
+
+/// What a CQ holds when it is polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Completions {
+    /// Sends of one QP.
+    Sends,
+    /// Receives of one QP.
+    Receives,
+    /// One send of each of [`ROUND`] QPs.
+    Spread,
+    /// Nothing.
+    None,
+}
+
+/// A row of the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Row {
+    /// `ibv_post_send`.
+    PostSend(Request),
+    /// `ibv_wr_*`.
+    Builder(Request),
+    /// `ibv_post_recv`, with lists of this length.
+    PostRecv(usize),
+    /// `ibv_post_srq_recv`, with lists of this length.
+    PostSrqRecv(usize),
+    /// `ibv_poll_cq`, for this many entries a call.
+    PollCq(Completions, usize),
+    /// `ibv_start_poll`, reading this many entries before `ibv_end_poll`.
+    StartPoll(Completions, usize),
+    /// One post and the poll that drains the QP, which is where DCA would cost most.
+    PostAndPoll,
+}
+
+impl Row {
+    /// Every row. The client is told one by its index.
+    pub fn all() -> Vec<Self> {
+        use {Completions as C, Request as R};
+        let requests = [R::OneSge, R::Inline, R::List, R::FourSges, R::Datagram];
+        let polls = [
+            (C::Sends, 1),
+            (C::Sends, 16),
+            (C::Receives, 1),
+            (C::Receives, 16),
+            (C::Spread, 16),
+            (C::None, 1),
+        ];
+        let mut rows = Vec::from(requests.map(Self::PostSend));
+        rows.extend([1, 16].map(Self::PostRecv));
+        rows.extend(polls.map(|(held, most)| Self::PollCq(held, most)));
+        rows.extend(requests.map(Self::Builder));
+        rows.extend([1, 16].map(Self::PostSrqRecv));
+        rows.extend(polls.map(|(held, most)| Self::StartPoll(held, most)));
+        rows.push(Self::PostAndPoll);
+        rows
+    }
+}
+
+impl std::fmt::Display for Row {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let request = |request| match request {
+            Request::OneSge => "1 SGE",
+            Request::Inline => "32 B inline",
+            Request::List => "16 at once",
+            Request::FourSges => "4 SGEs",
+            Request::Datagram => "UD",
+        };
+        let poll = |held, most| match held {
+            Completions::Sends => format!("{most} send"),
+            Completions::Receives => format!("{most} receive"),
+            Completions::Spread => format!("{most} of {ROUND} QPs"),
+            Completions::None => "empty".to_owned(),
+        };
+        match *self {
+            Self::PostSend(shape) => write!(f, "post_send {}", request(shape)),
+            Self::Builder(shape) => write!(f, "ibv_wr {}", request(shape)),
+            Self::PostRecv(list) => write!(f, "post_recv {list}"),
+            Self::PostSrqRecv(list) => write!(f, "post_srq_recv {list}"),
+            Self::PollCq(held, most) => write!(f, "poll_cq {}", poll(held, most)),
+            Self::StartPoll(held, most) => write!(f, "start_poll {}", poll(held, most)),
+            Self::PostAndPoll => f.write_str("post_send and poll_cq"),
+        }
+    }
+}

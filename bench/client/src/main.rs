@@ -1,0 +1,71 @@
+//! The verbs program that every benchmark runs, on each provider, under `hns-sim`.
+//!
+//! Its argument says whose provider must answer: `rust` or `system`. It answers each line of input
+//! with a line of numbers, so that the caller can interleave several providers.
+//!
+//! | Request | Answer |
+//! |---|---|
+//! | `row INDEX locked\|lockless` | operations, nanoseconds, measured calls |
+//! | `threads VERB COUNT` | operations, nanoseconds |
+//! | `objects KIND COUNT` | growth of resident memory in bytes |
+//! | `idle QPS` | growth of peak resident memory, and of the driver's memory, in bytes |
+
+#[allow(unsafe_code)]
+mod loops;
+mod memory;
+mod rows;
+mod threads;
+
+use std::{env, io};
+
+use hns_bench_client::Row;
+use hns_verbs::{Api, Context, Provider, Rig};
+
+fn main() {
+    let context = Context::open(Api::CLASSIC).expect("an hns device");
+    let expected = match env::args().nth(1).as_deref() {
+        Some("rust") => Provider::Rust,
+        Some("system") => Provider::System,
+        _ => panic!("usage: hns-bench-client rust|system"),
+    };
+    assert_eq!(
+        context.provider(),
+        expected,
+        "{:?} answered",
+        context.provider_path()
+    );
+    let rig = Rig::new(context);
+    println!("0");
+
+    let mut prepared: Option<(String, rows::Round)> = None;
+    for line in io::stdin().lines().map(Result::unwrap) {
+        let number = |word: &str| word.parse::<usize>().expect("a number");
+        let answer = match line.split(' ').collect::<Vec<_>>()[..] {
+            ["row", index, locking] => {
+                prepared.take_if(|(request, _)| *request != line);
+                let (_, round) = prepared.get_or_insert_with(|| {
+                    let row = Row::all()[number(index)];
+                    (
+                        line.clone(),
+                        rows::prepare(&rig, row, locking == "lockless"),
+                    )
+                });
+                let mut meter = loops::Meter::default();
+                let operations = round(&mut meter) as u64;
+                vec![operations, meter.nanoseconds, meter.calls]
+            }
+            ["threads", verb, count] => threads::race(&rig, verb, number(count)).to_vec(),
+            ["objects", kind, count] => vec![memory::objects(&rig, kind, number(count))],
+            ["idle", qps] => memory::idle_connections(&rig, number(qps)).to_vec(),
+            _ => panic!("unknown request: {line}"),
+        };
+        println!(
+            "{}",
+            answer
+                .iter()
+                .map(u64::to_string)
+                .collect::<Vec<_>>()
+                .join(" ")
+        );
+    }
+}

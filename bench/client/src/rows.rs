@@ -1,0 +1,276 @@
+//! Sets up each row of the table. The model runs between the measured parts, and every request
+//! must complete with success.
+
+use std::sync::{LazyLock, Mutex};
+
+use hns_bench_client::{Completions, ROUND, Request, Row};
+use hns_verbs::simulator::Control;
+use hns_verbs::{
+    Api, Cq, CqSpec, End, Mr, Op, Path, Pd, QKEY, Qp, QpSpec, QpType, Rig, Srq, Status, Wr,
+};
+
+use crate::loops::{self, List, Meter};
+
+/// Runs one round, and returns how many operations it measured.
+pub type Round = Box<dyn FnMut(&mut Meter) -> usize>;
+
+/// Hands the model the doorbell that was stored last, and waits until it has done the work.
+pub fn ring() {
+    with_model(|model| model.ask("ring"));
+}
+
+/// Lends the one connection to `hns-sim`.
+pub fn with_model<T>(work: impl FnOnce(&mut Control) -> T) -> T {
+    static MODEL: LazyLock<Mutex<Control>> =
+        LazyLock::new(|| Mutex::new(Control::connect().expect("only under hns-sim")));
+    work(&mut MODEL.lock().expect("no holder panics"))
+}
+
+/// Takes `count` completions, all of them successes.
+pub fn drain(cq: &Cq, count: usize) {
+    assert!(cq.take(count).iter().all(|wc| wc.status == Status::SUCCESS));
+}
+
+/// A domain to make queues in, and some memory for their requests.
+pub struct Bench {
+    rig: Rig,
+    /// A parent domain with a thread domain, if the queues are to skip their locks.
+    lockless: Option<Pd>,
+    depth: u32,
+    pub mr: Mr,
+}
+
+impl Bench {
+    pub fn new(rig: &Rig, api: Api, lockless: bool, depth: usize) -> Self {
+        let rig = Rig::new(rig.context.with_api(api));
+        let lockless = lockless.then(|| {
+            let td = rig.context.alloc_td(0).expect("ibv_alloc_td");
+            rig.pd
+                .parent_domain(Some(&td))
+                .expect("ibv_alloc_parent_domain")
+        });
+        let mr = rig.memory(4096);
+        Self {
+            rig,
+            lockless,
+            depth: depth as u32,
+            mr,
+        }
+    }
+
+    fn pd(&self) -> &Pd {
+        self.lockless.as_ref().unwrap_or(&self.rig.pd)
+    }
+
+    pub fn cq(&self) -> Cq {
+        let spec = CqSpec {
+            parent: self.lockless.as_ref(),
+            ..CqSpec::of(2 * self.depth)
+        };
+        self.rig.context.create_cq(&spec).expect("ibv_create_cq")
+    }
+
+    /// A QP with only a send queue, which is the kind whose ring DCA may take back.
+    fn sender_spec(&self) -> QpSpec<'static> {
+        QpSpec {
+            send_wr: self.depth,
+            recv_wr: 0,
+            recv_sge: 0,
+            ..QpSpec::default()
+        }
+    }
+
+    /// A QP connected to itself.
+    fn looped(&self, spec: &QpSpec, cq: &Cq) -> Qp {
+        let qp = self.pd().create_qp(spec, cq, cq).expect("ibv_create_qp");
+        qp.connect(qp.number(), &Path::default());
+        qp
+    }
+
+    pub fn sender(&self, cq: &Cq) -> Qp {
+        self.looped(&self.sender_spec(), cq)
+    }
+
+    /// A QP that sends to its own receive queue, or to `srq`.
+    pub fn receiver(&self, srq: Option<&Srq>) -> End {
+        let recv_wr = if srq.is_some() { 0 } else { self.depth };
+        let spec = QpSpec {
+            recv_wr,
+            recv_sge: 1,
+            srq,
+            ..self.sender_spec()
+        };
+        let (send_cq, recv_cq) = (self.cq(), self.cq());
+        let qp = self
+            .pd()
+            .create_qp(&spec, &send_cq, &recv_cq)
+            .expect("ibv_create_qp");
+        qp.connect(qp.number(), &Path::default());
+        End {
+            qp,
+            send_cq,
+            recv_cq,
+            mr: self.mr.clone(),
+        }
+    }
+
+    pub fn write(&self, sges: usize, len: usize) -> Wr {
+        Wr::new(
+            0,
+            Op::Write(self.mr.at(2048)),
+            (0..sges).map(|index| self.mr.sge(64 * index, len)),
+        )
+    }
+
+    /// Uses up a full queue of a [`Self::receiver`]'s receives.
+    pub fn deliver(&self, end: &End) {
+        let send = Wr::new(0, Op::Send, [self.mr.sge(0, 64)]);
+        List::sends(&send, 1).post(&end.qp, self.depth as usize);
+        ring();
+        drain(&end.send_cq, self.depth as usize);
+    }
+}
+
+pub fn prepare(rig: &Rig, row: Row, lockless: bool) -> Round {
+    let extended = matches!(row, Row::Builder(_) | Row::StartPoll(..));
+    let bench = Bench::new(
+        rig,
+        if extended {
+            Api::EXTENDED
+        } else {
+            Api::CLASSIC
+        },
+        lockless,
+        ROUND,
+    );
+    match row {
+        Row::PostSend(shape) | Row::Builder(shape) => sends(bench, shape, extended),
+        Row::PostRecv(list) => receives(bench, list, false),
+        Row::PostSrqRecv(list) => receives(bench, list, true),
+        Row::PollCq(held, most) | Row::StartPoll(held, most) => polls(bench, held, most, extended),
+        Row::PostAndPoll => post_and_poll(bench),
+    }
+}
+
+fn sends(bench: Bench, shape: Request, extended: bool) -> Round {
+    let (cq, mut spec) = (bench.cq(), bench.sender_spec());
+    match shape {
+        Request::OneSge | Request::List => {}
+        Request::Inline => spec.inline = 32,
+        Request::FourSges => spec.send_sge = 4,
+        Request::Datagram => spec.kind = QpType::UD,
+    }
+    let qp = bench.looped(&spec, &cq);
+    let wr = match shape {
+        Request::OneSge | Request::List => bench.write(1, 64),
+        Request::Inline => bench.write(1, 32).inline(),
+        Request::FourSges => bench.write(4, 16),
+        Request::Datagram => {
+            let ah = bench
+                .pd()
+                .create_ah(bench.rig.context.own_address())
+                .expect("ibv_create_ah");
+            Wr::new(0, Op::Send, [bench.mr.sge(0, 64)]).to(&ah, qp.number(), QKEY)
+        }
+    };
+    let mut list = List::sends(&wr, if shape == Request::List { 16 } else { 1 });
+    Box::new(move |meter| {
+        let _still_needed = (&bench, &wr);
+        if extended {
+            meter.measure(|| list.build(&qp, shape, ROUND));
+        } else {
+            meter.measure(|| list.post(&qp, ROUND));
+        }
+        ring();
+        drain(&cq, ROUND);
+        ROUND
+    })
+}
+
+fn receives(bench: Bench, list: usize, shared: bool) -> Round {
+    let srq = shared.then(|| {
+        bench
+            .pd()
+            .create_srq(ROUND as u32, 1)
+            .expect("ibv_create_srq")
+    });
+    let end = bench.receiver(srq.as_ref());
+    let mut list = List::receives(bench.mr.sge(1024, 64), list);
+    Box::new(move |meter| {
+        if let Some(srq) = &srq {
+            meter.measure(|| list.post_shared(srq, ROUND));
+            ring();
+        } else {
+            meter.measure(|| list.post(&end.qp, ROUND));
+        }
+        bench.deliver(&end);
+        drain(&end.recv_cq, ROUND);
+        ROUND
+    })
+}
+
+/// A CQ, and the way to fill it with a round of completions.
+fn source(bench: Bench, held: Completions) -> (Cq, Box<dyn FnMut()>) {
+    if held == Completions::Receives {
+        let end = bench.receiver(None);
+        let mut receive = List::receives(bench.mr.sge(1024, 64), 1);
+        let cq = end.recv_cq.clone();
+        let fill = move || {
+            receive.post(&end.qp, ROUND);
+            bench.deliver(&end);
+        };
+        return (cq, Box::new(fill));
+    }
+    let cq = bench.cq();
+    let qps: Vec<Qp> = match held {
+        Completions::Sends => vec![bench.sender(&cq)],
+        Completions::Spread => {
+            let shallow = QpSpec {
+                send_wr: 64,
+                ..bench.sender_spec()
+            };
+            (0..ROUND).map(|_| bench.looped(&shallow, &cq)).collect()
+        }
+        _ => Vec::new(),
+    };
+    let fill = move || {
+        let mut write = List::sends(&bench.write(1, 64), 1);
+        for qp in &qps {
+            write.post(qp, ROUND / qps.len());
+            ring();
+        }
+    };
+    (cq, Box::new(fill))
+}
+
+fn polls(bench: Bench, held: Completions, most: usize, extended: bool) -> Round {
+    let (cq, mut fill) = source(bench, held);
+    let (calls, mut entries, mut found) = (ROUND / most, loops::entries(), 0);
+    Box::new(move |meter| {
+        fill();
+        match (extended, held) {
+            (false, _) => meter.measure(|| found = loops::poll_cq(&cq, most, calls, &mut entries)),
+            (true, Completions::Receives) => {
+                meter.measure(|| found = loops::start_poll::<true>(&cq, most, calls))
+            }
+            (true, _) => meter.measure(|| found = loops::start_poll::<false>(&cq, most, calls)),
+        }
+        assert_eq!(found, if held == Completions::None { 0 } else { ROUND });
+        ROUND
+    })
+}
+
+fn post_and_poll(bench: Bench) -> Round {
+    const TRIPS: usize = 32;
+    let cq = bench.cq();
+    let (qp, mut entries) = (bench.sender(&cq), loops::entries());
+    Box::new(move |meter| {
+        let mut write = List::sends(&bench.write(1, 64), 1);
+        for _ in 0..TRIPS {
+            meter.measure(|| write.post(&qp, 1));
+            ring();
+            meter.measure(|| assert_eq!(loops::poll_cq(&cq, 1, 1, &mut entries), 1));
+        }
+        TRIPS
+    })
+}
