@@ -114,7 +114,8 @@ impl Setup {
 
 /// A driver, its device, and a program that has opened it.
 ///
-/// Dropping it removes the driver, and panics if anything is left or a complaint was not taken.
+/// A thread has one at a time, since the driver's heap is counted by thread. Dropping it removes the driver,
+/// and panics if anything is left or a complaint was not taken.
 pub struct Rig {
     /// The domain of all that the helpers make.
     pub pd: Pd<Platform>,

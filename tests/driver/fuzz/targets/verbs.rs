@@ -1,0 +1,4 @@
+//! See [`hns_driver_tests::fuzz::verbs`].
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = hns_driver_tests::fuzz::verbs(input));

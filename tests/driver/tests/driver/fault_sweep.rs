@@ -1,0 +1,530 @@
+//! Each allocation, pin and command of each verb fails in turn.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hns_core::verbs::{Cookie, Operation, QpState, QpType, SrqAttr, UserRange};
+use hns_core::{Errno, QpInit, Result, SrqInit};
+use hns_device::{Chip, Config};
+use hns_driver_tests::memory::{LABELLED, PAGE};
+use hns_driver_tests::{EVERY_ACCESS, Link, Rig, Sabotage, Setup, Shape, Wqe, local, remote};
+use hns_hw::cqe::CqeStatus;
+use hns_kernel_abi::hns::{AllocContext, context_config};
+use hns_sim::machine::Machine;
+use hns_sim::platform::{Card, Counts, Ledger};
+use hns_sim::port;
+
+use crate::{hip09, status};
+
+const START: u64 = LABELLED.start;
+/// Two hops, and so several table pages.
+const REGION_BYTES: u64 = 2049 * PAGE;
+/// QP numbers rest before they are reused, and the chunks of their contexts stay.
+const WARM_UP_ROUNDS: usize = 150;
+
+/// Runs a verb while one of its requests fails.
+struct Trial<'a> {
+    rig: &'a Rig,
+    plan: Option<(Sabotage, u64)>,
+    struck: bool,
+    /// Whether the driver can tell that the device has let go, and so has to give everything back.
+    conclusive: bool,
+}
+
+impl Trial<'_> {
+    fn run<T>(&mut self, verb: impl FnOnce() -> T) -> T {
+        let injection = self
+            .plan
+            .map(|(sabotage, after)| self.rig.sabotage(sabotage, after));
+        let value = verb();
+        self.struck = injection.is_some_and(|injection| injection.end());
+        self.rig.audit();
+        value
+    }
+
+    /// For a verb that must report the failure, and then work when it is tried again.
+    #[track_caller]
+    fn reports<T>(&mut self, mut verb: impl FnMut() -> Result<T>) -> T {
+        let outcome = self.run(&mut verb);
+        match self.plan.filter(|_| self.struck) {
+            None => outcome.unwrap(),
+            Some((sabotage, after)) => {
+                assert_eq!(
+                    outcome.err(),
+                    Some(sabotage.errno()),
+                    "{sabotage:?} after {after}"
+                );
+                self.conclusive = sabotage.errno() != Errno::ETIMEDOUT;
+                verb().unwrap_or_else(|error| {
+                    panic!("{error} on the next try, with {sabotage:?} after {after}")
+                })
+            }
+        }
+    }
+
+    /// For work that cannot report a failure, such as a destruction.
+    fn absorbs(&mut self, work: impl FnOnce()) {
+        self.run(work);
+        self.conclusive = !self.struck || matches!(self.plan, Some((Sabotage::Resource(_), _)));
+    }
+}
+
+/// Runs `case` once for every request that its verb makes and every way in which that can fail.
+///
+/// On a fresh driver the verb also has to set up tables and grow lists. On one that has done that,
+/// what the driver holds has to come back to the byte.
+fn sweep(setups: &[Setup], case: impl Fn(&Rig, &mut Trial)) {
+    let attempt = |rig: &Rig, plan| {
+        let mut trial = Trial {
+            rig,
+            plan,
+            struck: false,
+            conclusive: true,
+        };
+        case(rig, &mut trial);
+        rig.audit();
+        (trial.struck, trial.conclusive)
+    };
+    let mut failures = 0;
+    for setup in setups {
+        for sabotage in Sabotage::ALL {
+            failures += (0..)
+                .take_while(|&after| attempt(&setup.boot(), Some((sabotage, after))).0)
+                .count();
+        }
+
+        let rig = setup.boot();
+        let (link, region) = (rig.link(), rig.register(START, PAGE, EVERY_ACCESS).unwrap());
+        let mut history = vec![rig.counts()];
+        while history.len() < WARM_UP_ROUNDS
+            && history
+                .last_chunk()
+                .is_none_or(|[a, .., b]: &[_; 20]| a != b)
+        {
+            attempt(&rig, None);
+            history.push(rig.counts());
+        }
+        for sabotage in Sabotage::ALL {
+            for after in 0.. {
+                let before = rig.counts();
+                let (struck, conclusive) = attempt(&rig, Some((sabotage, after)));
+                if !struck {
+                    break;
+                }
+                if conclusive {
+                    assert_eq!(rig.counts(), before, "{sabotage:?} after {after}");
+                }
+                assert_still_works(&link, &region);
+            }
+        }
+    }
+    assert!(failures > 0, "the verb has nothing that can fail");
+    println!("{failures} points of failure");
+}
+
+#[track_caller]
+fn assert_still_works(link: &Link, region: &hns_core::Mr<hns_driver_tests::Platform>) {
+    let write = Operation::Write(remote(region, START + 8));
+    assert_eq!(link.run(write, &[local(region, START, 8)]), status::SUCCESS);
+}
+
+fn both() -> [Setup; 2] {
+    Setup::of_each_chip()
+}
+
+#[test]
+fn probe() {
+    for chip in [Chip::Hip08, Chip::Hip09] {
+        let settings = Setup::new(chip).settings;
+        let mut failures = 0;
+        for sabotage in Sabotage::ALL {
+            // Most of the points are the pages of one ring after another.
+            for after in (0..).step_by(crate::effort(7, 1)) {
+                let card = Arc::new(Card::new(hns_device::Device::new(Config::new(chip))));
+                let ledger = Arc::<Ledger>::default();
+                let injection = sabotage.arm(&card, &ledger, after);
+                let outcome =
+                    Machine::probe(Arc::clone(&card), Arc::clone(&ledger), settings.clone());
+                if !injection.end() {
+                    outcome.unwrap();
+                    break;
+                }
+                failures += 1;
+                assert_eq!(
+                    outcome.err(),
+                    Some(sabotage.errno()),
+                    "{chip:?}: {sabotage:?} after {after}"
+                );
+                assert_eq!(
+                    ledger.counts(),
+                    Counts::default(),
+                    "{chip:?}: {sabotage:?} after {after}"
+                );
+                assert_eq!(card.with(|model, bus| model.inspect(bus).audit()), Ok(()));
+                assert_eq!(card.take_complaints(), []);
+            }
+        }
+        assert!(failures > 0);
+        println!("{failures} points of failure");
+    }
+}
+
+#[test]
+fn removal() {
+    for setup in both() {
+        for sabotage in Sabotage::ALL {
+            for after in 0.. {
+                let rig = setup.boot();
+                let (card, ledger) = (
+                    Arc::clone(&rig.machine.card),
+                    Arc::clone(&rig.machine.ledger),
+                );
+                let injection = sabotage.arm(&card, &ledger, after);
+                drop(rig);
+                assert_eq!(card.with(|model, bus| model.inspect(bus).audit()), Ok(()));
+                if !injection.end() {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn alloc_context() {
+    let request = AllocContext {
+        config: context_config::DCA,
+        comp: AllocContext::COMP_DCA_MAX_QPS,
+        ..AllocContext::default()
+    };
+    sweep(&both(), |rig, trial| {
+        drop(trial.reports(|| rig.driver().alloc_context(&request)))
+    });
+}
+
+#[test]
+fn alloc_pd() {
+    sweep(&both(), |rig, trial| {
+        drop(trial.reports(|| rig.driver().alloc_pd()))
+    });
+}
+
+#[test]
+fn alloc_xrcd() {
+    sweep(&[hip09()], |rig, trial| {
+        drop(trial.reports(|| rig.driver().alloc_xrcd()))
+    });
+}
+
+#[test]
+fn set_gid() {
+    sweep(&both(), |rig, trial| {
+        trial.reports(|| rig.driver().set_gid(9, Some(&port::GIDS[0])))
+    });
+}
+
+#[test]
+fn set_mac() {
+    sweep(&both()[..1], |rig, trial| {
+        trial.reports(|| rig.driver().set_mac(port::MAC))
+    });
+}
+
+#[test]
+fn counters() {
+    sweep(&[hip09()], |rig, trial| {
+        _ = trial.reports(|| rig.driver().counters())
+    });
+}
+
+#[test]
+fn reg_mr() {
+    sweep(&both(), |rig, trial| {
+        drop(trial.reports(|| rig.register(START, REGION_BYTES, EVERY_ACCESS)))
+    });
+}
+
+#[test]
+fn get_dma_mr() {
+    sweep(&both(), |rig, trial| {
+        drop(trial.reports(|| rig.driver().get_dma_mr(&rig.pd, EVERY_ACCESS)))
+    });
+}
+
+#[test]
+fn alloc_mr() {
+    sweep(&[hip09()], |rig, trial| {
+        drop(trial.reports(|| rig.driver().alloc_mr(&rig.pd, 16)))
+    });
+}
+
+#[test]
+fn alloc_mw() {
+    sweep(&both(), |rig, trial| {
+        drop(trial.reports(|| rig.driver().alloc_mw(&rig.pd)))
+    });
+}
+
+#[test]
+fn rereg_mr() {
+    let moved = UserRange {
+        start: START + REGION_BYTES,
+        len: 4 * PAGE,
+        iova: START,
+    };
+    sweep(&both(), |rig, trial| {
+        let mut region = rig.register(START, 3 * PAGE, EVERY_ACCESS).unwrap();
+        let (key, old) = (region.key(), rig.mpt(region.key()));
+        let mut tries = 0;
+        let timed_out = trial
+            .plan
+            .is_some_and(|(sabotage, _)| sabotage.errno() == Errno::ETIMEDOUT);
+        trial.reports(|| {
+            // With the mailbox stuck, the driver cannot put the old entry back.
+            assert!(
+                tries == 0 || timed_out || rig.mpt(key) == old,
+                "the failure changed the region"
+            );
+            tries += 1;
+            region.rereg(&rig.program, None, Some(moved), None)
+        });
+        assert_ne!(rig.mpt(key), old);
+    });
+}
+
+#[test]
+fn dereg_mr() {
+    sweep(&both(), |rig, trial| {
+        let region = rig.register(START, 3 * PAGE, EVERY_ACCESS).unwrap();
+        trial.absorbs(|| drop(region));
+    });
+}
+
+#[test]
+fn dealloc_mw() {
+    sweep(&both(), |rig, trial| {
+        let window = rig.driver().alloc_mw(&rig.pd).unwrap();
+        trial.absorbs(|| drop(window));
+    });
+}
+
+#[test]
+fn create_cq() {
+    sweep(&both(), |rig, trial| {
+        drop(trial.reports(|| rig.user_cq(256)))
+    });
+    sweep(&both(), |rig, trial| {
+        drop(trial.reports(|| rig.kernel_cq()))
+    });
+}
+
+#[test]
+fn modify_cq() {
+    sweep(&both(), |rig, trial| {
+        let cq = rig.user_cq(64).unwrap();
+        trial.reports(|| cq.cq.moderate(4, 16));
+    });
+}
+
+#[test]
+fn destroy_cq() {
+    sweep(&both(), |rig, trial| {
+        let cq = rig.user_cq(64).unwrap();
+        trial.absorbs(|| drop(cq));
+    });
+}
+
+#[test]
+fn create_srq() {
+    let recorded = both().map(|setup| setup.with(|setup| setup.config.features.srq_record = true));
+    sweep(&recorded, |rig, trial| {
+        drop(trial.reports(|| rig.user_srq(512, None)))
+    });
+    sweep(&recorded, |rig, trial| {
+        let attr = SrqAttr {
+            max_wr: 16,
+            max_sge: 1,
+            srq_limit: 0,
+        };
+        drop(trial.reports(|| {
+            rig.driver().create_srq(
+                SrqInit {
+                    pd: &rig.pd,
+                    attr,
+                    xrc: None,
+                    cookie: Cookie(0),
+                },
+                None,
+            )
+        }));
+    });
+}
+
+#[test]
+fn modify_and_query_srq() {
+    sweep(&both(), |rig, trial| {
+        let (srq, _) = rig.user_srq(16, None).unwrap();
+        assert_eq!(
+            trial
+                .reports(|| srq.set_limit(3).and_then(|()| srq.query()))
+                .srq_limit,
+            3
+        );
+    });
+}
+
+#[test]
+fn destroy_srq() {
+    sweep(&both(), |rig, trial| {
+        let srq = rig.user_srq(16, None).unwrap();
+        trial.absorbs(|| drop(srq));
+    });
+}
+
+#[test]
+fn create_user_qp() {
+    sweep(&both(), |rig, trial| {
+        let cq = rig.user_cq(64).unwrap();
+        drop(trial.reports(|| {
+            rig.user_qp(
+                &cq,
+                Shape {
+                    send_sges: 3,
+                    ..Shape::SMALL
+                },
+            )
+        }));
+    });
+}
+
+#[test]
+fn create_kernel_qp() {
+    for kind in [QpType::Rc, QpType::Gsi, QpType::XrcTarget] {
+        sweep(
+            &both()[usize::from(kind == QpType::XrcTarget)..],
+            |rig, trial| {
+                let (cq, xrcd) = (rig.kernel_cq().unwrap(), rig.driver().alloc_xrcd().ok());
+                drop(trial.reports(|| {
+                    rig.driver().create_qp(
+                        QpInit {
+                            kind,
+                            xrcd: xrcd.as_ref(),
+                            ..rig.qp_init(&cq)
+                        },
+                        None,
+                    )
+                }));
+            },
+        );
+    }
+}
+
+#[test]
+fn modify_qp() {
+    const LIFE: [QpState; 5] = [
+        QpState::Init,
+        QpState::Rtr,
+        QpState::Rts,
+        QpState::Error,
+        QpState::Reset,
+    ];
+    for failing in LIFE {
+        sweep(&both(), |rig, trial| {
+            let cq = rig.user_cq(64).unwrap();
+            let queue = rig.user_qp(&cq, Shape::SMALL).unwrap();
+            for state in LIFE {
+                let step = || Rig::move_to(&queue.qp, state, &Rig::attributes(queue.qp.number()));
+                if state == failing {
+                    trial.reports(step)
+                } else {
+                    step().unwrap()
+                }
+                if state == QpState::Rts {
+                    queue.post(Wqe::empty());
+                    assert_eq!(cq.statuses(), [CqeStatus::SUCCESS]);
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn query_qp() {
+    sweep(&both(), |rig, trial| {
+        let cq = rig.user_cq(64).unwrap();
+        let queue = rig.looped_qp(&cq, Shape::SMALL);
+        assert_eq!(trial.reports(|| queue.qp.query()).state, QpState::Rts);
+    });
+}
+
+#[test]
+fn destroy_qp() {
+    sweep(&both(), |rig, trial| {
+        let cq = rig.user_cq(64).unwrap();
+        let queue = rig.looped_qp(&cq, Shape::SMALL);
+        trial.absorbs(|| drop(queue));
+    });
+}
+
+#[test]
+fn dca_register() {
+    sweep(&[hip09()], |rig, trial| {
+        drop(trial.reports(|| rig.lend(16)))
+    });
+}
+
+#[test]
+fn dca_create_qp() {
+    sweep(&[hip09()], |rig, trial| {
+        let cq = rig.user_cq(64).unwrap();
+        drop(trial.reports(|| rig.user_qp(&cq, Shape::BORROWED)));
+    });
+}
+
+#[test]
+fn dca_attach() {
+    // With a rival, the attach first has to take the only ring back.
+    for has_rival in [false, true] {
+        sweep(&[hip09()], |rig, trial| {
+            let (_chunks, cq) = (
+                [(); 2].map(|()| rig.lend(1).unwrap()),
+                rig.user_cq(64).unwrap(),
+            );
+            let [rival, queue] = [(); 2].map(|()| rig.looped_qp(&cq, Shape::BORROWED));
+            if has_rival {
+                rival.attach().and_then(|_| rival.detach()).unwrap();
+            }
+            let ring = trial.reports(|| queue.attach());
+            assert!(ring.new_pages && ring.pages == 2, "{ring:?}");
+            queue.post(Wqe::empty());
+            assert_eq!(cq.statuses(), [CqeStatus::SUCCESS]);
+        });
+    }
+}
+
+#[test]
+fn dca_release() {
+    for by_age in [false, true] {
+        sweep(&[hip09()], |rig, trial| {
+            let (chunk, cq) = (rig.lend(2).unwrap(), rig.user_cq(64).unwrap());
+            let queue = rig.looped_qp(&cq, Shape::BORROWED);
+            queue.attach().unwrap();
+            trial.absorbs(|| {
+                if by_age {
+                    queue.detach().unwrap();
+                    rig.machine.settle();
+                    rig.machine.advance(Duration::from_secs(2));
+                } else {
+                    _ = Rig::move_to(&queue.qp, QpState::Error, &Rig::attributes(0));
+                }
+            });
+            assert!(
+                trial.struck || chunk.deregister().is_ok(),
+                "the ring was not taken back"
+            );
+            // Whether or not the QP still has its pages, the device must not lose them.
+            drop(chunk);
+            rig.audit();
+        });
+    }
+}

@@ -1,0 +1,178 @@
+//! The model complains of each kind of mistake. Without that, every other test would prove less.
+
+use hns_core::verbs::AsyncEvent;
+use hns_device::{Bar, ComplaintKind, Span};
+use hns_driver_tests::memory::{LABELLED, PAGE};
+use hns_driver_tests::{EVERY_ACCESS, Rig, Shape, Wqe, local, remote};
+use hns_hw::context::{Mpt, Qpc};
+use hns_hw::cqe::CqeStatus;
+use hns_hw::doorbell::{Doorbell, DoorbellKind};
+use hns_hw::registers;
+use hns_hw::wqe::{RcWqe, SendOpcode};
+
+use crate::hip09;
+
+const START: u64 = LABELLED.start;
+
+/// Plays a driver that writes a wrong table entry.
+fn overwrite(rig: &Rig, address: u64, word: u64) {
+    rig.model(|_, bus| bus.write(&[Span { address, len: 8 }], &word.to_le_bytes()))
+        .unwrap();
+}
+
+#[test]
+fn a_malformed_wqe_is_fatal_to_its_qp() {
+    let rig = hip09().boot();
+    let (cq, region) = (
+        rig.user_cq(64).unwrap(),
+        rig.register(START, PAGE, EVERY_ACCESS).unwrap(),
+    );
+    let good = Wqe::new(
+        SendOpcode::RDMA_WRITE,
+        local(&region, START, 40),
+        remote(&region, START + 64),
+    );
+    for wqe in [
+        good.with(RcWqe::OPCODE, 0x1f),
+        good.with(RcWqe::MSG_LEN, 41),
+        good.with(RcWqe::SGE_NUM, 3),
+        good.with(RcWqe::INLINE, 1),
+        Wqe::empty()
+            .with(RcWqe::OPCODE, SendOpcode::RDMA_READ.bits())
+            .with(RcWqe::INLINE, 1),
+    ] {
+        let queue = rig.looped_qp(&cq, Shape::SMALL);
+        queue.post(good);
+        queue.post(wqe);
+        assert_eq!(rig.complaints(), [ComplaintKind::Wqe]);
+        assert_eq!(rig.async_events(), [AsyncEvent::QpFatal]);
+        assert_eq!(cq.statuses(), [CqeStatus::SUCCESS, CqeStatus::WR_FLUSH_ERR]);
+    }
+}
+
+#[test]
+fn a_doorbell_must_name_a_live_queue_and_a_possible_index() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let (queue, idle) = (
+        rig.looped_qp(&cq, Shape::SMALL),
+        rig.user_qp(&cq, Shape::SMALL).unwrap(),
+    );
+    let qpn = queue.qp.number();
+    queue.post(Wqe::empty());
+    for doorbell in [
+        Doorbell::new(DoorbellKind::SQ, idle.qp.number()).producer(1),
+        Doorbell::new(DoorbellKind::SQ, qpn).producer(0),
+        Doorbell::new(DoorbellKind::SQ, qpn).producer(66),
+        Doorbell::new(DoorbellKind::RQ, qpn).producer(65),
+        Doorbell::new(DoorbellKind::SRQ, 0),
+        Doorbell::new(DoorbellKind::CQ, cq.number).with(Doorbell::CQ_CI, 2),
+        Doorbell::new(DoorbellKind(9), qpn),
+    ] {
+        rig.ring(doorbell);
+        assert_eq!(rig.complaints(), [ComplaintKind::Doorbell], "{doorbell:?}");
+    }
+}
+
+#[test]
+fn registers_and_the_command_ring_are_checked() {
+    let rig = hip09().boot();
+    for (bar, offset, len) in [
+        (Bar::Registers, 0x1234, 4),
+        (Bar::Registers, registers::DOORBELL, 2),
+        (Bar::DirectWqe, 8, 8),
+    ] {
+        rig.machine.card.store(bar, offset, &vec![0; len]);
+        assert_eq!(rig.complaints(), [ComplaintKind::Register]);
+    }
+    rig.machine.card.store(
+        Bar::Registers,
+        registers::CMQ_PRODUCER,
+        &5000_u32.to_le_bytes(),
+    );
+    assert_eq!(rig.complaints(), [ComplaintKind::Command]);
+}
+
+#[test]
+fn the_pieces_of_direct_wqes_may_interleave_but_must_equal_the_ring() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let queues = [(); 2].map(|()| rig.looped_qp(&cq, Shape::SMALL));
+    let stores = queues
+        .each_ref()
+        .map(|queue| queue.direct(queue.write(Wqe::empty())));
+    for at in (0..64).step_by(8) {
+        for (window, bytes) in &stores {
+            rig.machine
+                .card
+                .store(Bar::DirectWqe, window + at as u64, &bytes[at..at + 8]);
+        }
+    }
+    assert_eq!(cq.statuses(), [CqeStatus::SUCCESS; 2]);
+
+    let (window, bytes) = queues[0].direct(queues[0].write(Wqe::empty()).with(RcWqe::SE, 1));
+    rig.machine.card.store(Bar::DirectWqe, window, &bytes);
+    assert_eq!(rig.complaints(), [ComplaintKind::Wqe]);
+}
+
+#[test]
+fn an_empty_or_stale_table_entry_is_found_by_traffic_and_by_the_audit() {
+    let rig = hip09().boot();
+    let (cq, region) = (
+        rig.user_cq(64).unwrap(),
+        rig.register(START, 3 * PAGE, EVERY_ACCESS).unwrap(),
+    );
+    let freed = rig
+        .mpt(rig.register(START, PAGE, EVERY_ACCESS).unwrap().key())
+        .get(Mpt::PA0);
+    let third_entry = rig.mpt(region.key()).get(Mpt::PBL_BA) + 16;
+    let source = local(&region, START + 2 * PAGE, 8);
+    for (entry, kind) in [(0, ComplaintKind::Table), (freed, ComplaintKind::Dma)] {
+        overwrite(&rig, third_entry, entry);
+        assert_eq!(
+            rig.model(|model, bus| model.inspect(bus).audit())
+                .map_err(|complaint| complaint.kind),
+            Err(kind)
+        );
+        rig.looped_qp(&cq, Shape::SMALL).post(Wqe::new(
+            SendOpcode::RDMA_WRITE,
+            source,
+            remote(&region, START),
+        ));
+        assert_eq!(rig.complaints(), [kind]);
+    }
+}
+
+#[test]
+fn a_borrowed_ring_must_hold_wqes_with_the_number_of_its_qp() {
+    let rig = hip09().boot();
+    let (_chunk, cq) = (rig.lend(2).unwrap(), rig.user_cq(64).unwrap());
+    let unattached = rig.looped_qp(&cq, Shape::BORROWED);
+    unattached.head.set(1);
+    unattached.ring();
+    assert_eq!(rig.complaints(), [ComplaintKind::RingOwnership]);
+}
+
+#[test]
+fn a_page_that_has_gone_to_another_qp_is_out_of_bounds() {
+    let rig = hip09().with(|setup| setup.config.hops.sq = 1).boot();
+    let (_chunk, cq) = (rig.lend(2).unwrap(), rig.user_cq(64).unwrap());
+    let [former, current] = [(); 2].map(|()| rig.looped_qp(&cq, Shape::BORROWED));
+    former.attach().unwrap();
+    former.post(Wqe::empty());
+    // Its second WQE, complete with its number, stays behind in the page.
+    former.write(Wqe::empty());
+    let table = rig
+        .inspect(|device| device.qpc(former.qp.number()))
+        .unwrap()
+        .get(Qpc::WQE_SGE_BA);
+    let page = rig.word_at(table);
+    former.qp.dca_detach(1).unwrap();
+    assert_eq!(current.attach().unwrap().pages, 2);
+    current.post(Wqe::empty());
+    assert_eq!(cq.statuses(), [CqeStatus::SUCCESS; 2]);
+
+    overwrite(&rig, table, page);
+    former.ring();
+    assert_eq!(rig.complaints(), [ComplaintKind::RingOwnership]);
+}
