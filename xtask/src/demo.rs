@@ -1,12 +1,13 @@
 //! `cargo xtask demo`: Debian's unmodified programs, through our provider, on the model.
 
 use std::net::{Ipv4Addr, TcpListener};
+use std::process::Command;
 
 use anyhow::Result;
 
 use crate::dist::{self, Dist};
 use crate::host::{self, Level};
-use crate::shell::Run;
+use crate::shell::{self, Run};
 
 /// Starts the program in its arguments as a silent server and, once that listens, as its client.
 const SERVER_AND_CLIENT: &str = r#"
@@ -43,7 +44,8 @@ pub fn run() -> Result<()> {
         )?;
     }
     println!("\nThese rates are the software model's. They say nothing about the card's.");
-    println!("Run your own program with: target/dist/bin/hns-sim -- COMMAND");
+    dca_example(&dist)?;
+    println!("\nRun your own program with: target/dist/bin/hns-sim -- COMMAND");
     Ok(())
 }
 
@@ -59,4 +61,15 @@ fn pair(dist: &Dist, program: &[&str]) -> Result<()> {
         .args(["--", "sh", "-c", SERVER_AND_CLIENT, "sh", &port.to_string()])
         .args(program)
         .run()
+}
+
+fn dca_example(dist: &Dist) -> Result<()> {
+    println!("\n$ hns-sim -- ./dca    # examples/dca.c: the memory that DCA saves");
+    let example = shell::target().join("dca");
+    let mut cc = Command::new("cc");
+    cc.current_dir(dist.root()).arg("-o").arg(&example);
+    cc.arg(shell::root().join("examples/dca.c"));
+    cc.args(["-Iinclude", "-Llib", "-lhns", "-libverbs"])
+        .run()?;
+    dist.sim().arg("--").arg(example).run()
 }

@@ -6,8 +6,8 @@ use hns_test_support::{Chip, Provider, Run, Sim, dist, workspace_root};
 
 #[test]
 fn the_example_shares_a_few_rings_among_its_qps() {
-    /// The example's 100 QPs would otherwise hold 16 KiB each.
-    const UNSHARED_KIB: u32 = 1600;
+    /// The example has 1024 QPs with 64 KiB rings, of which 4 are busy at once.
+    const BUSY_KIB: u32 = 4 * 64;
     let directory = tempfile::tempdir().unwrap();
     let example = directory.path().join("dca");
     let mut cc = Command::new("cc");
@@ -19,10 +19,11 @@ fn the_example_shares_a_few_rings_among_its_qps() {
 
     let sim = Sim::new(Chip::Hip09, Provider::Rust);
     let output = sim.command(&example).run().success();
-    let words = output.stdout.split(' ');
+    let counters = output.stdout.split_once(';').expect("counters").1;
+    let words = counters.lines().take(1).flat_map(str::split_whitespace);
     let numbers: Vec<u32> = words.filter_map(|word| word.parse().ok()).collect();
     assert!(
-        matches!(numbers[..], [100, pool] if pool < UNSHARED_KIB / 10),
+        matches!(numbers[..], [1024, pool] if (BUSY_KIB..=2 * BUSY_KIB).contains(&pool)),
         "{output}"
     );
 
