@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_long, c_void};
 
-use hns_sim_protocol::{Register, Request, STORE_WORDS};
+use hns_sim_protocol::{FileId, Register, Request, STORE_WORDS};
 
 use crate::store::{self, Store};
 use crate::system::{self, Result, check};
@@ -18,6 +18,7 @@ struct Label {
     magic: u32,
     /// The label's own address, so that a copy of it is not taken for one.
     address: usize,
+    file: FileId,
     register: u64,
 }
 
@@ -34,6 +35,7 @@ pub unsafe fn map(
     hint: *mut c_void,
     length: usize,
     flags: c_int,
+    file: FileId,
     register: Register,
 ) -> Result<c_long> {
     signals::claim_faults();
@@ -47,6 +49,7 @@ pub unsafe fn map(
         let label = Label {
             magic: MAGIC,
             address: page as usize,
+            file,
             register: register.to_word(),
         };
         page.cast::<Label>().write(label);
@@ -56,8 +59,8 @@ pub unsafe fn map(
     }
 }
 
-/// The first register of the page that holds `address`, and the offset into it.
-fn locate(address: usize) -> Option<(Register, usize)> {
+/// The label of the page that holds `address`, and the offset into it.
+fn locate(address: usize) -> Option<(Label, usize)> {
     let offset = address % system::page_size();
     let page = address - offset;
     if memory::holds(page, MAGIC) != Ok(true) {
@@ -65,7 +68,7 @@ fn locate(address: usize) -> Option<(Register, usize)> {
     }
     // SAFETY: the kernel has just read from this page.
     let label = unsafe { (page as *const Label).read_volatile() };
-    (label.address == page).then(|| (Register::from_word(label.register), offset))
+    (label.address == page).then_some((label, offset))
 }
 
 thread_local! {
@@ -74,18 +77,20 @@ thread_local! {
     static COMBINED: Cell<([u64; STORE_WORDS], usize)> = const { Cell::new(([0; STORE_WORDS], 0)) };
 }
 
-fn send(register: Register, stored: &[u64]) {
+fn send(file: FileId, register: Register, stored: &[u64]) {
     let mut words = [0; STORE_WORDS];
     words[..stored.len()].copy_from_slice(stored);
     // A store cannot fail. If `hns-sim` is gone, it is lost as it would be on a dead card.
     _ = channel::call(&Request::Store {
+        file,
         register,
         count: stored.len() as u64,
         words,
     });
 }
 
-fn deliver(page: Register, offset: usize, stored: &[u64]) {
+fn deliver(label: &Label, offset: usize, stored: &[u64]) {
+    let page = Register::from_word(label.register);
     if let Register::DirectWqe(_) = page {
         let (mut words, count) = COMBINED.take();
         let begins = offset == 0 && stored[0] & DIRECT_WQE_FLAG != 0;
@@ -95,13 +100,13 @@ fn deliver(page: Register, offset: usize, stored: &[u64]) {
         if (begins || continues) && end <= STORE_WORDS {
             words[start..end].copy_from_slice(stored);
             return if end == STORE_WORDS {
-                send(page, &words)
+                send(label.file, page, &words)
             } else {
                 COMBINED.set((words, end))
             };
         }
     }
-    send(page.plus(offset as u64), stored);
+    send(label.file, page.plus(offset as u64), stored);
 }
 
 /// Carries out the store that faulted at `address`, if it was to device memory.
@@ -109,7 +114,7 @@ fn deliver(page: Register, offset: usize, stored: &[u64]) {
 /// # Safety
 /// `context` is the one that the kernel passed to the handler of that fault.
 pub unsafe fn emulate(address: usize, context: &mut libc::ucontext_t) -> bool {
-    let Some((page, offset)) = locate(address) else {
+    let Some((label, offset)) = locate(address) else {
         return false;
     };
     // SAFETY: the caller's promise.
@@ -119,7 +124,7 @@ pub unsafe fn emulate(address: usize, context: &mut libc::ucontext_t) -> bool {
         );
         return false;
     };
-    deliver(page, offset, store.words());
+    deliver(&label, offset, store.words());
     true
 }
 

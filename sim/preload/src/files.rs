@@ -99,7 +99,7 @@ unsafe fn map_device(
     };
     Some(channel::converse(&request).and_then(|reply| match reply {
         // SAFETY: the caller's promise.
-        (Reply::Trap(register), _) => unsafe { doorbell::map(hint, length, flags, register) },
+        (Reply::Trap(register), _) => unsafe { doorbell::map(hint, length, flags, file, register) },
         (Reply::Memory, Some(memory)) => {
             // SAFETY: the caller's promise.
             let mapped = unsafe { system::map(hint, length, protection, flags, memory) };

@@ -23,7 +23,7 @@ pub const PORT_MAC: [u8; 6] = [0x02, 0x68, 0x6e, 0x73, 0x00, 0x01];
 /// The 64-bit words of a direct WQE, which is the longest store.
 pub const STORE_WORDS: usize = 8;
 
-const WORDS: usize = 3 + STORE_WORDS;
+const WORDS: usize = 4 + STORE_WORDS;
 
 /// A message as it travels.
 pub type Packet = [u8; WORDS * 8];
@@ -95,8 +95,9 @@ pub enum Request {
         offset: u64,
         length: u64,
     },
-    /// A store of the first `count` of `words` to device memory.
+    /// A store of the first `count` of `words` to device memory that was mapped through `file`.
     Store {
+        file: FileId,
         register: Register,
         count: u64,
         words: [u64; STORE_WORDS],
@@ -155,10 +156,11 @@ impl Request {
                 length,
             } => pack(&[5], &[file.0, offset, length]),
             Self::Store {
+                file,
                 register,
                 count,
                 words,
-            } => pack(&[6, register.to_word(), count], &words),
+            } => pack(&[6, file.0, register.to_word(), count], &words),
             Self::Answer(value) => pack(&[7], &[value as u64]),
         }
     }
@@ -182,7 +184,8 @@ impl Request {
                 offset,
                 length,
             },
-            [6, register, count, words @ ..] if count <= STORE_WORDS as u64 => Self::Store {
+            [6, file, register, count, words @ ..] if count <= STORE_WORDS as u64 => Self::Store {
+                file: FileId(file),
                 register: Register::from_word(register),
                 count,
                 words,
@@ -249,6 +252,7 @@ mod tests {
                 length: 5,
             },
             Request::Store {
+                file,
                 register: Register::DirectWqe(1 << 36),
                 count: 8,
                 words,
@@ -275,6 +279,7 @@ mod tests {
     #[test]
     fn a_store_longer_than_a_message_is_refused() {
         let store = Request::Store {
+            file: FileId(9),
             register: Register::Doorbell(0),
             count: 9,
             words: [0; 8],

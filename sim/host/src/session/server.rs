@@ -217,10 +217,14 @@ impl Server {
                     .map_err(|_| Errno::ENOMEM);
             }
             Request::Store {
+                file,
                 register,
                 count,
                 words,
-            } => self.store(register, words[..count as usize].as_bytes()),
+            } => {
+                let data = words[..count as usize].as_bytes();
+                self.uverbs.while_open(file, || self.store(register, data));
+            }
             Request::Answer(_) => return Err(Errno::EINVAL),
         }
         Ok((Reply::Done(value), None))

@@ -153,6 +153,14 @@ impl Uverbs {
         self.run(task, file, |call| mmap::find(call, offset, length))
     }
 
+    /// Runs `store` unless `file` has been released, and keeps it from that meanwhile. A killed
+    /// program's last doorbell can arrive after its queues have gone, which no real store could.
+    pub fn while_open(&self, file: FileId, store: impl FnOnce()) {
+        if let Some(_open) = self.pipes.find(file) {
+            store();
+        }
+    }
+
     /// Waits until [`Self::tend_files`] has something to do.
     pub fn wait_for_files(&self) {
         self.pipes.wait();
