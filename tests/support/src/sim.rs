@@ -86,6 +86,13 @@ impl Sim {
         self
     }
 
+    /// An option of `hns-sim` that takes no value.
+    #[must_use]
+    pub fn switch(mut self, name: &str) -> Self {
+        self.options.push(name.into());
+        self
+    }
+
     /// `hns-sim … -- program`. Arguments and environment added to it reach `program`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(crate::dist("bin/hns-sim"));

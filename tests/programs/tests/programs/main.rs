@@ -1,0 +1,8 @@
+//! Other people's programs, unmodified, under `hns-sim`.
+
+mod examples;
+mod middleware;
+mod perftest;
+mod pyverbs;
+mod releases;
+mod stage;

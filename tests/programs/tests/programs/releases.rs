@@ -1,0 +1,67 @@
+//! One provider binary under each layout of libibverbs's private interface.
+
+use std::path::Path;
+use std::process::Command;
+
+use debian_archive::{Arch, Packages, Suite};
+use hns_test_support::{Chip, Provider, Run, Sim, full};
+
+use crate::examples;
+use crate::stage::{Stage, witnessed};
+
+/// A full run adds these, for the layouts that Debian lacks.
+const CONDA_FORGE: [&str; 8] = ["53", "57", "58", "59", "61", "63", "64", "65"];
+
+/// Runs every kind of queue through a release's own example programs, and sees that the
+/// libibverbs under `root` answered.
+fn traffic_passes(root: &Path, programs: &Path) {
+    let sim = Sim::new(Chip::Hip09, Provider::Rust);
+    let root = root.canonicalize().unwrap();
+    for (kind, options) in [("rc", "-e"), ("rc", "-N"), ("srq", "-q 4"), ("ud", "")] {
+        let output =
+            examples::stage(&sim, programs.join(format!("ibv_{kind}_pingpong")), options).run();
+        examples::check(&output);
+        assert!(
+            witnessed(&output).all(|(_, verbs)| verbs.starts_with(&root)),
+            "{output}"
+        );
+    }
+    let output = Stage::pair(
+        &sim,
+        programs.join("ibv_xsrq_pingpong"),
+        "-d hns_0 -g 3 -n 20",
+    )
+    .run();
+    assert_eq!(output.stdout.matches("success").count(), 2, "{output}");
+}
+
+#[test]
+fn traffic_passes_under_each_release() {
+    for suite in [Suite::Bookworm, Suite::Trixie, Suite::Unstable] {
+        let tree = Packages::new(suite, Arch::HOST, ["ibverbs-utils"])
+            .runnable()
+            .fetch()
+            .unwrap();
+        traffic_passes(tree.root(), &tree.path("usr/bin"));
+    }
+    for release in CONDA_FORGE.into_iter().filter(|_| full()) {
+        let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("rdma-core-{release}"));
+        if !prefix.join("bin/ibv_rc_pingpong").exists() {
+            let mut install = Command::new("micromamba");
+            install.args([
+                "create",
+                "--yes",
+                "--override-channels",
+                "--channel",
+                "conda-forge",
+                "--prefix",
+            ]);
+            install
+                .arg(&prefix)
+                .arg(format!("rdma-core={release}"))
+                .run()
+                .success();
+        }
+        traffic_passes(&prefix, &prefix.join("bin"));
+    }
+}

@@ -1,0 +1,134 @@
+//! Device files and event files behave as the kernel's do.
+
+use std::mem::forget;
+
+use hns_kernel_abi::uverbs::ioctl::{Attr, flag, method, object, query_port};
+use hns_verbs::{Access, Buffer, CqSpec, Errno, Op, QpSpec, Wr, page_size};
+use nix::errno::Errno::{EFAULT, EINVAL, EPROTONOSUPPORT};
+
+use crate::inside::{exchange, held, hip09, open, rig, under, write_across};
+use crate::raw;
+
+#[test]
+fn a_forked_child_uses_a_context_of_its_own_beside_its_parent() {
+    under(&hip09(), || {
+        let (a, b) = rig().pair(&QpSpec::default());
+        write_across(&a, &b, 0);
+        let (child, _) = raw::fork(|_| {
+            let (a, b) = rig().pair(&QpSpec::default());
+            (100..150).for_each(|seed| write_across(&a, &b, seed));
+        });
+        (1..50).for_each(|seed| write_across(&a, &b, seed));
+        raw::succeeds(child);
+        write_across(&a, &b, 50);
+    });
+}
+
+#[test]
+fn a_context_lasts_until_its_last_descriptor_closes() {
+    under(&hip09(), || {
+        let rig = rig();
+        let descriptor = rig.context.command_fd();
+        forget(rig.memory(page_size()));
+        let (child, stream) = raw::fork(|parent| _ = exchange(parent, [0]));
+        nix::unistd::close(descriptor).unwrap();
+        forget(rig);
+        assert_eq!((held()["contexts"], held()["pinned_pages"]), (1, 1));
+        exchange(&stream, [0]);
+        raw::succeeds(child);
+        assert_eq!((held()["contexts"], held()["pinned_pages"]), (0, 0));
+    });
+}
+
+#[test]
+fn destroying_a_cq_takes_back_its_unread_events_and_no_others() {
+    // More than a pipe holds, so that some wait in `hns-sim`.
+    const EVENTS: u64 = 8300;
+    under(&hip09(), || {
+        let rig = rig();
+        let channel = rig.context.create_channel().unwrap();
+        let [doomed, kept] = [(); 2].map(|()| {
+            let spec = CqSpec {
+                channel: Some(&channel),
+                ..CqSpec::of(64)
+            };
+            let cq = rig.context.create_cq(&spec).unwrap();
+            let end = rig.end_on(&QpSpec::default(), &cq, &cq);
+            (rig.peer_of(&end), end)
+        });
+        let raise = |(peer, end): &(hns_verbs::End, hns_verbs::End)| {
+            end.send_cq.arm(false);
+            end.qp
+                .post(&[Wr::new(0, Op::Write(peer.mr.at(0)), [])])
+                .unwrap();
+            end.send_cq.succeeds(0);
+        };
+        raise(&doomed);
+        (0..EVENTS).for_each(|_| raise(&kept));
+        raise(&doomed);
+        drop(doomed);
+        (0..EVENTS).for_each(|_| channel.expect_event(&kept.1.send_cq));
+        channel.expect_none();
+    });
+}
+
+#[test]
+fn pinned_memory_counts_against_the_limit_of_each_process() {
+    const LIMIT: usize = 1 << 20;
+    under(&hip09().option("--memlock", "1MiB"), || {
+        let (ours, one_more) = (rig(), Buffer::new(page_size()));
+        let everything = ours.memory(LIMIT);
+        assert_eq!(
+            rig().pd.register(&one_more, Access::ALL).err(),
+            Some(Errno::ENOMEM)
+        );
+        raw::succeeds(raw::fork(|_| drop(rig().memory(LIMIT))).0);
+        drop(everything);
+        ours.pd.register(&one_more, Access::ALL).unwrap();
+    });
+}
+
+#[test]
+fn a_malformed_ioctl_gets_the_errno_that_linux_gives() {
+    under(&hip09(), || {
+        let context = open();
+        let mut reply = [0u8; 48];
+        let attr = |attr_id, len, data| Attr {
+            attr_id,
+            len,
+            flags: flag::MANDATORY,
+            attr_data: 0,
+            data,
+        };
+        let port = attr(query_port::PORT_NUM, 8, 1);
+        let output = attr(query_port::RESP, 48, reply.as_mut_ptr() as u64);
+        let unknown = attr(99, 0, 0);
+        for (attributes, expected) in [
+            (&[port, output][..], Ok(())),
+            (
+                &[
+                    port,
+                    output,
+                    Attr {
+                        flags: 0,
+                        ..unknown
+                    },
+                ],
+                Ok(()),
+            ),
+            (&[port, output, unknown], Err(EPROTONOSUPPORT)),
+            (&[port], Err(EINVAL)),
+            (&[port, port, output], Err(EINVAL)),
+            (&[Attr { data: 2, ..port }, output], Err(EINVAL)),
+            (&[port, Attr { len: 8, ..output }], Err(EINVAL)),
+            (&[port, Attr { data: 8, ..output }], Err(EFAULT)),
+        ] {
+            let result = raw::ioctl(&context, object::DEVICE, method::QUERY_PORT, attributes);
+            assert_eq!(result, expected, "{attributes:?}");
+        }
+        assert_eq!(
+            raw::ioctl(&context, object::DEVICE, 99, &[]),
+            Err(EPROTONOSUPPORT)
+        );
+    });
+}

@@ -1,0 +1,92 @@
+//! Running a test's body under `hns-sim`, and what it can do from there.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::{env, thread};
+
+use hns_test_support::{Chip, Output, Provider, Run, Sim};
+use hns_verbs::{Api, Context, End, Op, Rig, Wr};
+
+pub fn hip09() -> Sim {
+    Sim::new(Chip::Hip09, Provider::Rust)
+}
+
+/// Starts the calling test again under `sim`, where this runs `body` and returns nothing.
+pub fn rerun(sim: &Sim, environment: &[(&str, &str)], body: impl FnOnce()) -> Option<Output> {
+    if env::var_os("HNS_SIM_DIR").is_some() {
+        body();
+        return None;
+    }
+    let mut command = sim.command(env::current_exe().unwrap());
+    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    Some(command.envs(environment.iter().copied()).run())
+}
+
+/// Fails unless `body` passes under `sim`, with these variables set.
+pub fn under_with(sim: &Sim, environment: &[(&str, &str)], body: impl FnOnce()) {
+    if let Some(output) = rerun(sim, environment, body) {
+        assert!(
+            output.status.success() && output.stdout.contains(" 1 passed"),
+            "{output}"
+        );
+    }
+}
+
+pub fn under(sim: &Sim, body: impl FnOnce()) {
+    under_with(sim, &[], body);
+}
+
+/// A context of our provider's.
+pub fn open() -> Context {
+    let context = Context::open(Api::CLASSIC).unwrap();
+    assert_eq!(context.provider(), hns_verbs::Provider::Rust);
+    context
+}
+
+pub fn rig() -> Rig {
+    Rig::new(open())
+}
+
+/// Writes checked bytes from one end of a connection to the other.
+pub fn write_across(from: &End, to: &End, seed: u64) {
+    let bytes = from.mr.fill(0, 100, seed);
+    from.qp
+        .post(&[Wr::new(seed, Op::Write(to.mr.at(0)), [from.mr.sge(0, 100)])])
+        .unwrap();
+    from.send_cq.succeeds(seed);
+    to.mr.assert_holds(0, &bytes);
+}
+
+/// Sends a line on the control channel, and returns the answer.
+pub fn control(line: &str) -> String {
+    let path = Path::new(&env::var_os("HNS_SIM_DIR").unwrap()).join("control");
+    let mut stream = UnixStream::connect(path).unwrap();
+    stream.write_all(format!("{line}\n").as_bytes()).unwrap();
+    BufReader::new(stream).lines().next().unwrap().unwrap()
+}
+
+pub fn counts() -> BTreeMap<String, u64> {
+    let answer = control("counts");
+    let pairs = answer.split(' ').filter_map(|pair| pair.split_once('='));
+    pairs
+        .map(|(name, value)| (name.into(), value.parse().unwrap()))
+        .collect()
+}
+
+/// The [`counts`] that come down again.
+pub fn held() -> BTreeMap<String, u64> {
+    let mut counts = counts();
+    counts.retain(|name, _| name != "syscalls" && name != "doorbells");
+    assert_eq!(counts.len(), 5);
+    counts
+}
+
+/// Swaps numbers with the process at the other end of `stream`.
+pub fn exchange<const N: usize>(mut stream: &UnixStream, mut numbers: [u64; N]) -> [u64; N] {
+    use zerocopy::IntoBytes;
+    stream.write_all(numbers.as_bytes()).unwrap();
+    stream.read_exact(numbers.as_mut_bytes()).unwrap();
+    numbers
+}

@@ -1,0 +1,12 @@
+//! `hns-sim` itself: what a program can count on when the kernel and the card are played for it.
+
+mod command_line;
+mod control;
+mod files;
+mod inside;
+mod isolation;
+mod killing;
+mod lifetime;
+#[allow(unsafe_code)]
+mod raw;
+mod signals;

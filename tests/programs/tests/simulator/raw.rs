@@ -1,0 +1,137 @@
+//! The system calls that the tests make behind libibverbs's back.
+
+use std::ffi::c_int;
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use hns_kernel_abi::hns::DRIVER_ID;
+use hns_kernel_abi::uverbs::CmdHdr;
+use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr, RDMA_VERBS_IOCTL};
+use hns_verbs::Context;
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid};
+use zerocopy::{Immutable, IntoBytes};
+
+/// Runs `body` in a child, with a stream to its parent. The child fails if `body` panics.
+pub fn fork(body: impl FnOnce(&UnixStream)) -> (Pid, UnixStream) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    // SAFETY: the only other thread is the harness's, which waits with no lock held.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        ForkResult::Parent { child } => (child, ours),
+        ForkResult::Child => {
+            drop(ours);
+            let failed = catch_unwind(AssertUnwindSafe(|| body(&theirs))).is_err();
+            // SAFETY: takes no pointer.
+            unsafe { libc::_exit(failed.into()) }
+        }
+    }
+}
+
+#[track_caller]
+pub fn succeeds(child: Pid) {
+    assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+}
+
+/// Writes a command that has no reply.
+pub fn write(
+    context: &Context,
+    command: u32,
+    request: &(impl IntoBytes + Immutable),
+) -> nix::Result<()> {
+    let in_words = ((size_of::<CmdHdr>() + size_of_val(request)) / 4) as u16;
+    let message = [
+        CmdHdr {
+            command,
+            in_words,
+            out_words: 0,
+        }
+        .as_bytes(),
+        request.as_bytes(),
+    ]
+    .concat();
+    // SAFETY: the pointer and length are those of `message`.
+    Errno::result(unsafe {
+        libc::write(context.command_fd(), message.as_ptr().cast(), message.len())
+    })
+    .map(drop)
+}
+
+/// Calls a method. The addresses in `attributes` must be the caller's to have written.
+pub fn ioctl(
+    context: &Context,
+    object_id: u16,
+    method_id: u16,
+    attributes: &[Attr],
+) -> nix::Result<()> {
+    let header = IoctlHdr {
+        length: (size_of::<IoctlHdr>() + size_of_val(attributes)) as u16,
+        object_id,
+        method_id,
+        num_attrs: attributes.len() as u16,
+        driver_id: DRIVER_ID,
+        ..Default::default()
+    };
+    let mut message = [header.as_bytes(), attributes.as_bytes()].concat();
+    // SAFETY: the message is as long as its header says.
+    Errno::result(unsafe {
+        libc::ioctl(
+            context.command_fd(),
+            RDMA_VERBS_IOCTL.into(),
+            message.as_mut_ptr(),
+        )
+    })
+    .map(drop)
+}
+
+/// Whether the device file can be mapped there.
+pub fn can_map(context: &Context, offset: i64, length: usize) -> bool {
+    let fd = context.command_fd();
+    // SAFETY: a new mapping, which goes again untouched.
+    unsafe {
+        let mapping = libc::mmap(
+            ptr::null_mut(),
+            length,
+            libc::PROT_WRITE,
+            libc::MAP_SHARED,
+            fd,
+            offset,
+        );
+        mapping != libc::MAP_FAILED && libc::munmap(mapping, length) == 0
+    }
+}
+
+/// Sets the action for SIGSEGV, and returns the old one.
+pub fn on_fault(handler: SigHandler) -> SigHandler {
+    // SAFETY: the tests' handlers only call `_exit`.
+    unsafe {
+        sigaction(
+            Signal::SIGSEGV,
+            &SigAction::new(handler, SaFlags::empty(), SigSet::all()),
+        )
+    }
+    .unwrap()
+    .handler()
+}
+
+/// The status with which [`exit_on_signal`] exits.
+pub const HANDLED: c_int = 42;
+
+pub extern "C" fn exit_on_signal(_: c_int) {
+    // SAFETY: takes no pointer.
+    unsafe { libc::_exit(HANDLED) }
+}
+
+/// Stores to a page with these rights, which faults.
+pub fn crash(protection: c_int) {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: the page is nobody else's, and the store never completes.
+    unsafe {
+        libc::mmap(ptr::null_mut(), 1, protection, flags, -1, 0)
+            .cast::<u64>()
+            .write_volatile(1)
+    }
+}
