@@ -24,11 +24,12 @@ done
 const PRELUDE: &str = include_str!("prelude.sh");
 
 /// Our own programs for the guest, built when the first guest needs them.
-static PROGRAMS: LazyLock<[PathBuf; 2]> = LazyLock::new(|| {
+static PROGRAMS: LazyLock<[PathBuf; 3]> = LazyLock::new(|| {
     let toolchain = cross::Toolchain::fetch().expect("the guest's toolchain");
     [
         ("hns-verbs-tests", "hns-verbs-suite"),
         ("hns-guest-tests", "hns-traffic"),
+        ("hns-guest-tests", "hns-objects"),
     ]
     .map(|(package, name)| toolchain.program(package, name).expect(name))
 });

@@ -10,6 +10,7 @@ macro_rules! functions {
 
 mod device;
 mod guest;
+mod module;
 mod programs;
 mod pyverbs;
 mod traces;
@@ -196,6 +197,7 @@ fn main() -> ExitCode {
         let mut trials = vm_command::trials();
         trials.extend(traces::trials());
         trials.extend(matrix(&[Driver::Stock, Driver::Rust], FULL));
+        trials.extend(module::trials());
         trials
     } else {
         matrix(&[Driver::Stock], &[SHORT])

@@ -1,0 +1,142 @@
+//! Creates, changes and destroys objects of every kind and many shapes, always in the same order.
+//!
+//! It posts nothing. Under two drivers, the device should be told the same.
+
+use hns_verbs::{Access, Api, Buffer, Context, Mtu, Path, QpSpec, QpType, Rig, State, page_size};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// The driver picks a page size from where the pages lie, so no two neighbours may be adjacent.
+fn scattered(len: usize) -> Buffer {
+    let buffer = Buffer::new(len);
+    let pages = len.div_ceil(page_size());
+    let (even, odd) = ((0..pages).step_by(2), (1..pages).step_by(2));
+    even.chain(odd)
+        .for_each(|page| buffer.write(page * page_size(), &[1]));
+    buffer
+}
+
+fn regions(rig: &Rig) {
+    // Tables of one, two and three pages of entries, and of two levels.
+    for len in [64 * KIB, 2 * MIB, 2 * MIB + 1, 5 * MIB, 64 * MIB] {
+        rig.pd
+            .register(&scattered(len), Access::ALL)
+            .expect("a region");
+    }
+    let buffer = scattered(MIB);
+    let rights = [Access::LOCAL_READ, Access::LOCAL_WRITE, Access::REMOTE_READ];
+    for (access, offset) in rights.into_iter().zip([0, 1, 4095]) {
+        let part = buffer.slice(offset, 256 * KIB);
+        rig.pd.register(&part, access).expect("a region");
+        rig.pd
+            .register_at(&part, (1 << 40) + offset as u64, access)
+            .expect("a region elsewhere");
+    }
+
+    let other = rig.context.alloc_pd().expect("a second domain");
+    let mut region = rig.pd.register(&buffer, Access::ALL).expect("a region");
+    region
+        .reregister(Some(&other), None, None)
+        .expect("a new domain");
+    region
+        .reregister(None, None, Some(Access::LOCAL_WRITE))
+        .expect("new rights");
+    region
+        .reregister(None, Some(&scattered(512 * KIB)), Some(Access::ALL))
+        .expect("new pages");
+}
+
+fn completion_queues(rig: &Rig) {
+    for entries in [1, 64, 1000, 100_000] {
+        rig.cq(entries).moderate(8, 32).expect("moderation");
+    }
+}
+
+fn shared_queues(rig: &Rig) {
+    for (depth, sges) in [(1, 1), (64, 2), (4096, 7)] {
+        let srq = rig.pd.create_srq(depth, sges).expect("an SRQ");
+        srq.set_limit(1).expect("a limit");
+        rig.pair(&QpSpec {
+            srq: Some(&srq),
+            ..Default::default()
+        });
+    }
+}
+
+fn connections(rig: &Rig) {
+    let plain = QpSpec::default();
+    let shapes = [
+        plain,
+        QpSpec {
+            send_wr: 1,
+            recv_wr: 0,
+            recv_sge: 0,
+            signal_all: true,
+            ..plain
+        },
+        QpSpec {
+            send_sge: 5,
+            recv_sge: 3,
+            inline: 32,
+            ..plain
+        },
+        QpSpec {
+            send_wr: 32768,
+            recv_wr: 32768,
+            send_sge: 3,
+            ..plain
+        },
+    ];
+    let other_path = Path {
+        mtu: Mtu::B256,
+        access: Access::REMOTE_READ,
+        timeout: 9,
+        retries: 2,
+        rnr_retries: 3,
+        sl: 5,
+        traffic_class: 0x6a,
+    };
+    for spec in shapes {
+        for path in [Path::default(), other_path] {
+            let (a, b) = rig.pair_over(&spec, &path);
+            a.qp.force(State::ERR);
+            a.qp.force(State::RESET);
+            a.qp.connect(b.qp.number(), &path);
+        }
+    }
+}
+
+fn datagrams_and_xrc(rig: &Rig) {
+    rig.pair(&QpSpec {
+        kind: QpType::UD,
+        ..Default::default()
+    });
+
+    let domain = rig.context.open_xrcd(None).expect("an XRC domain");
+    let cq = rig.cq(64);
+    let _srq = rig
+        .pd
+        .create_srq_with(64, 1, Some((&domain, &cq)), |_| ())
+        .expect("an XRC SRQ");
+    let target = domain.create_qp(|_| ()).expect("an XRC target");
+    let initiator = rig.end(&QpSpec {
+        kind: QpType::XRC_SEND,
+        recv_wr: 0,
+        recv_sge: 0,
+        ..Default::default()
+    });
+    initiator.qp.join(&target, &Path::default());
+}
+
+fn main() {
+    let rig = Rig::new(Context::open(Api::CLASSIC).expect("an hns device"));
+    regions(&rig);
+    println!("a memory window: {:?}", rig.pd.alloc_mw().map(drop));
+    completion_queues(&rig);
+    shared_queues(&rig);
+    connections(&rig);
+    if !rig.context.is_hip08() {
+        datagrams_and_xrc(&rig);
+    }
+}

@@ -1,0 +1,121 @@
+//! Loading and unloading the module.
+
+use crate::guest::Guest;
+
+pub fn neither_driver_loads_beside_the_other(guest: &mut Guest) {
+    guest.run(
+        "
+        if modprobe hns_roce_hw_v2; then exit 1; fi
+        dmesg | grep 'hns_roce_hw_v2 cannot be loaded beside hns_roce_rs'
+        device_works
+
+        rmmod hns_roce_rs
+        HNS_DRIVER=hns_roce_hw_v2 start-hns
+        if modprobe hns_roce_rs; then exit 1; fi
+        dmesg | grep 'unload hns_roce_hw_v2 first'
+        HNS_DRIVER=hns_roce_hw_v2 device_works
+        rmmod hns_roce_hw_v2
+        device_works
+        ",
+    );
+}
+
+pub fn memory_windows_come_only_with_their_parameter(guest: &mut Guest) {
+    guest.expect("hns-objects", "a memory window: Err(EOPNOTSUPP)");
+    guest.run("rmmod hns_roce_rs; modprobe hns_roce_rs memory_windows=1; start-hns");
+    guest.expect("hns-objects", "a memory window: Ok");
+}
+
+/// Whether ib_core or the module reports it depends on the kernel.
+pub fn a_change_of_the_link_is_one_event(guest: &mut Guest) {
+    let output = guest.run(
+        "
+        ibv_asyncwatch >/tmp/events &
+        eventually grep -q 'async event FD' /tmp/events
+        set-link down
+        eventually grep -q PORT_ERR /tmp/events
+        set-link up
+        eventually grep -q PORT_ACTIVE /tmp/events
+        device_works
+        kill $!
+        grep -o 'IBV_EVENT_PORT[A-Z_]*' /tmp/events
+        ",
+    );
+    let events: Vec<_> = output
+        .lines()
+        .filter(|line| line.starts_with("IBV_"))
+        .collect();
+    assert_eq!(events, ["IBV_EVENT_PORT_ERR", "IBV_EVENT_PORT_ACTIVE"]);
+}
+
+pub fn unloading_under_traffic_gives_the_fatal_event(guest: &mut Guest) {
+    guest.run(
+        "
+        start_traffic 18
+        rmmod hns_roce_rs
+        traffic_ends_by 'the fatal event'
+        device_works
+        ",
+    );
+}
+
+/// The kernel's stack has 16 KiB, and an exception may come on top of the deepest call.
+pub fn the_stack_keeps_a_quarter_free(guest: &mut Guest) {
+    let output = guest.run(
+        "
+        mount -t tracefs trace /sys/kernel/tracing
+        rmmod hns_roce_rs
+        echo 'glue_*:mod:hns_roce_rs' 'alloc_*pages*' 'get_page_from_freelist' '*iommu_map*' \\
+            >/sys/kernel/tracing/stack_trace_filter
+        echo 1 >/proc/sys/kernel/stack_tracer_enabled
+        device_works
+        hns-objects >/dev/null
+        echo 0 >/proc/sys/kernel/stack_tracer_enabled
+        cat /sys/kernel/tracing/stack_max_size /sys/kernel/tracing/stack_trace
+        umount /sys/kernel/tracing
+        ",
+    );
+    let deepest: usize = output
+        .lines()
+        .find_map(|line| line.parse().ok())
+        .expect(&output);
+    print!("[{deepest} bytes] ");
+    assert!(output.contains("[hns_roce_rs]"), "{output}");
+    assert!(deepest < 12 << 10, "{output}");
+}
+
+/// Has the kernel's tracer add up all DMA memory, from a moment when the module holds none.
+const START_ACCOUNTS: &str = "
+    rmmod hns_roce_rs
+    mount -t tracefs trace /sys/kernel/tracing
+    for event in dma_alloc dma_free; do
+        echo hist:keys=common_type:values=size >/sys/kernel/tracing/events/dma/$event/trigger
+    done
+";
+
+const ACCOUNT: &str = "
+    for event in dma_alloc dma_free; do
+        awk '/common_type: / { print $NF }' /sys/kernel/tracing/events/dma/$event/hist
+    done
+    echo 1 >/proc/sys/vm/stat_refresh
+    awk '/^nr_foll_pin_(acquired|released) / { print $2 }' /proc/vmstat
+";
+
+/// Bytes allocated and freed for DMA, then pages pinned and released.
+fn account(guest: &mut Guest) -> [u64; 4] {
+    let output = guest.run(ACCOUNT);
+    let numbers: Vec<_> = output.split_whitespace().flat_map(str::parse).collect();
+    numbers.try_into().expect(&output)
+}
+
+/// A warning from the kernel or a complaint from the model would end the guest.
+pub fn a_hundred_loads_leave_no_memory_behind(guest: &mut Guest) {
+    guest.run(START_ACCOUNTS);
+    for _ in 0..100 {
+        guest.run("device_works; rmmod hns_roce_rs");
+    }
+    let [allocated, freed, pinned, released] = account(guest);
+    print!("[{allocated} bytes of DMA memory, {pinned} pinned pages] ");
+    assert!(allocated > 0 && pinned > 0, "nothing was counted");
+    assert_eq!((freed, released), (allocated, pinned));
+}

@@ -1,0 +1,48 @@
+//! A consumer in the kernel: NVMe over RDMA, with the guest as both host and target.
+
+use super::traced;
+use crate::guest::Machine;
+
+const SCRIPT: &str = r#"
+mount -t configfs config /sys/kernel/config
+head -c 64M /dev/urandom >/dev/shm/written
+truncate -s 64M /dev/shm/disk
+
+cd /sys/kernel/config/nvmet
+mkdir subsystems/disk subsystems/disk/namespaces/1 ports/1
+echo 1 >subsystems/disk/attr_allow_any_host
+echo 1 >subsystems/disk/namespaces/1/buffered_io
+echo /dev/shm/disk >subsystems/disk/namespaces/1/device_path
+echo 1 >subsystems/disk/namespaces/1/enable
+echo rdma >ports/1/addr_trtype
+echo ipv4 >ports/1/addr_adrfam
+echo 192.0.2.1 >ports/1/addr_traddr
+echo 4420 >ports/1/addr_trsvcid
+ln -s "$PWD/subsystems/disk" ports/1/subsystems/disk
+
+echo transport=rdma,traddr=192.0.2.1,trsvcid=4420,nqn=disk,keep_alive_tmo=120 >/dev/nvme-fabrics
+timeout 120 sh -c 'until [ -b /dev/nvme0n1 ]; do sleep 0.1; done'
+dd if=/dev/shm/written of=/dev/nvme0n1 bs=1M oflag=direct
+dd if=/dev/nvme0n1 of=/dev/shm/read bs=1M iflag=direct
+cmp /dev/shm/written /dev/shm/disk
+cmp /dev/shm/written /dev/shm/read
+
+# A failed request would have been hidden by a new connection and a retry.
+if dmesg | grep -E 'nvme.*(error recovery|failed)'; then exit 1; fi
+# The target is still listening, and the host connected, when their device goes.
+rmmod "$HNS_DRIVER"
+"#;
+
+pub fn nvme_reads_back_what_it_wrote(machine: &Machine) {
+    let trace = traced(
+        machine,
+        &["--module=nvmet-rdma,nvme-rdma", "--iommu"],
+        SCRIPT,
+    );
+    let count = |kind: &str| trace.iter().filter(|record| record.kind == kind).count();
+    let registrations = count("wqe:FAST_REG_PMR");
+    print!("[{registrations} registrations] ");
+    assert!(registrations >= 2 * 64, "{registrations} registrations");
+    // The target ends each one, since the host cannot.
+    assert_eq!(count("wqe:SEND_WITH_INV"), registrations);
+}
