@@ -54,7 +54,11 @@ impl Engine<'_> {
         match self.append_completion(completion) {
             // Nobody is left to miss it.
             Err(Abort::Gone) => Ok(true),
-            outcome => outcome.map_err(|abort| abort.during(format_args!("CQ {cqn:#x}"))),
+            Err(abort) => {
+                self.raise(EventType::CQ_ACCESS_ERROR, cqn);
+                Err(abort.during(format_args!("CQ {cqn:#x}")))
+            }
+            written => written,
         }
     }
 

@@ -159,12 +159,10 @@ impl Engine<'_> {
         }
         let address = self.entry_address(&indexes, consumer as u32)?;
         let index = u32::from_le_bytes(self.read_bytes(address)?);
-        require!(
-            index < wqes.depth(),
-            Wqe,
-            "SRQ {:#x} has no WQE {index}",
-            srq.number
-        );
+        if index >= wqes.depth() {
+            self.raise(EventType::SRQ_CATAS_ERROR, srq.number);
+            return Err(complaint!(Wqe, "SRQ {:#x} has no WQE {index}", srq.number));
+        }
         let mut wqe = vec![0; wqes.entry_bytes()];
         let spans = self.ring_spans(&wqes, index, wqe.len())?;
         self.gather(&spans, &mut wqe)?;

@@ -49,27 +49,29 @@ impl Engine<'_> {
         {
             let mut packet = network_header(&source, path.gid, wqe).to_vec();
             packet.extend(self.collect(payload, wqe.len() as usize)?);
-            self.receive_datagram(qp.number, &source, wqe, packet)?;
+            let listener = self.listener(datagram.get(UdWqe::DQPN) as u32, Transport::UD)?;
+            if let Some(mut receiver) = listener
+                .filter(|receiver| receiver.get(Qpc::QKEY_XRCD) == datagram.get(UdWqe::QKEY))
+            {
+                let received =
+                    self.receive_datagram(&mut receiver, qp.number, &source, wqe, packet);
+                self.blame(&mut receiver, received)?;
+            }
         }
         Ok(Reply::Done { packets: 1 })
     }
 
     fn receive_datagram(
         &mut self,
+        qp: &mut Stored<Qpc>,
         source_qpn: u32,
         source: &Address,
         wqe: &SendWqe,
         packet: Vec<u8>,
     ) -> Outcome {
         let datagram = wqe.datagram();
-        let listener = self.listener(datagram.get(UdWqe::DQPN) as u32, Transport::UD)?;
-        let Some(mut qp) =
-            listener.filter(|qp| qp.get(Qpc::QKEY_XRCD) == datagram.get(UdWqe::QKEY))
-        else {
-            return Ok(());
-        };
         self.state.port.counters.count_received(Transport::UD, 1);
-        let Some(receive) = self.next_receive(&mut qp, None)? else {
+        let Some(receive) = self.next_receive(qp, None)? else {
             return Ok(());
         };
         let (opcode, immediate) = match wqe.opcode() {
@@ -93,16 +95,16 @@ impl Engine<'_> {
         match self.room_in(&receive, packet.len() as u32)? {
             Ok(target) => {
                 self.scatter(&target, &packet)?;
-                self.finish_receive(&mut qp, receive, entry, datagram.is_set(UdWqe::SE), &[])
+                self.finish_receive(qp, receive, entry, datagram.is_set(UdWqe::SE), &[])
             }
             // The sender chooses the length, so too long a datagram costs only its receive WQE.
             Err(CqeStatus::LOCAL_LENGTH_ERR) => {
                 let entry = entry
                     .with(Cqe::STATUS, CqeStatus::GENERAL_ERR.bits())
                     .with(Cqe::BYTE_CNT, 0);
-                self.finish_receive(&mut qp, receive, entry, false, &[])
+                self.finish_receive(qp, receive, entry, false, &[])
             }
-            Err(status) => self.fail_receive(&mut qp, receive, entry, status),
+            Err(status) => self.fail_receive(qp, receive, entry, status),
         }
     }
 }

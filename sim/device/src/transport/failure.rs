@@ -33,6 +33,23 @@ impl Engine<'_> {
         self.settle(outcome)
     }
 
+    /// Makes a complaint fatal to the receiver `qp`, and not to the QP that sent to it.
+    pub(super) fn blame<T>(
+        &mut self,
+        qp: &mut Stored<Qpc>,
+        outcome: Outcome<T>,
+    ) -> Outcome<Option<T>> {
+        match outcome {
+            Err(abort @ Abort::Complaint(_)) => {
+                self.harness
+                    .report(abort.during(format_args!("receiving QP {:#x}", qp.number)));
+                self.enter_error(qp, Some(EventType::WQ_CATAS_ERROR))
+                    .map(|()| None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
     /// Writes a completion of `qp`, which cannot go on once its CQ has overflowed.
     pub(super) fn complete_on(
         &mut self,

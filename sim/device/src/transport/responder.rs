@@ -105,9 +105,10 @@ impl Engine<'_> {
             qp.set(Qpc::RX_REQ_LAST_OPTYPE, true);
             self.raise(EventType::COMM_EST, qpn);
         }
+        let served = self.serve(&mut qp, request);
         let reply = self
-            .serve(&mut qp, request)
-            .map_err(|abort| abort.during(format_args!("responder {qpn:#x}")))?;
+            .blame(&mut qp, served)?
+            .unwrap_or(Reply::Failed(CqeStatus::REMOTE_OP_ERR));
         if let Reply::Done { packets } = reply {
             let served = qp.get(Qpc::RX_REQ_MSN) + 1;
             qp.set_wrapping(Qpc::RX_REQ_MSN, served);

@@ -1,10 +1,11 @@
 //! The model complains of each kind of mistake. Without that, every other test would prove less.
 
+use hns_core::QpInit;
 use hns_core::verbs::AsyncEvent;
 use hns_device::{Bar, ComplaintKind, Span};
 use hns_driver_tests::memory::{LABELLED, PAGE};
 use hns_driver_tests::{EVERY_ACCESS, Rig, Shape, Wqe, local, remote};
-use hns_hw::context::{Mpt, Qpc};
+use hns_hw::context::{Cqc, Mpt, Qpc};
 use hns_hw::cqe::CqeStatus;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_hw::registers;
@@ -175,4 +176,68 @@ fn a_page_that_has_gone_to_another_qp_is_out_of_bounds() {
     overwrite(&rig, table, page);
     former.ring();
     assert_eq!(rig.complaints(), [ComplaintKind::RingOwnership]);
+}
+
+#[test]
+fn a_broken_srq_is_fatal_to_the_receiver_and_an_error_to_the_sender() {
+    let rig = hip09().boot();
+    let (cq, (srq, memory)) = (rig.user_cq(64).unwrap(), rig.user_srq(8, None).unwrap());
+    let sender = rig.user_qp(&cq, Shape::SMALL).unwrap();
+    let receiver = rig
+        .user_qp_from(
+            QpInit {
+                srq: Some(&srq),
+                ..rig.qp_init(&cq.cq)
+            },
+            Shape::SMALL,
+        )
+        .unwrap();
+    Rig::connect(&sender.qp, &Rig::attributes(receiver.qp.number())).unwrap();
+    Rig::connect(&receiver.qp, &Rig::attributes(sender.qp.number())).unwrap();
+
+    rig.program.write(memory.que_addr, &8_u32.to_le_bytes());
+    rig.ring(Doorbell::new(DoorbellKind::SRQ, srq.number()).producer(1));
+    sender.post(Wqe::empty().with(RcWqe::OPCODE, SendOpcode::SEND.bits()));
+    assert_eq!(rig.complaints(), [ComplaintKind::Wqe]);
+    assert_eq!(
+        rig.async_events(),
+        [
+            AsyncEvent::SrqError,
+            AsyncEvent::QpFatal,
+            AsyncEvent::LastWqeReached
+        ]
+    );
+    assert_eq!(cq.statuses(), [CqeStatus::REMOTE_OP_ERR]);
+}
+
+#[test]
+fn a_cq_that_cannot_be_written_is_reported() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let queue = rig.looped_qp(&cq, Shape::SMALL);
+    overwrite(
+        &rig,
+        rig.inspect(|device| device.cqc(cq.number))
+            .unwrap()
+            .get(Cqc::CQE_BA),
+        PAGE,
+    );
+    queue.post(Wqe::empty());
+    assert_eq!(rig.complaints(), [ComplaintKind::Dma]);
+    assert_eq!(
+        rig.async_events(),
+        [AsyncEvent::CqError, AsyncEvent::QpFatal]
+    );
+}
+
+#[test]
+fn in_owner_mode_a_doorbell_must_not_outrun_the_owner_bit() {
+    let rig = hip09()
+        .with(|setup| setup.config.features.owner_mode = true)
+        .boot();
+    let cq = rig.user_cq(64).unwrap();
+    let queue = rig.looped_qp(&cq, Shape::SMALL);
+    queue.head.set(1);
+    queue.ring();
+    assert_eq!(rig.complaints(), [ComplaintKind::Wqe]);
 }
