@@ -128,7 +128,11 @@ fn work(item: &str, count: u64) -> Result<()> {
     match item {
         "page" if count == 0 => {}
         "page" => regions.push(register(count)?),
-        "mr" => regions = (0..count).map(|_| register(16)).collect::<Result<_, _>>()?,
+        "mr" => regions.extend(
+            (0..count)
+                .map(|_| register(16))
+                .collect::<Result<Vec<_>, _>>()?,
+        ),
         "qp" => qps.extend((0..count).map(|_| rig.looped_qp(&cq, Shape::SMALL))),
         _ => bail!("an item is a page, a qp or an mr"),
     }
