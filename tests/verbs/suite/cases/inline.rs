@@ -40,12 +40,13 @@ fn expect_inline(a: &End, b: &End, id: u64, len: usize) {
     b.mr.assert_holds(0, &pattern(id, len));
 }
 
-/// UCX and libfabric ask for more than the device has, and read back what they got. The kernel
-/// always grants what fits in the WQE.
+/// UCX and libfabric ask for more than the device has, and read back what they got. On HIP09 the
+/// kernel always grants what fits in the WQE.
 fn grant_is_clamped_silently() {
     let rig = open();
     let limit = device_limit(&rig);
-    for (asked, granted) in [(0, 32), (33, limit.min(64)), (1 << 30, limit)] {
+    let unasked = if rig.context.is_hip08() { 0 } else { 32 };
+    for (asked, granted) in [(0, unasked), (33, limit.min(64)), (1 << 30, limit)] {
         let qp = rig.end(&with_inline(asked)).qp;
         assert_eq!(qp.granted().max_inline_data, granted, "asked for {asked}");
     }

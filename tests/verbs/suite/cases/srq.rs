@@ -52,6 +52,7 @@ fn slots_come_back_in_any_order() {
             if side == 1 && round % 11 != 0 {
                 continue;
             }
+            let mut again = Vec::new();
             for wc in b.recv_cq.take((sent[side] - seen[side]) as usize) {
                 assert!(
                     wc.status == Status::SUCCESS && posted.remove(&wc.id),
@@ -62,8 +63,9 @@ fn slots_come_back_in_any_order() {
                 // A new id for the same buffer.
                 let id = wc.id + (End::MEMORY / SLOT) as u64;
                 posted.insert(id);
-                srq.post_recv(&[receive(&inbox, id)]).unwrap();
+                again.push(receive(&inbox, id));
             }
+            srq.post_recv(&again).unwrap();
         }
     }
 }

@@ -26,11 +26,6 @@ fn record(chip: Chip, capabilities: Option<&str>, arguments: &[&str]) -> [Record
     })
 }
 
-/// Leaves out the deliberate differences, which `docs/differences.md` explains.
-fn comparison() -> Comparison {
-    Comparison::of_providers()
-}
-
 const CONFIGURATIONS: [(Chip, Option<&str>); 3] = [
     (Chip::Hip09, None),
     (Chip::Hip08, None),
@@ -44,7 +39,9 @@ const CONFIGURATIONS: [(Chip, Option<&str>); 3] = [
 fn the_script_leaves_equal_traces() {
     for (chip, capabilities) in CONFIGURATIONS {
         let [ours, theirs] = record(chip, capabilities, &["script"]);
-        let agreed = comparison().compare(&ours.trace, &theirs.trace).unwrap();
+        let agreed = Comparison::of_providers()
+            .compare(&ours.trace, &theirs.trace)
+            .unwrap();
         println!("{chip:?} with {capabilities:?}: {agreed} records agree");
         assert!(agreed > 500, "only {agreed} records");
     }
@@ -69,7 +66,9 @@ fn one_flipped_field_fails_the_comparison() {
             .find(|(name, _)| name == field)
             .expect(field)
             .1 ^= 1;
-        let mismatch = comparison().compare(&flipped, &theirs.trace).unwrap_err();
+        let mismatch = Comparison::of_providers()
+            .compare(&flipped, &theirs.trace)
+            .unwrap_err();
         assert!(mismatch.to_string().contains(field), "{mismatch}");
     }
 }
@@ -88,6 +87,20 @@ fn only_ours_sets_the_strong_fence_through_both_interfaces() {
         });
         assert_eq!(bits, strong, "{api}");
     }
+}
+
+#[test]
+fn only_ours_clears_the_reserved_bits_of_an_srq_doorbell() {
+    let arguments = ["--c-defects", "doorbell_takes_nothing_from_the_stack"];
+    let clear = record(Chip::Hip09, None, &arguments).map(|recording| {
+        let doorbells = recording
+            .trace
+            .iter()
+            .filter(|record| record.kind == "doorbell:SRQ");
+        let reserved = doorbells.map(|record| record.get("RESERVED").expect("RESERVED"));
+        reserved.max().expect("a doorbell") == 0
+    });
+    assert_eq!(clear, [true, false]);
 }
 
 #[test]
@@ -111,7 +124,7 @@ fn random_verbs_give_equal_completions_memory_and_traces() {
             ("step 199", theirs.stdout.len()),
             "seed {seed}"
         );
-        if let Err(mismatch) = comparison().compare(&ours.trace, &theirs.trace) {
+        if let Err(mismatch) = Comparison::of_providers().compare(&ours.trace, &theirs.trace) {
             panic!("seed {seed}: {mismatch}");
         }
     }
