@@ -20,8 +20,9 @@ done
 "$@" -p "$port" 127.0.0.1 && wait "$server"
 "#;
 
-/// The index of the port's RoCE v2 GID.
-const GID: &str = "3";
+/// GID 3 is the port's RoCE v2 address. Without the last option, Debian 13's perftest asks any
+/// device an mlx5 question and gives up.
+const PERFTEST_OPTIONS: &[&str] = &["-x", "3", "-F", "-n", "1000", "--use_old_post_send"];
 
 /// Installs, builds and shows.
 pub fn run() -> Result<()> {
@@ -36,12 +37,7 @@ pub fn run() -> Result<()> {
         ("ib_write_lat", "8"),
         ("ib_send_lat", "8"),
     ] {
-        pair(
-            &dist,
-            &[
-                program, "-d", "hns_0", "-x", GID, "-F", "-s", size, "-n", "1000",
-            ],
-        )?;
+        pair(&dist, &[&[program, "-s", size], PERFTEST_OPTIONS].concat())?;
     }
     println!("\nThese rates are the software model's. They say nothing about the card's.");
     dca_example(&dist)?;

@@ -1,0 +1,76 @@
+//! The formatters, linters and type checkers, for each language in the tree.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{self, Run};
+
+/// Debian 12 has no ruff, so both come from PyPI.
+const PYTHON_TOOLS: [&str; 2] = ["mypy==2.5.0", "ruff==0.17.8"];
+
+/// The workspace. The kernel module, which Kbuild compiles, is checked with its build.
+pub fn rust() -> Result<()> {
+    shell::cargo("fmt").args(["--all", "--check"]).run()?;
+    shell::cargo("check")
+        .args(["--locked", "--workspace"])
+        .run()?;
+    shell::cargo("clippy")
+        .args(["--workspace", "--all-targets", "--", "--deny=warnings"])
+        .run()
+}
+
+/// Shell scripts, found by their first line since most have no extension.
+pub fn shell_scripts() -> Result<()> {
+    let scripts = files(&[
+        "--exclude=*.rs",
+        "--exclude=*.md",
+        r"^#(!.*[/ ]| shellcheck shell=)(ba)?sh\b",
+    ])?;
+    at_root("shellcheck")
+        .arg("--external-sources")
+        .args(scripts.lines())
+        .run()
+}
+
+/// Python files.
+pub fn python() -> Result<()> {
+    let environment = shell::target().join("python-lint");
+    let tool = |name| at_root(environment.join("bin").join(name));
+    at_root("/usr/bin/python3")
+        .args(["-m", "venv"])
+        .arg(&environment)
+        .run()?;
+    tool("pip")
+        .args(["install", "--quiet"])
+        .args(PYTHON_TOOLS)
+        .run()?;
+    let sources = files(&["--include=*.py", ""])?;
+    tool("ruff")
+        .args(["check", "--no-cache"])
+        .args(sources.lines())
+        .run()?;
+    tool("ruff")
+        .args(["format", "--no-cache", "--check"])
+        .args(sources.lines())
+        .run()?;
+    tool("mypy")
+        .args(["--check-untyped-defs", "--cache-dir=target/mypy"])
+        .args(sources.lines())
+        .run()
+}
+
+fn at_root(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(shell::root());
+    command
+}
+
+/// The source files that grep selects with `arguments`, one on a line.
+fn files(arguments: &[&str]) -> Result<String> {
+    at_root("grep")
+        .args(["-rlIE", "--exclude-dir=target", "--exclude-dir=.git"])
+        .args(arguments)
+        .arg(".")
+        .read()
+}
