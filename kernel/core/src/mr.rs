@@ -29,6 +29,8 @@ const WINDOW_HOPS: u64 = 2;
 pub struct Mr<P: Platform> {
     entry: Installed<P, Parts<P>>,
     key: u32,
+    /// A re-registration failed, and may have left the entry vacant.
+    in_doubt: bool,
 }
 
 /// A memory window of type 1.
@@ -176,6 +178,7 @@ impl<P: Platform> Mr<P> {
         Ok(Self {
             entry: Installed::new(core, OPS, key >> KEY_TAG_BITS, &entry, parts)?,
             key,
+            in_doubt: false,
         })
     }
 
@@ -184,7 +187,8 @@ impl<P: Platform> Mr<P> {
         self.key
     }
 
-    /// Changes a process's region and keeps its key. On failure the region is as it was. Sleeps.
+    /// Changes a process's region and keeps its key. On failure the region is as it was, unless the
+    /// device stopped answering halfway; it can then still be changed again or dropped. Sleeps.
     pub fn rereg(
         &mut self,
         caller: &P::Caller,
@@ -209,13 +213,12 @@ impl<P: Platform> Mr<P> {
         let pd = pd.map_or(&parts.pd, |pd| &pd.0).clone();
 
         let entry = new_pages.as_ref().unwrap_or(pages).describe(access);
-        if let Err(error) = replace(
-            &core,
-            index,
-            entry
-                .with(Mpt::PD, pd.get().into())
-                .with(Mpt::LKEY, self.key.into()),
-        ) {
+        let entry = entry
+            .with(Mpt::PD, pd.get().into())
+            .with(Mpt::LKEY, self.key.into());
+        let replaced = replace(&core, index, entry);
+        self.in_doubt = replaced.is_err();
+        if let Err(error) = replaced {
             return Err(core.firmware.abandon(error, (new_pages, pd)));
         }
         parts.pd = pd;
@@ -228,32 +231,51 @@ impl<P: Platform> Mr<P> {
     }
 }
 
-/// Swaps a valid entry for another. No command does that, so the key is dead for a moment.
-fn replace<P: Platform>(core: &Core<P>, index: u32, entry: Mpt) -> Result {
-    let firmware = &core.firmware;
-    let query = || firmware.query::<Mpt>(MailboxOp::QUERY_MPT, index);
-    let destroy = || firmware.destroy(MailboxOp::DESTROY_MPT, index);
-    let create = |entry: &Mpt| firmware.create(MailboxOp::CREATE_MPT, index, entry);
+fn query<P: Platform>(core: &Core<P>, index: u32) -> Result<Mpt> {
+    core.firmware.query(MailboxOp::QUERY_MPT, index)
+}
 
-    let old = query()?;
+/// Turns one entry into another; either may be vacant. No command does that in one step, so the key
+/// is dead for a moment.
+fn swap<P: Platform>(core: &Core<P>, index: u32, from: &Mpt, to: &Mpt) -> Result {
+    if from.is_set(Mpt::ST) {
+        core.firmware.destroy(MailboxOp::DESTROY_MPT, index)?;
+    }
+    if to.is_set(Mpt::ST) {
+        core.firmware.create(MailboxOp::CREATE_MPT, index, to)?;
+    }
+    Ok(())
+}
+
+/// Replaces an entry, or tries to put it back.
+fn replace<P: Platform>(core: &Core<P>, index: u32, entry: Mpt) -> Result {
+    let old = query(core, index)?;
     let entry = entry.with(Mpt::MW_CNT, old.get(Mpt::MW_CNT));
-    destroy().and_then(|()| create(&entry)).inspect_err(|_| {
+    swap(core, index, &old, &entry).inspect_err(|_| {
         // After a time-out only the device knows which entry it has, if any.
-        let restored = query().and_then(|now| match now {
-            _ if now == old => Ok(()),
-            _ if now.is_set(Mpt::ST) => destroy().and_then(|()| create(&old)),
-            _ => create(&old),
-        });
-        if restored.is_err() {
-            firmware.complain(format_args!("region {index:#x} could not be restored"));
+        let restore = |now| {
+            if now == old {
+                Ok(())
+            } else {
+                swap(core, index, &now, &old)
+            }
+        };
+        if query(core, index).and_then(restore).is_err() {
+            core.firmware
+                .complain(format_args!("region {index:#x} could not be restored"));
         }
     })
 }
 
 impl<P: Platform> Drop for Mr<P> {
     fn drop(&mut self) {
-        let drained = Drain::run(self.entry.core());
-        self.entry.destroy(drained);
+        let (core, index) = (self.entry.core(), self.entry.number());
+        let drained = Drain::run(core);
+        if self.in_doubt && query(core, index).is_ok_and(|entry| !entry.is_set(Mpt::ST)) {
+            self.entry.release(drained);
+        } else {
+            self.entry.destroy(drained);
+        }
     }
 }
 

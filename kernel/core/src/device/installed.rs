@@ -54,10 +54,15 @@ impl<P: Platform, T: Send + 'static> Installed<P, T> {
 
     /// Destroys the context. The parts are freed only if that and `prepared` both succeeded.
     pub(crate) fn destroy(&mut self, prepared: Result) {
-        if let Some(parts) = self.parts.take() {
+        if self.parts.is_some() {
             let destroyed = self.core.firmware.destroy(self.destroy, self.number);
-            self.core.firmware.release(destroyed.and(prepared), parts);
+            self.release(destroyed.and(prepared));
         }
+    }
+
+    /// Gives up the parts of a context that is gone, or holds them if `gone` is an error.
+    pub(crate) fn release(&mut self, gone: Result) {
+        self.core.firmware.release(gone, self.parts.take());
     }
 }
 

@@ -262,3 +262,19 @@ fn hip08_drains_every_service_level_before_a_region_goes() {
         .collect();
     assert_eq!(levels, [0, 1, 2, 3, 4, 5, 6, 7]);
 }
+
+#[test]
+fn a_region_that_a_lost_command_left_vacant_is_still_freed() {
+    let rig = hip09().boot();
+    let before = rig.counts().pinned_pages;
+    let mut region = rig
+        .register(rig.program.allocate(PAGE), PAGE, EVERY_ACCESS)
+        .unwrap();
+    let lost = Sabotage::Mailbox(MailboxOp::CREATE_MPT, Fault::Lost);
+    let moved = rig.failing(lost, || {
+        region.rereg(&rig.program, Some(&rig.pd), None, None)
+    });
+    assert_eq!(moved, Err(Errno::ETIMEDOUT));
+    drop(region);
+    assert_eq!(rig.counts().pinned_pages, before);
+}
