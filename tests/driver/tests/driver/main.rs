@@ -1,9 +1,11 @@
 //! The driver against the model, and the model against a program that breaks the rules.
 
 mod context_tables;
+mod dca;
 mod fast_registration;
 mod fault_sweep;
 mod fuzzing;
+mod kernel_queues;
 mod limits;
 mod regions;
 mod ring_tables;

@@ -1,0 +1,369 @@
+//! Lending rings, and when they are taken back.
+
+mod arguments;
+mod faults;
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use hns_core::platform::SharedMemory;
+use hns_core::verbs::{QpAttr, QpMask, QpState, QpType};
+use hns_core::{DcaAttached, DcaOffsets, DcaRun, Errno, QpInit, User};
+use hns_device::{Chip, Fault};
+use hns_driver_tests::memory::PAGE;
+use hns_driver_tests::{Rig, Sabotage, Setup, Shape, UserCq, UserQp, Wqe};
+use hns_hw::command::MailboxOp;
+use hns_hw::context::Qpc;
+use hns_hw::cqe::CqeStatus;
+use hns_kernel_abi::dca::{NO_SLOT, StatusSlot};
+use hns_kernel_abi::hns::{AllocContext, CreateQp, context_config};
+use hns_sim::platform::Scatter;
+
+use crate::hip09;
+
+const RING: u32 = 2;
+const NEW: DcaAttached = DcaAttached {
+    new_pages: true,
+    pages: RING,
+};
+const KEPT: DcaAttached = DcaAttached {
+    new_pages: false,
+    pages: RING,
+};
+const SHORT: DcaAttached = DcaAttached {
+    new_pages: false,
+    pages: 0,
+};
+/// Somewhat more than half of the time that a detached QP keeps its ring.
+const A_WHILE: Duration = Duration::from_millis(600);
+/// A page for each of the three regions.
+const THREE_REGIONS: Shape = Shape {
+    send_sges: 3,
+    buffer: Some(0),
+    ..Shape::SMALL
+};
+
+/// A QP's two bits, as its process sees them.
+struct Status<'a>(&'a Rig, u32);
+
+impl Status<'_> {
+    fn locate(&self) -> (&[std::sync::atomic::AtomicU64], StatusSlot) {
+        let words = self.0.context.dca_status().unwrap().words();
+        (
+            words,
+            StatusSlot::locate(self.1, size_of_val(words)).unwrap(),
+        )
+    }
+
+    fn attached(&self) -> bool {
+        let (words, slot) = self.locate();
+        words[slot.attached_word].load(SeqCst) & slot.mask != 0
+    }
+
+    /// Flips the lock bit, and returns whether it was set.
+    fn toggle_lock(&self) -> bool {
+        let (words, slot) = self.locate();
+        words[slot.lock_word].fetch_xor(slot.mask, SeqCst) & slot.mask != 0
+    }
+}
+
+/// Changes only the state, and returns the status slot.
+fn slot_in(qp: &UserQp, state: QpState) -> u32 {
+    let mask = if state == QpState::Rtr {
+        QpMask::PATH_MTU
+    } else {
+        QpMask::STATE
+    };
+    let attributes = QpAttr {
+        state,
+        ..Rig::attributes(qp.qp.number())
+    };
+    qp.qp
+        .modify(&attributes, mask | QpMask::STATE)
+        .unwrap()
+        .dcan
+}
+
+fn borrower<'a>(rig: &'a Rig, cq: &UserCq) -> (UserQp<'a>, Status<'a>) {
+    let qp = rig.looped_qp(cq, Shape::BORROWED);
+    let status = Status(rig, slot_in(&qp, QpState::Rts));
+    (qp, status)
+}
+
+#[track_caller]
+fn send(qp: &UserQp, cq: &UserCq) {
+    qp.post(Wqe::empty());
+    assert_eq!(cq.statuses(), [CqeStatus::SUCCESS]);
+}
+
+/// Attaches, sends and detaches.
+#[track_caller]
+fn visit(qp: &UserQp, cq: &UserCq) {
+    assert_eq!(qp.attach(), Ok(NEW));
+    send(qp, cq);
+    qp.detach().unwrap();
+}
+
+fn has_ring(qp: &UserQp) -> bool {
+    qp.qp.dca_query(0).is_ok()
+}
+
+fn context(rig: &Rig, qp: &UserQp) -> Qpc {
+    rig.inspect(|device| device.qpc(qp.qp.number())).unwrap()
+}
+
+/// The SQ's pages, as the device finds them.
+fn pages(rig: &Rig, qp: &UserQp) -> Vec<u64> {
+    let context = context(rig, qp);
+    rig.inspect(|device| device.ring_pages(&context)).sq
+}
+
+#[track_caller]
+fn assert_on_dummy(rig: &Rig, qp: &UserQp) {
+    let current = context(rig, qp).get(Qpc::SQ_CUR_BLK_ADDR);
+    assert_eq!(pages(rig, qp), [current; RING as usize]);
+    rig.audit();
+}
+
+fn counter(rig: &Rig, name: &str) -> u64 {
+    let mut report = String::new();
+    rig.driver().dca_report(&mut report).unwrap();
+    let value = report
+        .split_whitespace()
+        .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+    value.unwrap().parse().unwrap()
+}
+
+fn wait(rig: &Rig, whiles: u32) {
+    rig.machine.settle();
+    (0..whiles).for_each(|_| rig.machine.advance(A_WHILE));
+}
+
+#[test]
+fn one_ring_serves_many_qps_in_turn_through_every_position() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let qps = [(); 3].map(|()| borrower(&rig, &cq).0);
+    for _ in 0..2 * Shape::BORROWED.sq + 1 {
+        qps.iter().for_each(|qp| visit(qp, &cq));
+    }
+    let counters =
+        ["attaches", "reclaims", "attached", "free_bytes"].map(|name| counter(&rig, name));
+    assert_eq!(counters, [771, 770, 1, 0]);
+}
+
+#[test]
+fn a_qp_without_a_ring_points_at_a_dummy_before_and_after() {
+    let rig = hip09().boot();
+    let (cq, chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let (qp, status) = borrower(&rig, &cq);
+    assert_on_dummy(&rig, &qp);
+    let dummy = pages(&rig, &qp);
+
+    visit(&qp, &cq);
+    assert!(status.attached() && pages(&rig, &qp).iter().all(|page| !dummy.contains(page)));
+    wait(&rig, 2);
+    assert!(!status.attached());
+    drop(chunk);
+    assert_eq!(pages(&rig, &qp), dummy);
+    assert_on_dummy(&rig, &qp);
+}
+
+#[test]
+fn failing_resetting_and_destroying_each_give_the_ring_back_at_once() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    for end in [Some(QpState::Error), Some(QpState::Reset), None] {
+        let chunk = rig.lend(RING).unwrap();
+        let (qp, status) = borrower(&rig, &cq);
+        assert_eq!(qp.attach(), Ok(NEW));
+        // The process holds its lock bit for as long as it has the ring.
+        status.toggle_lock();
+        assert_eq!(chunk.deregister(), Err(Errno::EBUSY));
+        let qp = end.map(|state| (slot_in(&qp, state), qp));
+        assert_eq!(chunk.deregister(), Ok(()));
+        drop(chunk);
+        assert!(!status.attached());
+        rig.audit();
+        if let Some((slot, qp)) = qp {
+            let pages = pages(&rig, &qp);
+            assert_eq!((slot, pages[0]), (NO_SLOT, pages[1]));
+        }
+    }
+}
+
+#[test]
+fn a_failure_that_the_process_has_not_heard_of_leaves_it_the_ring_and_the_slot() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let (qp, status) = borrower(&rig, &cq);
+    qp.attach().unwrap();
+    let nowhere = hns_core::verbs::Remote { addr: 0, rkey: 0 };
+    let buffer = rig.program.allocate(PAGE);
+    let region = rig
+        .register(buffer, PAGE, hns_driver_tests::EVERY_ACCESS)
+        .unwrap();
+    qp.post(Wqe::new(
+        hns_hw::wqe::SendOpcode::RDMA_WRITE,
+        hns_driver_tests::local(&region, buffer, 8),
+        nowhere,
+    ));
+    rig.machine.settle();
+    assert_eq!(qp.qp.state(), QpState::Error);
+    assert!(status.attached() && has_ring(&qp));
+}
+
+#[test]
+fn a_full_pool_is_short_until_a_qp_has_drained() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING + 1).unwrap());
+    let [(first, _), (second, _)] = [(); 2].map(|()| borrower(&rig, &cq));
+    assert_eq!(first.attach(), Ok(NEW));
+    assert_eq!(second.attach(), Ok(SHORT));
+    assert_eq!(counter(&rig, "free_bytes"), PAGE);
+
+    rig.model(|model, _| model.hold());
+    first.post(Wqe::empty());
+    first.detach().unwrap();
+    assert_eq!(second.attach(), Ok(SHORT));
+    rig.model(|model, bus| model.release(bus));
+    assert_eq!(cq.statuses(), [CqeStatus::SUCCESS]);
+    visit(&second, &cq);
+}
+
+#[test]
+fn a_qp_that_returns_in_time_has_its_ring_without_a_command() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let (qp, _) = borrower(&rig, &cq);
+    visit(&qp, &cq);
+    let any_command = rig.sabotage(Sabotage::Command(Fault::Refused), 0);
+    wait(&rig, 1);
+    assert_eq!(qp.attach(), Ok(KEPT));
+    wait(&rig, 4);
+    assert!(!any_command.end() && has_ring(&qp));
+}
+
+#[test]
+fn each_qp_ages_by_its_own_deadline_however_often_another_detaches() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(2 * RING).unwrap());
+    let [(quiet, _), (restless, _)] = [(); 2].map(|()| borrower(&rig, &cq));
+    visit(&quiet, &cq);
+    let survivors = [(); 3].map(|()| {
+        restless.attach().unwrap();
+        restless.detach().unwrap();
+        wait(&rig, 1);
+        (has_ring(&quiet), has_ring(&restless))
+    });
+    assert_eq!(survivors, [(true, true), (false, true), (false, true)]);
+}
+
+#[test]
+fn a_held_lock_bit_keeps_the_ring_and_is_never_cleared_for_its_holder() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let [(writer, status), (rival, _)] = [(); 2].map(|()| borrower(&rig, &cq));
+    visit(&writer, &cq);
+    assert!(!status.toggle_lock());
+    wait(&rig, 4);
+    assert_eq!(rival.attach(), Ok(SHORT));
+    assert!(status.toggle_lock());
+    wait(&rig, 2);
+    assert!(!has_ring(&writer) && !status.toggle_lock());
+}
+
+#[test]
+fn requests_posted_after_a_detach_keep_the_ring_even_a_whole_lap_of_them() {
+    for count in [1, Shape::BORROWED.sq] {
+        let rig = hip09().boot();
+        let (cq, _chunk) = (rig.user_cq(256).unwrap(), rig.lend(RING).unwrap());
+        let [(qp, _), (rival, _)] = [(); 2].map(|()| borrower(&rig, &cq));
+        visit(&qp, &cq);
+        rig.model(|model, _| model.hold());
+        (0..count).for_each(|_| qp.post(Wqe::empty()));
+        wait(&rig, 4);
+        assert_eq!(rival.attach(), Ok(SHORT));
+        rig.model(|model, bus| model.release(bus));
+        assert_eq!(cq.statuses(), vec![CqeStatus::SUCCESS; count as usize]);
+    }
+}
+
+#[test]
+fn scribbling_on_the_status_area_frees_nothing_and_stalls_no_one() {
+    let rig = hip09().boot();
+    let (cq, chunk) = (rig.user_cq(64).unwrap(), rig.lend(2 * RING).unwrap());
+    let [(busy, _), (idle, _), (rival, _)] = [(); 3].map(|()| borrower(&rig, &cq));
+    busy.attach().unwrap();
+    visit(&idle, &cq);
+    let scribble = |value| {
+        rig.context
+            .dca_status()
+            .unwrap()
+            .words()
+            .iter()
+            .for_each(|word| word.store(value, SeqCst))
+    };
+    scribble(u64::MAX);
+    wait(&rig, 4);
+    assert_eq!(rival.attach(), Ok(SHORT));
+    scribble(0);
+    wait(&rig, 4);
+    send(&busy, &cq);
+    scribble(u64::MAX);
+    drop((busy, idle));
+    assert_eq!(chunk.deregister(), Ok(()));
+}
+
+#[test]
+fn the_slot_comes_at_rtr_with_the_true_state_and_goes_at_reset() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(3).unwrap());
+    let qp = rig.user_qp(&cq, THREE_REGIONS).unwrap();
+    assert_eq!(qp.attach(), Err(Errno::EINVAL));
+    assert_eq!(slot_in(&qp, QpState::Init), NO_SLOT);
+    assert_eq!(qp.attach().map(|attached| attached.pages), Ok(3));
+    let status = Status(&rig, slot_in(&qp, QpState::Rtr));
+    assert!(status.attached());
+    assert_eq!(slot_in(&qp, QpState::Reset), NO_SLOT);
+    assert!(!status.attached());
+}
+
+#[test]
+fn a_context_without_a_status_area_still_lends_and_reclaims() {
+    let mut rig = hip09().boot();
+    let request = AllocContext {
+        config: context_config::DCA,
+        ..AllocContext::default()
+    };
+    rig.context = rig.driver().alloc_context(&request).unwrap().0;
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let [(first, status), (second, _)] = [(); 2].map(|()| borrower(&rig, &cq));
+    assert!(rig.context.dca_status().is_none() && status.1 == NO_SLOT);
+    visit(&first, &cq);
+    assert_eq!(first.attach(), Ok(KEPT));
+    assert_eq!(second.attach(), Ok(SHORT));
+    first.detach().unwrap();
+    visit(&second, &cq);
+}
+
+#[test]
+fn one_context_never_gets_the_pages_or_the_dummy_of_another() {
+    let mut rig = hip09().boot();
+    let dummy = |rig: &Rig| {
+        let cq = rig.user_cq(64).unwrap();
+        let (qp, _) = borrower(rig, &cq);
+        (qp.attach(), pages(rig, &qp), qp.qp, cq.cq)
+    };
+    let theirs = dummy(&rig);
+    let _their_chunk = rig.lend(RING).unwrap();
+    let request = AllocContext {
+        config: context_config::DCA,
+        ..AllocContext::default()
+    };
+    let ours = rig.driver().alloc_context(&request).unwrap().0;
+    let _their_context = std::mem::replace(&mut rig.context, ours);
+    let ours = dummy(&rig);
+    assert_eq!(ours.0, Ok(SHORT));
+    assert_ne!(ours.1, theirs.1);
+}

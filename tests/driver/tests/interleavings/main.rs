@@ -1,0 +1,306 @@
+//! The driver's half of DCA under every schedule, up to a bound on preemptions.
+//!
+//! The pool has one ring and two QPs want it. The device is held until the race is over, so if a
+//! ring was ever taken from under a request, the device then finds the other QP's WQE or the dummy's.
+
+mod platform;
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+
+use hns_core::platform::{Bar, Platform, SharedMemory};
+use hns_core::verbs::{Cookie, QpAttr, QpCap, QpMask, QpState, QpType};
+use hns_core::{Context, Cq, CqInit, DcaMem, DcaOffsets, Device, Function, Qp, QpInit, User};
+use hns_device::{Chip, Config};
+use hns_driver_tests::memory::{PAGE, Program};
+use hns_driver_tests::{Rig, Wqe};
+use hns_hw::context::Qpc;
+use hns_hw::doorbell::{Doorbell, DoorbellKind};
+use hns_hw::registers;
+use hns_hw::wqe::RcWqe;
+use hns_kernel_abi::dca::StatusSlot;
+use hns_kernel_abi::hns::{AllocContext, CreateCq, CreateQp, context_config};
+use hns_sim::platform::{Card, Ledger, Native, Settings};
+use hns_sim::port;
+use platform::{Explored, explore, spawn, touch_world};
+
+struct Bench {
+    driver: Device<Explored>,
+    card: Arc<Card>,
+    ledger: Arc<Ledger>,
+    program: Program,
+    /// The pool's one page.
+    ring: u64,
+}
+
+impl Bench {
+    fn new() -> Arc<Self> {
+        let config = Config::new(Chip::Hip09);
+        let (vectors, revision) = (config.vectors().into(), config.chip.pci_revision());
+        let function = Function {
+            vendor_id: 0,
+            device_id: 0,
+            revision,
+            vectors,
+            mac: port::MAC,
+        };
+        let (card, ledger) = (
+            Arc::new(Card::new(hns_device::Device::new(config))),
+            Arc::<Ledger>::default(),
+        );
+        let settings = Settings {
+            skip_waits: true,
+            ..Settings::default()
+        };
+        let native = Native::new(Arc::clone(&card), Arc::clone(&ledger), settings);
+        let driver = Device::probe(
+            Explored {
+                native,
+                seconds: 0.into(),
+                racing: false.into(),
+            },
+            function,
+        )
+        .unwrap();
+        for (index, entry) in (0..).zip(&port::GIDS) {
+            driver.set_gid(index, Some(entry)).unwrap();
+        }
+        let program = Program::new(None);
+        Arc::new(Self {
+            driver,
+            card,
+            ledger,
+            ring: program.allocate(PAGE),
+            program,
+        })
+    }
+
+    /// Runs `race` with the device held and the owner's detach overdue.
+    fn racing<T>(&self, race: impl FnOnce() -> T) -> T {
+        let platform = self.driver.platform();
+        self.card.with(|model, _| model.hold());
+        platform.seconds.fetch_add(2, SeqCst);
+        platform.racing.store(true, SeqCst);
+        let outcome = race();
+        platform.racing.store(false, SeqCst);
+        self.card.with(|model, bus| model.release(bus));
+        assert_eq!(self.card.take_complaints(), []);
+        outcome
+    }
+}
+
+struct Process {
+    bench: Arc<Bench>,
+    cq: Cq<Explored>,
+    context: Context<Explored>,
+}
+
+struct Poster {
+    process: Arc<Process>,
+    qp: Qp<Explored>,
+    slot: StatusSlot,
+}
+
+/// A pool, a QP that has its ring and has offered it back, and a QP that has none.
+fn open(bench: &Arc<Bench>) -> (DcaMem<Explored>, Poster, Poster) {
+    let request = AllocContext {
+        config: context_config::DCA,
+        comp: AllocContext::COMP_DCA_MAX_QPS,
+        ..AllocContext::default()
+    };
+    let (context, _) = bench.driver.alloc_context(&request).unwrap();
+    let [buf_addr, db_addr] = [(); 2].map(|()| bench.program.allocate(PAGE));
+    let request = CreateCq {
+        buf_addr,
+        db_addr,
+        ..CreateCq::default()
+    };
+    let user = User {
+        context: &context,
+        caller: &bench.program as _,
+        request: &request,
+    };
+    let (cq, _) = bench
+        .driver
+        .create_cq(
+            CqInit {
+                entries: 1,
+                vector: 0,
+                cookie: Cookie(0),
+            },
+            Some(user),
+        )
+        .unwrap();
+    let chunk = context
+        .dca_register(&bench.program, bench.ring, PAGE as u32, 0)
+        .unwrap();
+
+    let process = Arc::new(Process {
+        bench: Arc::clone(bench),
+        cq,
+        context,
+    });
+    let (owner, rival) = (Poster::new(&process), Poster::new(&process));
+    assert!(owner.attach());
+    owner.qp.dca_detach(0).unwrap();
+    (chunk, owner, rival)
+}
+
+impl Poster {
+    fn new(process: &Arc<Process>) -> Self {
+        let Process { bench, cq, context } = &**process;
+        let pd = bench.driver.alloc_pd().unwrap();
+        let init = QpInit {
+            kind: QpType::Rc,
+            pd: Some(&pd),
+            xrcd: None,
+            send_cq: Some(cq),
+            recv_cq: Some(cq),
+            srq: None,
+            cap: QpCap::default(),
+            signal_all: true,
+            cookie: Cookie(0),
+        };
+        let request = CreateQp {
+            log_sq_bb_count: 6,
+            log_sq_stride: 6,
+            ..CreateQp::default()
+        };
+        let (qp, _) = bench
+            .driver
+            .create_qp(
+                init,
+                Some(User {
+                    context,
+                    caller: &bench.program,
+                    request: &request,
+                }),
+            )
+            .unwrap();
+        let connection = QpMask::AV | QpMask::PATH_MTU | QpMask::DEST_QPN;
+        let steps = [
+            (QpState::Init, QpMask::ACCESS_FLAGS),
+            (QpState::Rtr, connection),
+            (QpState::Rts, QpMask::TIMEOUT),
+        ];
+        let [.., reply] = steps.map(|(state, mask)| {
+            qp.modify(
+                &QpAttr {
+                    state,
+                    ..Rig::attributes(qp.number())
+                },
+                mask | QpMask::STATE,
+            )
+            .unwrap()
+        });
+        let slot = StatusSlot::locate(
+            reply.dcan,
+            size_of_val(context.dca_status().unwrap().words()),
+        )
+        .unwrap();
+        Self {
+            process: Arc::clone(process),
+            qp,
+            slot,
+        }
+    }
+
+    fn attach(&self) -> bool {
+        let mut pages = 0;
+        let note = |attached: hns_core::DcaAttached| {
+            pages = attached.pages;
+            Ok(())
+        };
+        self.qp.dca_attach(DcaOffsets::default(), note).unwrap();
+        pages > 0
+    }
+
+    /// Posts a request as the least careful provider does: with no ATTACH after a DETACH if the status
+    /// bits allow it, and without the lock bit if that is taken. False if the pool was short.
+    fn post(&self) -> bool {
+        let (bench, slot, number) = (&self.process.bench, self.slot, self.qp.number());
+        let word = |index: usize| {
+            touch_world();
+            &self.process.context.dca_status().unwrap().words()[index]
+        };
+        let locked = word(slot.lock_word).fetch_or(slot.mask, SeqCst) & slot.mask == 0;
+        let has_ring =
+            (locked && word(slot.attached_word).load(SeqCst) & slot.mask != 0) || self.attach();
+        if has_ring {
+            let wqe = Wqe::empty()
+                .with(RcWqe::SQPN_L, u64::from(number) & 3)
+                .with(RcWqe::SQPN_H, u64::from(number) >> 2);
+            touch_world();
+            bench.program.write(bench.ring, &wqe.bytes());
+            touch_world();
+            let doorbell = Doorbell::new(DoorbellKind::SQ, number).producer(1);
+            bench.driver.platform().write64(
+                Bar::Registers,
+                registers::DOORBELL as usize,
+                doorbell.0[0],
+            );
+        }
+        if locked {
+            word(slot.lock_word).fetch_and(!slot.mask, SeqCst);
+        }
+        has_ring
+    }
+
+    fn completed(&self) -> bool {
+        let context = self
+            .process
+            .bench
+            .card
+            .with(|model, bus| model.inspect(bus).qpc(self.qp.number()));
+        context.unwrap().unwrap().get(Qpc::SQ_CONSUMER_IDX) == 1
+    }
+}
+
+#[test]
+fn a_ring_is_never_taken_from_under_a_post() {
+    let (bench, outcomes) = (Bench::new(), Arc::new(Mutex::new(BTreeSet::new())));
+    let seen = Arc::clone(&outcomes);
+    let schedules = explore(move || {
+        let (_chunk, owner, rival) = open(&bench);
+        let posted = bench.racing(|| {
+            let posters = [owner, rival].map(|poster| spawn(move || (poster.post(), poster)));
+            bench.driver.work();
+            posters.map(|poster| poster.join().unwrap())
+        });
+        assert!(
+            posted
+                .iter()
+                .all(|(posted, poster)| *posted == poster.completed())
+        );
+        seen.lock()
+            .unwrap()
+            .insert(posted.map(|(posted, _)| posted));
+    });
+    println!("{schedules} schedules");
+    // Either may win, but never both, and never neither.
+    assert_eq!(
+        *outcomes.lock().unwrap(),
+        [[false, true], [true, false]].into()
+    );
+}
+
+#[test]
+fn destroying_a_qp_and_closing_its_chunk_race_safely_with_reclaim() {
+    let bench = Bench::new();
+    let schedules = explore(move || {
+        let (chunk, owner, rival) = open(&bench);
+        let (posted, rival) = bench.racing(|| {
+            let closer = spawn(move || drop((owner, chunk)));
+            let poster = spawn(move || (rival.post(), rival));
+            bench.driver.work();
+            closer.join().unwrap();
+            poster.join().unwrap()
+        });
+        assert_eq!(posted, rival.completed());
+        drop(rival);
+        assert_eq!(bench.ledger.counts().pinned_pages, 0);
+    });
+    println!("{schedules} schedules");
+    assert!(schedules > 1);
+}
