@@ -18,6 +18,8 @@ cases! {
     full_queue_meets_a_polled_error: CDefect,
     full_queue_inside_a_poll: CDefect,
     qp_goes_while_its_cq_is_polled: CDefect,
+    qps_come_and_go_under_a_busy_poller: CDefect,
+    poster_retries_under_a_busy_poller: CDefect,
 }
 
 /// Long enough for a new thread to reach the lock that it will wait for.
@@ -231,4 +233,64 @@ fn qp_goes_while_its_cq_is_polled() {
         seen.iter().map(|wc| wc.id).eq((0..20).step_by(2)),
         "{seen:?}"
     );
+}
+
+/// The race that the case above freezes, left to run, so that `ibv_poll_cq` meets it too.
+fn qps_come_and_go_under_a_busy_poller() {
+    let rig = open();
+    let shared = rig.cq(4096);
+    let stays = rig.end_on(
+        &QpSpec {
+            send_wr: 2048,
+            ..QpSpec::default()
+        },
+        &shared,
+        &shared,
+    );
+    let (peer, count) = (rig.peer_of(&stays), rounds(30, 1000));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for id in 0..count {
+                let goes = rig.end_on(&QpSpec::default(), &shared, &shared);
+                let b = rig.peer_of(&goes);
+                goes.qp
+                    .post(&each(0..3, |id| write(&goes, &b, id)))
+                    .unwrap();
+                stays.qp.post(&[write(&stays, &peer, id)]).unwrap();
+                drop(goes);
+            }
+        });
+        for id in 0..count {
+            let of_the_survivor = |wc: &Wc| wc.qp_num == stays.qp.number();
+            let wc = std::iter::repeat_with(|| shared.next())
+                .find(of_the_survivor)
+                .unwrap();
+            assert_eq!((wc.id, wc.status), (id, Status::SUCCESS));
+        }
+    });
+}
+
+fn poster_retries_under_a_busy_poller() {
+    const FAILS: u64 = 80;
+    const COUNT: u64 = 200;
+    let (a, b) = open().pair(&QpSpec::default());
+    for _ in 0..rounds(3, 300) {
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for id in 0..COUNT {
+                    let request = if id == FAILS { forbidden_write } else { write };
+                    let list = [request(&a, &b, id)];
+                    let full = refused(Errno::ENOMEM, 0);
+                    eventually("room", || {
+                        Some(a.qp.post(&list)).filter(|&posted| posted != full)
+                    })
+                    .unwrap();
+                }
+            });
+            a.send_cq.all_succeed(0..FAILS);
+            a.send_cq.ends(FAILS, Status::REM_ACCESS_ERR);
+            a.send_cq.all_end(FAILS + 1..COUNT, Status::WR_FLUSH_ERR);
+        });
+        reconnect(&a, &b);
+    }
 }

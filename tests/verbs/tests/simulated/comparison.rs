@@ -31,7 +31,7 @@ const CONFIGURATIONS: [(Chip, Option<&str>); 3] = [
     (Chip::Hip08, None),
     (
         Chip::Hip09,
-        Some("owner-mode,rq-inline,cqe-inline,srq-record"),
+        Some("owner-mode,rq-inline,cqe-inline,srq-record,dscp"),
     ),
 ];
 

@@ -23,7 +23,11 @@ fn soak_with_dca() {
 }
 
 /// The suite under memcheck, which makes any error or lost block fail the process that has it.
-fn memcheck(sim: &Sim) -> Command {
+fn memcheck() -> Command {
+    // Valgrind shows a signal handler no vector registers, which a direct WQE is stored from.
+    let sim = ours(Chip::Hip09)
+        .enable("rq-inline,cqe-inline")
+        .disable("direct-wqe");
     let mut command = sim.command("valgrind");
     // A trapped doorbell store can resume only if every register is up to date.
     command.args([
@@ -44,7 +48,7 @@ fn memcheck(sim: &Sim) -> Command {
 fn provider_is_clean_under_memcheck() {
     for dca in ["0", "1"] {
         let run = |arguments: &[&str]| {
-            let mut command = memcheck(&ours(Chip::Hip09).enable("rq-inline,cqe-inline"));
+            let mut command = memcheck();
             command
                 .env("HNS_DCA", dca)
                 .args(arguments)
