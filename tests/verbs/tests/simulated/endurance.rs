@@ -9,6 +9,8 @@ fn soak_with_dca() {
     command
         .env("HNS_DCA", "1")
         .args(["soak", "--operations", &operations.to_string()]);
+    // Room for the QPs that are busy at once and little more, so that rings keep moving.
+    command.env("HNS_DCA_MAX_SIZE", "320k");
     let output = command.run_within(Duration::from_secs(3600)).success();
     let figure = |name: &str| -> u64 {
         let value = output
