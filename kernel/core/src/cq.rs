@@ -146,7 +146,7 @@ impl<P: Platform> Cq<P> {
     pub fn moderate(&self, count: u16, period: u16) -> Result {
         let core = self.context.core();
         let ticks = core.caps.ticks_per_microsecond();
-        let mut edit = Edit::new();
+        let mut edit = Edit::default();
         edit.set(Cqc::CQ_MAX_CNT, count);
         edit.set(Cqc::CQ_PERIOD, period.min(u16::MAX / ticks) * ticks);
         core.firmware

@@ -79,7 +79,10 @@ impl<P: Platform> Device<P> {
     /// Brings a function into service. Request its interrupts afterwards. Sleeps.
     pub fn probe(platform: P, function: Function) -> Result<Self> {
         let firmware = Firmware::new(platform)?;
-        let caps = Arc::new(setup::profile(&firmware, function)?)?;
+        let caps = match setup::profile(&firmware, function) {
+            Ok(caps) => Arc::new(caps)?,
+            Err(error) => return Err(reset::abandon_probe(firmware, error)),
+        };
         // From here on the device learns addresses, and a failure has to make it forget them.
         let device = Self {
             core: Core::allocate(firmware, caps)?,

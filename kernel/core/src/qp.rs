@@ -15,7 +15,7 @@ use core::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 pub(crate) use congestion::Congestion;
 use congestion::Destination;
-pub(crate) use context::RingView;
+pub(crate) use context::{MTU_4096, RingView};
 use hns_hw::caps::Feature;
 use hns_hw::{Chip, registers};
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
@@ -173,7 +173,9 @@ impl<P: Platform> QpInit<'_, P> {
     }
 }
 
+// Neither constructor is inlined, which keeps the kernel's stack short beneath the pinning.
 impl<P: Platform> Rings<P> {
+    #[inline(never)]
     fn of_user(
         core: &Core<P>,
         init: &QpInit<'_, P>,
@@ -208,6 +210,7 @@ impl<P: Platform> Rings<P> {
         })
     }
 
+    #[inline(never)]
     fn of_kernel(core: &Core<P>, init: &QpInit<'_, P>, layout: &QpLayout) -> Result<Self> {
         let platform = core.platform();
         let (buffer, pages) = Buffer::kernel_ring(

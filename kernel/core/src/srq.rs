@@ -207,7 +207,7 @@ impl<P: Platform> Srq<P> {
             limit <= self.layout.depth,
             "an SRQ's limit is at most its depth",
         )?;
-        let mut edit = Edit::new();
+        let mut edit = Edit::default();
         edit.set(Srqc::LIMIT_WL, limit);
         core.firmware
             .modify(MailboxOp::MODIFY_SRQC, self.number(), &edit, Srqc::BYTES)

@@ -106,7 +106,7 @@ impl<P: Platform> Borrower<P> {
 
     #[inline(never)]
     fn send_pages(&self, core: &Core<P>) -> Result {
-        let mut edit = Edit::new();
+        let mut edit = Edit::default();
         self.view().describe_tables(&mut edit, core.caps.chip);
         self.view().describe_send_pages(&mut edit);
         core.firmware

@@ -11,6 +11,7 @@ use crate::error::ensure;
 use crate::memory::{ENTRY_SHIFT, HemLayout, Shape};
 use crate::mr::MAX_FAST_PAGES;
 use crate::numbers::{CQ_BANKS, GSI_QPN};
+use crate::qp::{MAX_MESSAGE, MTU_4096};
 use crate::verbs::DeviceAttr;
 use crate::{Errno, Result};
 
@@ -300,7 +301,7 @@ impl Caps {
             max_recv_sge: sges(CapsA::MAX_RQ_SG).next_power_of_two(),
             max_inline: (a.get(CapsA::MAX_SQ_INLINE) as u32).min(MAX_SGES * Sge::BYTES as u32),
             max_reads,
-            max_mtu: b.get(CapsB::MAX_MTU) as u8,
+            max_mtu: (b.get(CapsB::MAX_MTU) as u8).min(MTU_4096),
             ack_request_bytes: f.get(CapsF::MAX_ACK_REQ_MSG_LEN) as u32,
             qp_hops: [
                 CapsD::SQWQE_HOP_NUM,
@@ -425,7 +426,7 @@ impl Caps {
             max_cq_moderation_period: u16::MAX / self.ticks_per_microsecond(),
             num_comp_vectors: self.ceqs,
             max_mtu: self.max_mtu,
-            max_msg_sz: crate::qp::MAX_MESSAGE,
+            max_msg_sz: MAX_MESSAGE,
             gid_tbl_len: self.gids,
             has_atomics: self.has(Feature::ATOMIC),
             has_roce_v2: self.has(Feature::ROCE_V1_V2),

@@ -6,9 +6,9 @@ use core::time::Duration;
 use hns_hw::command::{FuncClear, FuncResA, Opcode};
 
 use super::Device;
-use crate::Result;
 use crate::firmware::Firmware;
 use crate::platform::{Health, Platform};
+use crate::{Errno, Result};
 
 /// The "done" flag is not valid at once after a clear.
 const CLEAR_DELAY: Duration = Duration::from_millis(40);
@@ -54,6 +54,14 @@ impl<P: Platform> Drop for Device<P> {
             core::mem::forget(core.clone());
         }
     }
+}
+
+/// Ends a probe that got no further than the command ring, which an unanswered command may yet write to.
+pub(super) fn abandon_probe<P: Platform>(firmware: Firmware<P>, error: Errno) -> Errno {
+    if error == Errno::ETIMEDOUT && await_reset(&firmware).is_err() {
+        core::mem::forget(firmware);
+    }
+    error
 }
 
 /// Makes the device forget the virtual functions, and then this one.

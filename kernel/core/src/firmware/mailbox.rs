@@ -16,6 +16,9 @@ use crate::platform::{DmaAddr, DmaMemory, Health, Platform};
 use crate::{Errno, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// How much longer each later command waits for one that timed out. It is short, so that a process
+/// with many objects can still close on a mailbox that is stuck.
+const STUCK_TIMEOUT: Duration = Duration::from_millis(10);
 /// A busy firmware turns a post away with `TIMEOUT`, and expects it again.
 const POST_ATTEMPTS: u32 = 8;
 const POST_PAUSE: Duration = Duration::from_millis(5);
@@ -37,47 +40,37 @@ impl<P: Platform> Mailbox<P> {
     }
 }
 
-/// A change to some fields of a context.
+/// A change to some fields of a context. The default changes nothing.
+#[derive(Default)]
 pub(crate) struct Edit<L> {
     values: L,
-    /// A set bit keeps the context's own.
-    keep: L,
+    /// The bits that it replaces.
+    changed: L,
 }
 
 impl<L: Layout> Edit<L> {
-    /// An edit that changes nothing yet.
-    pub(crate) fn new() -> Self {
-        let mut edit = Self {
-            values: L::default(),
-            keep: L::default(),
-        };
-        edit.keep.words_mut().fill(u64::MAX);
-        edit
-    }
-
     /// Makes the edit zero every field that it does not set.
     pub(crate) fn replace_all(&mut self) {
-        self.keep.words_mut().fill(0);
+        self.changed.words_mut().fill(u64::MAX);
     }
 
     /// Sets a field, modulo its range.
     pub(crate) fn set(&mut self, field: Field<L>, value: impl Into<u64>) {
         field.bits().write(self.values.words_mut(), value.into());
-        field.bits().write(self.keep.words_mut(), 0);
+        field.bits().write(self.changed.words_mut(), u64::MAX);
     }
 
     pub(crate) fn zero(&mut self, fields: &[Field<L>]) {
-        for field in fields {
-            field.bits().write(self.values.words_mut(), 0);
-            field.bits().write(self.keep.words_mut(), 0);
-        }
+        fields.iter().for_each(|field| self.set(*field, 0_u64));
     }
 
-    /// Writes the first `bytes` of the values, and then as many of the mask.
+    /// Writes the first `bytes` of the values, and then a mask in which a set bit keeps the old one.
     fn store(&self, page: &impl DmaMemory, bytes: usize) {
-        let words = bytes / size_of::<u64>();
-        store(page, 0, &self.values.words()[..words]);
-        store(page, bytes, &self.keep.words()[..words]);
+        let words = self.values.words().iter().zip(self.changed.words());
+        for (offset, (value, changed)) in (0..bytes).step_by(size_of::<u64>()).zip(words) {
+            store(page, offset, &[*value]);
+            store(page, bytes + offset, &[!changed]);
+        }
     }
 }
 
@@ -164,7 +157,7 @@ impl<P: Platform> Firmware<P> {
     fn claim<'a>(&self, mailbox: &'a mut Mailbox<P>) -> Result<&'a P::Dma> {
         self.check_running()?;
         if !mailbox.idle {
-            self.outcome().map_err(|_| Errno::EIO)?;
+            self.outcome(STUCK_TIMEOUT).map_err(|_| Errno::EIO)?;
             mailbox.idle = true;
         }
         Ok(&mailbox.page)
@@ -173,7 +166,7 @@ impl<P: Platform> Firmware<P> {
     fn run(&self, post: MailboxPost, mailbox: &mut Mailbox<P>) -> Result {
         let outcome = match self
             .post(post.with(MailboxPost::TOKEN, POLL_TOKEN))
-            .and_then(|()| self.outcome())
+            .and_then(|()| self.outcome(TIMEOUT))
         {
             Ok(MAILBOX_SUCCESS) => Ok(()),
             Ok(_) => Err(Errno::EIO),
@@ -201,8 +194,8 @@ impl<P: Platform> Firmware<P> {
     }
 
     /// The status of the last command, once it has ended. The only error is `ETIMEDOUT`.
-    fn outcome(&self) -> Result<u64> {
-        self.wait(TIMEOUT, || {
+    fn outcome(&self, limit: Duration) -> Result<u64> {
+        self.wait(limit, || {
             match self.read(Opcode::QUERY_MB_ST, [0; 3]).map(MailboxStatus) {
                 Ok(status) if !status.is_set(MailboxStatus::HW_RUN) => {
                     Ok(Some(status.get(MailboxStatus::COMPLETE)))

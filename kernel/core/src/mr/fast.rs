@@ -19,7 +19,7 @@ const PAGE_SHIFTS: core::ops::RangeInclusive<u32> = PAGE_SHIFT..=27;
 pub(super) struct FastList<P: Platform> {
     table: P::Dma,
     capacity: u32,
-    pub(super) mapped: PageList,
+    mapped: PageList,
 }
 
 impl<P: Platform> FastList<P> {

@@ -21,7 +21,7 @@ pub(super) const HIP08_TIMEOUT_OFFSET: u8 = 10;
 const HIP08_MAX_TIMEOUT: u8 = 20;
 /// HIP08's RNR timer works with this code alone.
 const HIP08_RNR_TIMER: u8 = 1;
-const MTU_4096: u8 = 5;
+pub(crate) const MTU_4096: u8 = 5;
 /// An MTU's code is its logarithm less this.
 pub(super) const MTU_CODE_OFFSET: u32 = 7;
 /// Log2 of the least bytes, and of the SGEs, that a QP sends in one turn.

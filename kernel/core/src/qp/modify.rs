@@ -174,9 +174,9 @@ impl<P: Platform> QpShared<P> {
             !connects || mask.has(QpMask::PATH_MTU),
             "a connection has an MTU",
         )?;
-        let leaves = matches!(to, QpState::Error | QpState::Reset);
+        let works_on = from != QpState::Reset && !matches!(to, QpState::Error | QpState::Reset);
         core.require(
-            leaves || !self.flush_wanted.load(Ordering::SeqCst),
+            !(works_on && self.flush_wanted.load(Ordering::SeqCst)),
             "a QP that has failed is reset first",
         )?;
 
@@ -254,7 +254,8 @@ impl<P: Platform> QpShared<P> {
             control.destination = destination;
         }
         self.set_state(change.to);
-        if change.to == QpState::Reset {
+        // An event that comes while the QP is in RESET is about its earlier life.
+        if change.to == QpState::Reset || change.from == QpState::Reset {
             self.flush_wanted.store(false, Ordering::SeqCst);
         }
         if let Some(kernel) = &self.kernel {
@@ -270,7 +271,7 @@ impl<P: Platform> QpShared<P> {
             return Ok(());
         }
         let send = |ring: &RingView<'_, P>| {
-            let mut edit = Edit::new();
+            let mut edit = Edit::default();
             self.describe(&mut edit, control, ring, change);
             self.core.firmware.modify(
                 MailboxOp::MODIFY_QPC,
