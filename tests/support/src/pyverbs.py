@@ -5,6 +5,7 @@ a process and a seed of its own, so a crash or a hang fails that test alone, and
 """
 
 import gzip
+import importlib
 import os
 import random
 import signal
@@ -36,7 +37,10 @@ def run(test):
     random.seed(test.id())
     result = unittest.TestResult()
     unittest.TestSuite([test]).run(result)
-    for outcome, reports in [("fail", result.errors + result.failures), ("skip", result.skipped)]:
+    for outcome, reports in [
+        ("fail", result.errors + result.failures),
+        ("skip", result.skipped),
+    ]:
         if reports:
             return outcome, reports[0][1].strip().rpartition("\n")[2]
     return "pass", ""
@@ -46,7 +50,7 @@ def main(top):
     unpack(top / "tests")
     sys.path[:0] = [str(top), str(top / "tests")]
     sys.argv[1:] = ["--dev", "hns_0", "--gid", "3"]
-    import tests
+    tests = importlib.import_module("tests")
 
     tests.parser.parse_args()
     for test in flatten(unittest.defaultTestLoader.loadTestsFromModule(tests)):
