@@ -13,14 +13,13 @@ mod session;
 use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use debian_archive::{Arch, Kernel, Packages, Tree};
 
-use crate::cross;
 use crate::host::{self, Level};
-use crate::shell::{self, Run};
+use crate::{cross, dist, shell};
 use initramfs::Contents;
 pub use options::Options;
 use options::{Driver, Provider};
@@ -54,9 +53,8 @@ pub fn run(options: &Options) -> ExitCode {
 
 fn boot(options: &Options) -> Result<u8> {
     host::provide(Level::Bench)?;
-    // Everything that only this run needs. It goes as soon as the guest has started.
-    let scratch = tempfile::Builder::new().prefix("hns-vm-").tempdir()?;
-    let sim = simulator(options)?;
+    let mut sim = dist::build()?.sim();
+    sim.args(options.model_arguments());
     let qemu = qemu::fetch()?;
     let kernel = options.kernel()?;
     let root = user_space(options)?;
@@ -72,6 +70,8 @@ fn boot(options: &Options) -> Result<u8> {
             Provider::System => None,
         },
     };
+    // Everything that only this run needs. It goes as soon as the guest has started.
+    let scratch = tempfile::Builder::new().prefix("hns-vm-").tempdir()?;
     contents.write(&scratch.path().join(qemu::INITRAMFS))?;
 
     let logs = shell::target().join("vm");
@@ -91,16 +91,6 @@ fn boot(options: &Options) -> Result<u8> {
     );
     let outcome = session::run(sim, machine.command(&qemu), scratch, options.timeout());
     keep_log_of_failure(outcome, &console)
-}
-
-/// Builds `hns-sim`, and prepares to run it with the model's options.
-fn simulator(options: &Options) -> Result<Command> {
-    shell::cargo("build")
-        .args(["--release", "-p", "hns-sim"])
-        .run()?;
-    let mut sim = Command::new(shell::target().join("release/hns-sim"));
-    sim.args(options.model_arguments());
-    Ok(sim)
 }
 
 fn user_space(options: &Options) -> Result<Tree> {

@@ -161,7 +161,7 @@ impl Session {
             self.sim_runs()?;
             match (ended, qemu.status()?) {
                 (_, Some(status)) if !status.success() => bail!("QEMU has failed ({status})"),
-                (_, Some(_)) => bail!("the guest has stopped: a kernel warning, oops or panic"),
+                (_, Some(_)) => bail!("the guest has stopped, as it does at a kernel warning"),
                 (Some((status, output)), None) if copied >= output => return Ok(status),
                 _ => {}
             }

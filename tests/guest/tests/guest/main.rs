@@ -40,6 +40,10 @@ const PROGRAMS: &[Check] = functions![
     programs::the_connection_manager_connects,
 ];
 
+const FALL_BACK: &[Check] = functions![programs::the_c_provider_moves_data_when_ours_stands_aside];
+
+const EVERY_SIZE: &[Check] = functions![programs::perftest_passes_at_every_size];
+
 const RELOAD: &[Check] = functions![device::the_drivers_unload_and_load_again];
 
 const SUITE: &[Check] = functions![programs::the_verbs_suite_passes];
@@ -68,20 +72,20 @@ struct Variant {
     checks: &'static [&'static [Check]],
 }
 
-/// The one boot of a default run. Without an IOMMU, memory is scattered and tables are deep.
+/// The one boot on each driver of a default run. Without an IOMMU, memory is scattered and tables are deep.
 const SHORT: Variant = Variant {
     name: "linux_6_12",
     options: &[],
     chips: &[Chip::Hip09],
     providers: &[Provider::Rust],
-    checks: &[FIRST, PROGRAMS, RELOAD],
+    checks: &[FALL_BACK, FIRST, PROGRAMS, RELOAD],
 };
 
 const FULL: &[Variant] = &[
     Variant {
         chips: &Chip::ALL,
         providers: &Provider::ALL,
-        checks: &[FIRST, PROGRAMS, RELOAD, FAULTS],
+        checks: &[FIRST, PROGRAMS, EVERY_SIZE, RELOAD, FAULTS],
         ..SHORT
     },
     // With an IOMMU, the model sees any address that the driver has let go of.
@@ -200,7 +204,7 @@ fn main() -> ExitCode {
         trials.extend(module::trials());
         trials
     } else {
-        matrix(&[Driver::Stock], &[SHORT])
+        matrix(&[Driver::Stock, Driver::Rust], &[SHORT])
     };
     let conclusion = libtest_mimic::run(&arguments, trials);
     drop(take_running());

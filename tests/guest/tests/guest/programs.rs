@@ -1,6 +1,6 @@
 //! Other people's programs, unmodified, and our black-box suite.
 
-use hns_test_support::{Chip, Provider, full};
+use hns_test_support::{Chip, Provider};
 
 use crate::guest::Guest;
 
@@ -18,13 +18,17 @@ fn suite(guest: &mut Guest, filters: &str) {
 }
 
 /// The suite fails unless the provider that it is told of owns `post_send`. If that is ours, the
-/// C provider has a turn too, and is then removed, so that no later program can fall back on it.
+/// C provider is then removed, so that no later program can fall back on it.
 pub fn the_chosen_provider_moves_data_intact(guest: &mut Guest) {
     suite(guest, "data::");
     if guest.machine.provider == Provider::Rust {
-        guest.run("HNS_PROVIDER=system hns-verbs-suite --provider system data::");
         guest.run("remove_c_provider");
     }
+}
+
+/// The vendor's whole stack has its say on the model even in a guest that is about ours.
+pub fn the_c_provider_moves_data_when_ours_stands_aside(guest: &mut Guest) {
+    guest.run("HNS_PROVIDER=system hns-verbs-suite --provider system data::");
 }
 
 pub fn the_verbs_suite_passes(guest: &mut Guest) {
@@ -59,7 +63,14 @@ fn perftest(guest: &mut Guest, program: &str, options: &str) {
 }
 
 pub fn perftest_passes(guest: &mut Guest) {
-    let sizes = if full() { "-a" } else { "-s 4096" };
+    each_perftest(guest, "-s 4096");
+}
+
+pub fn perftest_passes_at_every_size(guest: &mut Guest) {
+    each_perftest(guest, "-a");
+}
+
+fn each_perftest(guest: &mut Guest, sizes: &str) {
     for measure in ["bw", "lat"] {
         for verb in ["write", "read", "send"] {
             perftest(
