@@ -5,25 +5,31 @@ use std::sync::OnceLock;
 
 use hns_sim_protocol::DIRECTORY_VARIABLE;
 
-/// The definition of a C function that this library hides.
+/// The definition of a C function that this library hides. The caller vouches for its type.
 ///
-/// It is called with whatever arguments the caller gives it, so the macro is as unsafe as the call.
+/// It is looked up at load, because `dlsym` takes a lock and overwrites `dlerror`; and at first use,
+/// because other libraries' constructors can run before ours.
 macro_rules! next {
     ($name:ident: $type:ty) => {{
         use std::sync::atomic::{AtomicPtr, Ordering};
         static ADDRESS: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
-        let mut address = ADDRESS.load(Ordering::Relaxed);
-        if address.is_null() {
-            address = libc::dlsym(
-                libc::RTLD_NEXT,
-                concat!(stringify!($name), "\0").as_ptr().cast(),
-            );
-            assert!(
-                !address.is_null(),
-                concat!("the C library has no ", stringify!($name))
-            );
+        extern "C" fn look_up() {
+            let name = concat!(stringify!($name), "\0");
+            // SAFETY: `name` is a C string.
+            let address = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()) };
             ADDRESS.store(address, Ordering::Relaxed);
         }
+        #[cfg_attr(not(test), used, unsafe(link_section = ".init_array"))]
+        static AT_LOAD: extern "C" fn() = look_up;
+
+        if ADDRESS.load(Ordering::Relaxed).is_null() {
+            look_up();
+        }
+        let address = ADDRESS.load(Ordering::Relaxed);
+        assert!(
+            !address.is_null(),
+            concat!("the C library has no ", stringify!($name))
+        );
         std::mem::transmute::<*mut libc::c_void, $type>(address)
     }};
 }

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
-use hns_core::verbs::{GidEntry, GidType};
+use hns_core::verbs::GidType;
 use hns_kernel_abi::uverbs::ABI_VERSION;
 use hns_sim_protocol::{DEVICE_NODE, DEVICE_NUMBER};
 use tempfile::TempDir;
@@ -74,8 +74,9 @@ fn in_groups(bytes: &[u8]) -> String {
 fn populate(root: &Path, machine: &Machine) -> io::Result<()> {
     let attr = machine.driver.attr();
     let (vendor, part) = (attr.vendor_id, attr.vendor_part_id);
+    let classes = root.join("sys/class");
     let put = |directory: &str, files: &[(&str, &dyn std::fmt::Display)]| {
-        let directory = root.join("sys/class").join(directory);
+        let directory = classes.join(directory);
         fs::create_dir_all(&directory)?;
         files
             .iter()
@@ -116,20 +117,29 @@ fn populate(root: &Path, machine: &Machine) -> io::Result<()> {
     let port = format!("{device}/ports/{}", port::NUMBER);
     put(&port, &[("link_layer", &"Ethernet")])?;
     put(&format!("{port}/pkeys"), &[("0", &"0xffff")])?;
-    for index in 0..attr.gid_tbl_len as usize {
+    // The first unused entry stands for all of them: hundreds of files would slow every start.
+    let unused = port::GIDS.len();
+    for index in 0..=unused {
         let (name, entry) = (index.to_string(), port::GIDS.get(index));
-        let GidEntry { gid, kind, .. } = entry.copied().unwrap_or_default();
+        let gid = entry.map_or([0; 16], |entry| entry.gid);
+        let is_v2 = entry.is_some_and(|entry| entry.kind == GidType::RoceV2);
         put(&format!("{port}/gids"), &[(&name, &in_groups(&gid))])?;
-        let kind = if entry.is_some() && kind == GidType::RoceV2 {
-            "RoCE v2"
-        } else {
-            "IB/RoCE v1"
-        };
-        put(&format!("{port}/gid_attrs/types"), &[(&name, &kind)])?;
+        put(
+            &format!("{port}/gid_attrs/types"),
+            &[(&name, &if is_v2 { "RoCE v2" } else { "IB/RoCE v1" })],
+        )?;
         if entry.is_some() {
             put(
                 &format!("{port}/gid_attrs/ndevs"),
                 &[(&name, &port::NETWORK_DEVICE)],
+            )?;
+        }
+    }
+    for table in ["gids", "gid_attrs/types"].map(|table| classes.join(&port).join(table)) {
+        for index in unused + 1..attr.gid_tbl_len as usize {
+            fs::hard_link(
+                table.join(unused.to_string()),
+                table.join(index.to_string()),
             )?;
         }
     }
