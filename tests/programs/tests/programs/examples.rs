@@ -6,7 +6,7 @@ use hns_test_support::{Chip, Output, Provider, Sim, full};
 
 use crate::stage::{Stage, every_hip09, every_sim};
 
-const ITERATIONS: u32 = 20;
+pub const ITERATIONS: u32 = 20;
 
 pub fn stage(sim: &Sim, program: impl AsRef<OsStr>, options: &str) -> Stage {
     Stage::pair(

@@ -1,5 +1,6 @@
 //! Other people's programs, unmodified, under `hns-sim`.
 
+mod arm64;
 mod examples;
 mod middleware;
 mod perftest;

@@ -89,7 +89,7 @@ fn ours_or_all(sims: impl IntoIterator<Item = Sim>) -> impl Iterator<Item = Sim>
 #[test]
 fn every_program_that_is_linked_with_libhns_passes() {
     for sim in ours_or_all(every_sim()) {
-        for (program, options, sizes) in every_program(full()) {
+        for (program, options, sizes) in every_program(false) {
             check(&Release::Trixie.stage(&sim, &program, options).run(), sizes);
         }
     }
@@ -127,7 +127,7 @@ fn every_program_passes_with_dca() {
     let with_options =
         with_options.map(|option| ("ib_send_bw".into(), format!("-n 64 {option}"), 1));
     let plain =
-        every_program(full()).map(|(program, options, sizes)| (program, options.into(), sizes));
+        every_program(false).map(|(program, options, sizes)| (program, options.into(), sizes));
     for (program, options, sizes) in plain.chain(with_options) {
         for release in Release::ALL.into_iter().take(if full() { 2 } else { 1 }) {
             let log = tempfile::NamedTempFile::new().unwrap();

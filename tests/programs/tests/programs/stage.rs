@@ -23,7 +23,7 @@ static WITNESS: LazyLock<PathBuf> = LazyLock::new(|| {
     library
 });
 
-fn source(name: &str) -> PathBuf {
+pub fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/programs")
         .join(name)
