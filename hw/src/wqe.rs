@@ -5,7 +5,7 @@
 
 mod compose;
 
-pub use compose::{Binding, Header, Sink};
+pub use compose::{Binding, Header, Operands, Sink};
 
 layout! {
     /// The first half of an RC or XRC send WQE. Two [`Sge`]s or 32 inline bytes follow.

@@ -1,6 +1,6 @@
 //! The structures and numbers of `verbs.h`, `driver.h` and `hnsdv.h` that the provider uses.
 //!
-//! Fields keep their C names, by which `tests/layouts` checks them against each release's headers.
+//! Fields keep their C names, by which `tests/provider` checks them against each release's headers.
 //!
 //! # Trust
 //!

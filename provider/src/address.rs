@@ -41,10 +41,18 @@ impl AddressHandle {
         let route = &attr.grh;
         let kind = library
             .gid_type(&context, attr.port_num, route.sgid_index)
-            .map_err(|_| {
+            .map_err(|errno| {
+                let errno = if matches!(errno, Errno::ENOENT | Errno::ENODATA) {
+                    Errno::EINVAL
+                } else {
+                    errno
+                };
                 log.refuse(
-                    Errno::EINVAL,
-                    format_args!("port {} has no GID {}", attr.port_num, route.sgid_index),
+                    errno,
+                    format_args!(
+                        "cannot read GID {} of port {}",
+                        route.sgid_index, attr.port_num
+                    ),
                 )
             })?;
 

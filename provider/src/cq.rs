@@ -130,6 +130,16 @@ impl CompletionQueue {
         Ok(cq)
     }
 
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn verbs(&self) -> &abi::Cq {
+        &self.verbs
+    }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn consumed(&self) -> u32 {
+        self.ring.consumed()
+    }
+
     pub fn modify(&self, attr: *mut c_void) -> Result<()> {
         self.context.log.kernel(
             "modify_cq",

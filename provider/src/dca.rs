@@ -7,7 +7,7 @@
 //! - Unasked, when the QP fails. It can only lend those pages again in answer to our ATTACH, so we
 //!   note who holds each page, and stop the old holder before the new one writes.
 //!
-//! The pool's lock comes after a QP's locks. With it held, another QP's are only tried.
+//! The pool's lock comes after a QP's locks. With it held, another QP's queues are only tried.
 
 mod chunks;
 mod config;

@@ -14,6 +14,7 @@ impl Errno {
     pub const EBUSY: Self = Self(libc::EBUSY);
     pub const EINVAL: Self = Self(libc::EINVAL);
     pub const EIO: Self = Self(libc::EIO);
+    pub const ENODATA: Self = Self(libc::ENODATA);
     pub const ENOENT: Self = Self(libc::ENOENT);
     pub const ENOMEM: Self = Self(libc::ENOMEM);
     pub const EOPNOTSUPP: Self = Self(libc::EOPNOTSUPP);

@@ -7,7 +7,7 @@
 //! # Lock order
 //!
 //! CQ, send queue, receive queue, a DCA QP's command lock, the DCA pool. An SRQ's locks and the
-//! doorbell records' are innermost. Whoever holds the pool only ever *tries* a QP's locks.
+//! doorbell records' are innermost. Whoever holds the pool only ever *tries* a queue's lock.
 
 #[allow(unsafe_code)]
 pub mod abi;
@@ -19,6 +19,9 @@ mod libibverbs;
 mod memory;
 #[allow(unsafe_code)]
 mod sync;
+#[cfg(any(test, feature = "fuzzing"))]
+#[allow(unsafe_code)]
+pub mod testing;
 
 mod address;
 mod context;
@@ -32,4 +35,4 @@ mod receive;
 mod region;
 mod srq;
 
-pub use libibverbs::{BUFFER_SIZES, release};
+pub use libibverbs::{BUFFER_SIZES, PROTOTYPES, release};

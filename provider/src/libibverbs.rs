@@ -4,6 +4,7 @@
 //! and only then are the symbols looked up.
 
 mod commands;
+mod functions;
 mod ioctl;
 pub mod release;
 
@@ -13,7 +14,8 @@ use std::io::Write;
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
-pub use commands::{BUFFER_SIZES, Library};
+pub use commands::BUFFER_SIZES;
+pub use functions::{Library, PROTOTYPES};
 pub use ioctl::Argument;
 use release::{OPERATIONS, Release};
 

@@ -8,14 +8,15 @@ mod borrow;
 mod compose;
 mod create;
 mod geometry;
+mod post;
 mod receive;
 mod send;
 mod state;
 
 use std::fmt;
 
+pub use post::post_send;
 pub use receive::post_recv;
-pub use send::post_send;
 
 use crate::abi::{self, QpCap, qp_type};
 use crate::context::Context;
@@ -44,7 +45,6 @@ pub struct QueuePair {
     state: AtomicU32,
     /// Set while the kernel destroys the QP, after which its handle may name another.
     closing: AtomicBool,
-    kind: u32,
     granted: QpCap,
     context: Ref<Context>,
     send_cq: Option<Use<CompletionQueue>>,
@@ -65,7 +65,7 @@ impl QueuePair {
 
     #[inline(always)]
     pub fn is_datagram(&self) -> bool {
-        self.kind == qp_type::UD
+        self.sq.kind == qp_type::UD
     }
 
     #[inline(always)]

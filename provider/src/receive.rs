@@ -54,7 +54,7 @@ impl EntryFormat {
     pub fn write(self, mut entry: Slot, sges: &[Sge]) {
         let mut offset = 0;
         for sge in sges.iter().filter(|sge| sge.length != 0) {
-            entry.sge(offset, sge.addr, sge.length, sge.lkey);
+            entry.copy_sge(offset, sge);
             offset += SGE_BYTES;
         }
         self.end_list(entry, offset);

@@ -121,7 +121,7 @@ impl Region {
         Ok(region)
     }
 
-    fn lkey(&self) -> u32 {
+    pub fn lkey(&self) -> u32 {
         self.0.ibv_mr.lkey.get()
     }
 
@@ -197,12 +197,13 @@ pub struct Window {
 impl Window {
     pub fn allocate(domain: &Domain, kind: u32) -> Result<Box<Self>> {
         let context = domain.context;
-        if kind != mw_type::TYPE_1 {
-            // Any other is undone by a local invalidate, which the chips lack.
-            return Err(context.log.refuse(
-                Errno::EOPNOTSUPP,
-                format_args!("alloc_mw: type is {kind}, not 1"),
-            ));
+        context
+            .log
+            .within("the window's type", kind, mw_type::TYPE_1, mw_type::TYPE_2)?;
+        if kind == mw_type::TYPE_2 {
+            let why =
+                format_args!("a window of type 2 needs local invalidate, which the chips lack");
+            return Err(context.log.refuse(Errno::EOPNOTSUPP, why));
         }
         let window = try_box(Self {
             verbs: abi::Mw::default(),

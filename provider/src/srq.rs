@@ -261,11 +261,11 @@ impl SharedQueue {
                 self.format
                     .write(entry, request.sg_list.of(request.num_sge as usize));
             } else {
-                let sge = &request.sg_list.of(1)[0];
+                let sge = request.sg_list.first();
                 if sge.length == 0 {
                     break;
                 }
-                entry.sge(0, sge.addr, sge.length, sge.lkey);
+                entry.copy_sge(0, sge);
                 self.format.end_list(entry, size_of::<abi::Sge>());
             }
             self.ids.set(slot, request.wr_id);

@@ -1,16 +1,21 @@
-//! Locks, and the cells and atomics that go with them.
+//! Locks, and the cells and atomics that go with them. Under the `loom` feature they are loom's.
 
 use std::sync::PoisonError;
 use std::time::Duration;
 
-pub use std::cell::Cell as Guarded;
-pub use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
-use std::sync::{Mutex as Inner, MutexGuard};
-pub use std::thread::yield_now;
+#[cfg(feature = "loom")]
+use loom as base;
+#[cfg(not(feature = "loom"))]
+use std as base;
+
+pub use base::cell::Cell as Guarded;
+pub use base::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+pub use base::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use base::sync::{Mutex as Inner, MutexGuard};
+pub use base::thread::yield_now;
 
 /// How often a waiter looks at a lock before it offers the holder its CPU.
-const SPINS_BEFORE_YIELD: u32 = 1000;
+const SPINS_BEFORE_YIELD: u32 = if cfg!(feature = "loom") { 0 } else { 1000 };
 
 /// Guards a queue's [`Guarded`] fields, unless the application has promised to use one thread.
 ///
@@ -45,10 +50,10 @@ impl SpinLock {
 
     #[cold]
     fn wait(&self) {
-        let mut spins = 0;
+        let mut spins = SPINS_BEFORE_YIELD;
         while self.word.load(Relaxed) != 0 || !test_and_set(&self.word) {
-            if spins < SPINS_BEFORE_YIELD {
-                spins += 1;
+            if spins != 0 {
+                spins -= 1;
                 std::hint::spin_loop();
             } else {
                 yield_now();
@@ -71,7 +76,8 @@ impl SpinLock {
     }
 
     pub fn try_hold(&self) -> Option<Held<'_>> {
-        (!self.needed || self.word.swap(1, Acquire) == 0).then(|| Held(self))
+        (!self.needed || self.word.compare_exchange(0, 1, Acquire, Relaxed).is_ok())
+            .then(|| Held(self))
     }
 }
 
@@ -85,15 +91,20 @@ impl Drop for Held<'_> {
     }
 }
 
-#[cfg(not(target_arch = "aarch64"))]
+#[cfg(any(not(target_arch = "aarch64"), feature = "loom"))]
 #[inline(always)]
 fn test_and_set(word: &AtomicU32) -> bool {
-    word.swap(1, Acquire) == 0
+    // loom lets a swap that lost be seen after the holder's release, and so would spin for ever.
+    if cfg!(feature = "loom") {
+        word.compare_exchange(0, 1, Acquire, Relaxed).is_ok()
+    } else {
+        word.swap(1, Acquire) == 0
+    }
 }
 
 /// The compiler's own swap is a call that picks its instructions at run time, and a call would
 /// make every fast path save its registers.
-#[cfg(target_arch = "aarch64")]
+#[cfg(all(target_arch = "aarch64", not(feature = "loom")))]
 #[inline(always)]
 fn test_and_set(word: &AtomicU32) -> bool {
     let failed: u32;

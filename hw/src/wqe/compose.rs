@@ -70,6 +70,12 @@ impl Header {
             .or(Self::field(RcWqe::WQE_IDX, head as u64))
     }
 
+    /// A WQE's first word.
+    #[inline(always)]
+    pub const fn with_length(self, length: u32) -> u64 {
+        self.0 as u64 | RcWqe::MSG_LEN.put(length as u64)
+    }
+
     /// `|`, for constants.
     #[inline(always)]
     pub const fn or(self, other: Self) -> Self {
@@ -92,6 +98,32 @@ impl BitXor for Header {
     #[inline(always)]
     fn bitxor(self, other: Self) -> Self {
         Self(self.0 ^ other.0)
+    }
+}
+
+/// What a request says besides its header and its payload.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Operands {
+    /// In host order, or the key to invalidate.
+    pub immediate: u32,
+    /// The remote SRQ for XRC, the PD for UD, and otherwise 0. It has 24 bits.
+    pub domain: u32,
+    /// The remote key, for RDMA and atomics.
+    pub rkey: u32,
+    /// The remote address, for RDMA and atomics.
+    pub address: u64,
+}
+
+impl Operands {
+    /// A datagram's operands, which lie where a connection has its remote key and address.
+    #[inline(always)]
+    pub const fn datagram(immediate: u32, pd: u32, path: &UdWqe, qpn: u32, qkey: u32) -> Self {
+        Self {
+            immediate,
+            domain: pd,
+            rkey: RcWqe::RKEY.take(path.0[UdWqe::UDPSPN.word()]) as u32,
+            address: UdWqe::QKEY.put(qkey as u64) | UdWqe::DQPN.put(qpn as u64),
+        }
     }
 }
 
@@ -141,6 +173,29 @@ pub trait Sink {
         self.set_word(RcWqe::XRC_SRQN, domain);
     }
 
+    /// Does the work of `begin`, `remote` and `payload` in three whole words, but for the length,
+    /// which `seal` writes.
+    #[inline(always)]
+    fn body(&mut self, operands: Operands, count: u8, first_extended: u32) {
+        let upper = |half: u32| u64::from(half) << u32::BITS;
+        let words = [
+            u64::from(operands.immediate)
+                | upper(operands.domain)
+                | RcWqe::SGE_NUM.put(count.into()),
+            u64::from(first_extended) | upper(operands.rkey),
+            operands.address,
+        ];
+        for (index, word) in words.into_iter().enumerate() {
+            self.write((1 + index) * size_of::<u64>(), &word.to_le_bytes());
+        }
+    }
+
+    /// Writes the header and the payload's length as one word. See [`Self::header`].
+    #[inline(always)]
+    fn seal(&mut self, header: Header, length: u32) {
+        self.write(0, &header.with_length(length).to_le_bytes());
+    }
+
     /// Names the memory that an RDMA or atomic request acts on.
     #[inline(always)]
     fn remote(&mut self, rkey: u32, address: u64) {
@@ -188,9 +243,20 @@ pub trait Sink {
         self.set(0, UdWqe::UDPSPN, path.get(UdWqe::UDPSPN));
         self.set(0, UdWqe::QKEY, qkey.into());
         self.set_word(UdWqe::DQPN, qpn & UdWqe::DQPN.max() as u32);
-        for word in UdWqe::VLAN.word()..path.0.len() {
-            self.write(word * size_of::<u64>(), &path.0[word].to_le_bytes());
+        self.ud_path(path);
+    }
+
+    /// Writes the second half of a UD WQE, all of which comes from the address handle.
+    #[inline(always)]
+    fn ud_path(&mut self, path: &UdWqe) {
+        let mut half = [0; UdWqe::BYTES - RcWqe::BYTES];
+        for (bytes, word) in half
+            .chunks_exact_mut(size_of::<u64>())
+            .zip(&path.0[UdWqe::VLAN.word()..])
+        {
+            bytes.copy_from_slice(&word.to_le_bytes());
         }
+        self.write(RcWqe::BYTES, &half);
     }
 
     /// Writes all of a window binding but its header.
@@ -206,8 +272,8 @@ pub trait Sink {
     /// Writes an SGE at `offset`. An RC WQE's own two start at `RcWqe::BYTES`.
     #[inline(always)]
     fn sge(&mut self, offset: usize, address: u64, length: u32, lkey: u32) {
-        self.set(offset, Sge::LEN, length.into());
-        self.set(offset, Sge::LKEY, lkey.into());
+        let first = Sge::LEN.put(length.into()) | Sge::LKEY.put(lkey.into());
+        self.write(offset, &first.to_le_bytes());
         self.set(offset, Sge::ADDR, address);
     }
 
@@ -248,6 +314,22 @@ mod tests {
             .with(RcWqe::RKEY, 0x1234)
             .with(RcWqe::VA, 0xabcd_0000_1000);
         assert_eq!(RcWqe::from_bytes(&wqe), expected);
+    }
+
+    #[test]
+    fn whole_words_give_what_the_single_steps_do() {
+        let path = UdWqe::ZERO
+            .with(UdWqe::UDPSPN, 0xc001)
+            .with(UdWqe::DGID_LAST, 8);
+        let (mut steps, mut words) = ([0; 64], STALE);
+        steps.begin(7, 9);
+        steps.ud_destination(&path, 3, 4);
+        steps.payload(100, 2, 5);
+        steps.header(Header::SIGNALED);
+        words.body(Operands::datagram(7, 9, &path, 3, 4), 2, 5);
+        words.ud_path(&path);
+        words.seal(Header::SIGNALED, 100);
+        assert_eq!(steps, words);
     }
 
     #[test]

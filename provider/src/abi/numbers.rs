@@ -44,7 +44,7 @@ numbers! {
         LOCAL_WRITE = 1 << 0, REMOTE_WRITE = 1 << 1, REMOTE_READ = 1 << 2, REMOTE_ATOMIC = 1 << 3,
     }
     rereg: u32 = "IBV_REREG_MR_CHANGE_" { TRANSLATION = 1 << 0, PD = 1 << 1, ACCESS = 1 << 2 }
-    mw_type: u32 = "IBV_MW_" { TYPE_1 = 1 }
+    mw_type: u32 = "IBV_MW_" { TYPE_1 = 1, TYPE_2 = 2 }
     event: u32 = "IBV_EVENT_" {
         QP_FATAL = 1, QP_REQ_ERR = 2, QP_ACCESS_ERR = 3, QP_LAST_WQE_REACHED = 16,
     }

@@ -23,6 +23,12 @@ impl<T> Clone for List<T> {
 impl<T> Copy for List<T> {}
 
 impl<T> List<T> {
+    /// The first element, of an array that the application has said is not empty.
+    #[inline(always)]
+    pub fn first<'a>(self) -> &'a T {
+        &self.of(1)[0]
+    }
+
     /// The array, given the length that the application stated for it.
     #[inline(always)]
     pub fn of<'a>(self, length: usize) -> &'a [T] {
@@ -93,23 +99,30 @@ structures! {
         pub num_sge: c_int,
     }
 
-    #[derive(Clone, Copy, Debug, Default)]
+    /// Neighbouring fields are paired, so that each pair takes one store.
+    #[derive(Clone, Copy, Debug)]
     pub struct Wc = "ibv_wc" {
         pub wr_id: u64,
-        pub status: u32,
-        pub opcode: u32,
-        pub vendor_err: u32,
-        pub byte_len: u32,
-        pub imm_data: u32,
-        pub qp_num: u32,
-        pub src_qp: u32,
-        pub wc_flags: u32,
-        pub pkey_index: u16,
-        pub slid: u16,
-        pub sl: u8,
-        pub dlid_path_bits: u8,
-        /// Padding in C. Naming it lets the last fields be written with one store.
-        pub _padding: u16,
+        pub _status_opcode: u64,
+        pub _vendor_err_byte_len: u64,
+        pub _imm_data_qp_num: u64,
+        pub _src_qp_wc_flags: u64,
+        /// `pkey_index` and `slid`, then `sl` and `dlid_path_bits`.
+        pub _pkey_index_sl: u64,
+    }
+}
+
+/// Two 32-bit fields of a [`Wc`].
+#[inline(always)]
+pub const fn pair(first: u32, second: u32) -> u64 {
+    first as u64 | (second as u64) << u32::BITS
+}
+
+impl Wc {
+    /// Gives a successful completion an error.
+    pub fn fail(&mut self, status: u32, vendor_err: u32) {
+        self._status_opcode |= pair(status, 0);
+        self._vendor_err_byte_len |= pair(vendor_err, 0);
     }
 }
 
@@ -239,6 +252,15 @@ impl RecvWr {
     pub fn next(&self) -> Option<&Self> {
         // SAFETY: the application's list ends with a null pointer.
         unsafe { self.next.as_ref() }
+    }
+}
+
+impl Sge {
+    /// Both as one word, which is how the device has them too.
+    #[inline(always)]
+    pub fn length_and_key(&self) -> u64 {
+        // SAFETY: the two fields are the structure's second word.
+        unsafe { ptr::from_ref(self).cast::<u64>().add(1).read() }
     }
 }
 

@@ -4,35 +4,34 @@ use hns_hw::command::GidType;
 use hns_hw::cqe::{Cqe, RecvOpcode};
 use hns_hw::wqe::SendOpcode;
 
-use crate::abi::{Wc, wc_flag, wc_opcode};
+use crate::abi::{Wc, pair, wc_flag, wc_opcode};
 use crate::memory::Entry;
 
 /// The bits of a completion that say what was done, and on which side.
 const KIND: u32 = (Cqe::OPCODE.put(u64::MAX) | Cqe::S_R.put(1)) as u32;
 const RECEIVE: u32 = Cqe::S_R.put(1) as u32;
 
-#[derive(Clone, Copy)]
-#[repr(C, align(8))]
-struct Meaning {
-    opcode: u32,
-    flags: u32,
+/// For each kind of completion, the words of a [`Wc`] that hold its opcode and its flags. There is
+/// a row for any bits that the device may write, so that a lookup needs no check.
+struct Meanings {
+    opcodes: [u64; KIND as usize + 1],
+    flags: [u64; KIND as usize + 1],
 }
 
-/// Has a row for any bits that the device may write, so that a lookup needs no check.
-static MEANINGS: [Meaning; KIND as usize + 1] = {
-    let mut table = [Meaning {
-        opcode: 0,
-        flags: 0,
-    }; KIND as usize + 1];
+static MEANINGS: Meanings = {
+    let mut table = Meanings {
+        opcodes: [0; KIND as usize + 1],
+        flags: [0; KIND as usize + 1],
+    };
     let mut kind = 0;
-    while kind <= KIND {
+    while kind <= KIND as usize {
         let code = Cqe::OPCODE.take(kind as u64);
-        let (opcode, flags) = if kind & RECEIVE == 0 {
+        let (opcode, flags) = if kind as u32 & RECEIVE == 0 {
             sent(SendOpcode::from_bits(code))
         } else {
             received(RecvOpcode::from_bits(code))
         };
-        table[kind as usize] = Meaning { opcode, flags };
+        (table.opcodes[kind], table.flags[kind]) = (pair(0, opcode), pair(0, flags));
         kind += 1;
     }
     table
@@ -61,25 +60,28 @@ const fn received(opcode: RecvOpcode) -> (u32, u32) {
 }
 
 #[inline(always)]
-fn meaning(entry: Entry) -> &'static Meaning {
-    &MEANINGS[(entry.head() & KIND) as usize]
+fn kind(entry: Entry) -> usize {
+    (entry.head() & KIND) as usize
 }
 
 #[inline(always)]
 pub fn opcode(entry: Entry) -> u32 {
-    meaning(entry).opcode
+    (MEANINGS.opcodes[kind(entry)] >> u32::BITS) as u32
 }
 
 #[inline(always)]
 pub fn flags(entry: Entry) -> u32 {
-    meaning(entry).flags | ((entry.get(Cqe::S_R) & entry.get(Cqe::GRH)) * wc_flag::GRH)
+    let has_grh = entry.get(Cqe::S_R) & entry.get(Cqe::GRH);
+    (MEANINGS.flags[kind(entry)] >> u32::BITS) as u32 | (has_grh * wc_flag::GRH)
 }
 
 /// The immediate in wire order, or the invalidated key in host order.
 #[inline(always)]
 pub fn immediate(entry: Entry) -> u32 {
+    const INVALIDATED: usize =
+        (RECEIVE as u64 | Cqe::OPCODE.put(RecvOpcode::SEND_WITH_INV.bits())) as usize;
     let value = entry.get(Cqe::RKEY_IMMTDATA);
-    if meaning(entry).flags == wc_flag::WITH_INV {
+    if kind(entry) == INVALIDATED {
         value
     } else {
         value.to_be()
@@ -103,33 +105,29 @@ pub fn vlan(entry: Entry) -> u16 {
 
 /// A successful completion of a send.
 #[inline(always)]
-pub fn send(entry: Entry, wr_id: u64) -> Wc {
+pub fn send(entry: Entry, wr_id: u64, qp: u32) -> Wc {
     Wc {
         wr_id,
-        opcode: meaning(entry).opcode,
-        wc_flags: meaning(entry).flags,
-        byte_len: entry.get(Cqe::BYTE_CNT),
-        qp_num: entry.get(Cqe::LCL_QPN),
-        ..Wc::default()
+        _status_opcode: MEANINGS.opcodes[kind(entry)],
+        _vendor_err_byte_len: pair(0, entry.get(Cqe::BYTE_CNT)),
+        _imm_data_qp_num: pair(0, qp),
+        _src_qp_wc_flags: MEANINGS.flags[kind(entry)],
+        _pkey_index_sl: 0,
     }
 }
 
-/// A successful completion of a receive on a connection.
+/// A successful completion of a receive.
 #[inline(always)]
-pub fn receive(entry: Entry, wr_id: u64) -> Wc {
+pub fn receive(entry: Entry, wr_id: u64, qp: u32) -> Wc {
     Wc {
-        imm_data: immediate(entry),
-        ..send(entry, wr_id)
+        _imm_data_qp_num: pair(immediate(entry), qp),
+        ..send(entry, wr_id, qp)
     }
 }
 
-/// A successful completion of a datagram's receive.
+/// Adds what a datagram's receive says of where it came from.
 #[inline(always)]
-pub fn datagram(entry: Entry, wr_id: u64) -> Wc {
-    Wc {
-        src_qp: entry.get(Cqe::RMT_QPN),
-        sl: packet_type(entry),
-        wc_flags: flags(entry),
-        ..receive(entry, wr_id)
-    }
+pub fn add_sender(entry: Entry, wc: &mut Wc) {
+    wc._src_qp_wc_flags = pair(entry.get(Cqe::RMT_QPN), flags(entry));
+    wc._pkey_index_sl = pair(0, packet_type(entry).into());
 }

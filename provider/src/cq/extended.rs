@@ -64,7 +64,7 @@ impl CompletionQueue {
             self.publish();
         }
         match self.complete_routine(entry) {
-            Routine::Send(wr_id) | Routine::Receive(wr_id) => self.present(entry, wr_id, 0),
+            Routine::Send(wr_id, _) | Routine::Receive(wr_id, _) => self.present(entry, wr_id, 0),
             Routine::Not => self.advance_to_any::<FIRST>(entry),
         }
     }

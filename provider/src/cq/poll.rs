@@ -25,32 +25,56 @@ pub(super) struct Completed {
     datagram: bool,
 }
 
-/// What the routine path made of a completion.
+/// A routine completion that has been taken from its queue: its request's id, and its QP's number.
 pub(super) enum Routine {
-    Send(u64),
-    Receive(u64),
+    Send(u64, u32),
+    Receive(u64, u32),
     Not,
 }
 
 impl CompletionQueue {
     /// Fills `output` from the start. Returns how many completions it got, or a negated `errno`.
+    ///
+    /// The first is taken outside the loop, where there are registers enough to save none.
     #[inline(always)]
     pub fn poll(&self, output: &mut [MaybeUninit<Wc>]) -> c_int {
-        if !self.lock.acquire_quickly() {
+        if output.is_empty() || !self.lock.acquire_quickly() {
             return self.poll_contended(output);
         }
-        let mut done = 0;
+        let Some(entry) = self.ring.peek() else {
+            return self.found_empty(0);
+        };
+        if !self.take_routine(entry, &mut output[0]) {
+            return self.poll_rest(output, 0);
+        }
+        if output.len() > 1 && self.ring.is_pending() {
+            return self.poll_more(output);
+        }
+        self.finish(1)
+    }
+
+    #[inline(never)]
+    fn poll_more(&self, output: &mut [MaybeUninit<Wc>]) -> c_int {
+        let mut done = 1;
         while let Some(wc) = output.get_mut(done) {
             let Some(entry) = self.ring.peek() else { break };
-            match self.complete_routine(entry) {
-                Routine::Send(wr_id) => wc.write(decode::send(entry, wr_id)),
-                Routine::Receive(wr_id) => wc.write(decode::receive(entry, wr_id)),
-                Routine::Not => return self.poll_rest(output, done),
-            };
-            self.ring.consume(entry);
+            if !self.take_routine(entry, wc) {
+                return self.poll_rest(output, done);
+            }
             done += 1;
         }
         self.finish(done)
+    }
+
+    #[inline(always)]
+    fn take_routine(&self, entry: Entry, wc: &mut MaybeUninit<Wc>) -> bool {
+        match self.complete_routine(entry) {
+            Routine::Send(wr_id, qp) => wc.write(decode::send(entry, wr_id, qp)),
+            Routine::Receive(wr_id, qp) => wc.write(decode::receive(entry, wr_id, qp)),
+            Routine::Not => return false,
+        };
+        self.ring.consume(entry);
+        true
     }
 
     #[inline(always)]
@@ -104,15 +128,17 @@ impl CompletionQueue {
                     return -errno.0;
                 }
             };
-            let decode = if completed.datagram {
-                decode::datagram
-            } else {
-                decode::receive
-            };
-            let wc = wc.write(decode(entry, completed.wr_id));
-            if completed.status != CqeStatus::SUCCESS {
-                (wc.status, wc.vendor_err) =
-                    (completed.status.verbs_status(), entry.get(Cqe::SUB_STATUS));
+            let Completed {
+                wr_id,
+                status,
+                datagram,
+            } = completed;
+            let wc = wc.write(decode::receive(entry, wr_id, entry.get(Cqe::LCL_QPN)));
+            if datagram {
+                decode::add_sender(entry, wc);
+            }
+            if status != CqeStatus::SUCCESS {
+                wc.fail(status.verbs_status(), entry.get(Cqe::SUB_STATUS));
             }
             self.ring.consume(entry);
             done += 1;
@@ -123,13 +149,17 @@ impl CompletionQueue {
     /// Frees the slot of a routine completion, and gives its id.
     #[inline(always)]
     pub(super) fn complete_routine(&self, entry: Entry) -> Routine {
-        let qp = self.qps.find(entry.get(Cqe::LCL_QPN));
-        match qp.filter(|_| entry.head() & UNUSUAL == 0) {
+        if entry.head() & UNUSUAL != 0 {
+            return Routine::Not;
+        }
+        // The directory's own mask also drops what follows the number in its word.
+        let number = self.qps.index(entry.word_from(Cqe::LCL_QPN));
+        match self.qps.find(number) {
             Some(qp) if entry.get(Cqe::S_R) == 0 => {
-                Routine::Send(qp.complete_send(entry.get(Cqe::WQE_IDX)))
+                Routine::Send(qp.complete_send(entry.get(Cqe::WQE_IDX)), number)
             }
             Some(qp) if qp.receives_plainly_on(self) && entry.get(Cqe::CQE_INLINE) == 0 => {
-                Routine::Receive(qp.complete_receive())
+                Routine::Receive(qp.complete_receive(), number)
             }
             _ => Routine::Not,
         }

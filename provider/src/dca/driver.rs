@@ -60,10 +60,8 @@ impl Driver {
                 Err(errno)
             }
         })?;
-        if let Err(errno) = driver.deregister(handle) {
-            std::mem::forget(page);
-            return Err(errno);
-        }
+        // If this fails no QP will ever attach, so the page can go all the same.
+        driver.deregister(handle)?;
         if reply.dca_mmap_size != 0 {
             driver.status = Some(Mapping::device(
                 fd,

@@ -251,7 +251,7 @@ impl Pool {
             {
                 return Ok(());
             }
-            if !spare_others && self.reclaim_one(state, SWEEP) {
+            if !spare_others && self.reclaim_one(state, false) {
                 continue;
             }
             growths += 1;
@@ -260,7 +260,7 @@ impl Pool {
             }
             spare_others = false;
             // The post is about to fail, which is worth a look at every QP.
-            if !self.reclaim_one(state, usize::MAX) {
+            if !self.reclaim_one(state, true) {
                 // The kernel may yet have the pages of a QP that has failed without our knowing.
                 let may_have = state.chunks.free_bytes() < needed && state.chunks.size >= needed;
                 return (may_have && self.driver.attach(qp.handle(), position)? != 0)
@@ -309,14 +309,15 @@ impl Pool {
                 state.end_loan(&old);
             }
         }
-        qp.ring().lay_over(runs.into_iter())?;
+        qp.ring().lay_over(&runs)?;
         Ok(extents)
     }
 
-    /// Takes the ring of the first idle QP among the next `most`.
-    fn reclaim_one(&self, state: &mut State, most: usize) -> bool {
+    /// Takes the ring of the next idle QP: one of a few, or if `urgent` any.
+    fn reclaim_one(&self, state: &mut State, urgent: bool) -> bool {
+        let most = if urgent { usize::MAX } else { SWEEP };
         (0..most.min(state.returnable().len())).any(|_| {
-            let taken = self.visit(state, |_, _| true);
+            let taken = self.visit(state, urgent, |_, _| true);
             taken
                 .inspect(|qp| qp.borrower().busy_until.set(state.attaches + BUSY_DISTANCE))
                 .is_some()
@@ -327,12 +328,13 @@ impl Pool {
     fn visit(
         &self,
         state: &mut State,
+        urgent: bool,
         wanted: impl FnOnce(&mut Loan, u64) -> bool,
     ) -> Option<Ref<QueuePair>> {
         state.hand = state.hand.checked_rem(state.returnable().len())?;
         let hand = state.hand;
         let qp = state.returnable()[hand].qp;
-        let taken = qp.offer_ring(|posted, send_index| {
+        let taken = qp.offer_ring(urgent, |posted, send_index| {
             if !wanted(&mut state.returnable()[hand], posted)
                 || self.driver.detach(qp.handle(), send_index).is_err()
             {
@@ -379,7 +381,7 @@ impl Pool {
         }
         for _ in 0..state.round_left.min(SWEEP) {
             state.round_left -= 1;
-            self.visit(&mut state, |loan, posted| {
+            self.visit(&mut state, false, |loan, posted| {
                 std::mem::replace(&mut loan.posted, posted) == posted
             });
         }

@@ -3,92 +3,19 @@
 //! Most take a request and a response buffer, each of which starts with a part that libibverbs
 //! fills in and ends with the driver's own. Only the first part's size matters here.
 
-use std::ffi::{c_int, c_uint, c_ulong, c_void};
+use std::ffi::c_int;
 use std::mem::{offset_of, transmute};
 use std::ptr::{NonNull, from_mut, from_ref, null_mut};
 
 use hns_kernel_abi::hns;
 
-use super::release::Release;
+use super::functions::{Any, Library, Size, Varying};
 use crate::abi::{self, hnsdv::hnsdv_context_attr};
 use crate::errno::{Errno, Result};
-
-type Any = *mut c_void;
-type Size = usize;
-
-/// Defines [`Library`] from C prototypes.
-macro_rules! functions {
-    ($($name:ident: $type:ty,)*) => {
-        /// The functions of the libibverbs in this process.
-        pub struct Library {
-            pub release: Release,
-            $(pub(super) $name: $type,)*
-        }
-
-        impl Library {
-            /// Looks up every function, or names one that is missing.
-            pub fn resolve(
-                release: Release,
-                find: impl Fn(&'static str) -> Option<NonNull<c_void>>,
-            ) -> std::result::Result<Self, &'static str> {
-                Ok(Self {
-                    release,
-                    $($name: {
-                        let address = find(stringify!($name)).ok_or(stringify!($name))?;
-                        // SAFETY: `tests/layouts` checks the prototypes against the headers.
-                        unsafe { transmute::<NonNull<c_void>, $type>(address) }
-                    },)*
-                })
-            }
-        }
-    };
-}
 
 /// A function that returns a status.
 macro_rules! command {
     ($($argument:ty),*) => { unsafe extern "C" fn($($argument),*) -> c_int };
-}
-
-/// A function whose prototype depends on the release.
-type Varying = unsafe extern "C" fn();
-
-functions! {
-    ioctl: command!(c_int, c_ulong, Any),
-    verbs_register_driver: unsafe extern "C" fn(&'static abi::DeviceOps),
-    _verbs_init_and_alloc_context: unsafe extern "C" fn(&abi::Device, c_int, Size, Size, u32) -> Any,
-    verbs_uninit_context: unsafe extern "C" fn(Any),
-    verbs_set_ops: unsafe extern "C" fn(Any, *const *const ()),
-    verbs_open_device: unsafe extern "C" fn(&abi::Device, Option<&hnsdv_context_attr>) -> Any,
-    ibv_dontfork_range: command!(Any, Size),
-    ibv_dofork_range: command!(Any, Size),
-    ibv_query_gid_type: command!(&abi::Context, u8, c_uint, &mut u32),
-    ibv_resolve_eth_l2_from_gid: command!(&abi::Context, &abi::AhAttr, &mut [u8; 6], Any),
-    ibv_cmd_get_context: Varying,
-    ibv_cmd_query_device_any: command!(&abi::Context, Any, *mut abi::DeviceAttr, Size, Any, &mut Size),
-    ibv_cmd_query_port: command!(&abi::Context, u8, Any, Any, Size),
-    ibv_cmd_alloc_pd: command!(&abi::Context, &abi::Pd, Any, Size, Any, Size),
-    ibv_cmd_dealloc_pd: command!(&abi::Pd),
-    ibv_cmd_open_xrcd: command!(&abi::Context, &abi::Xrcd, c_int, Any, Any, Size, Any, Size),
-    ibv_cmd_close_xrcd: command!(&abi::Xrcd),
-    ibv_cmd_reg_mr: command!(&abi::Pd, Any, Size, u64, c_int, &abi::VerbsMr, Any, Size, Any, Size),
-    ibv_cmd_rereg_mr: command!(&abi::VerbsMr, u32, Any, Size, u64, c_int, Option<&abi::Pd>, Any, Size, Any, Size),
-    ibv_cmd_dereg_mr: command!(&abi::VerbsMr),
-    ibv_cmd_alloc_mw: command!(&abi::Pd, u32, &abi::Mw, Any, Size, Any, Size),
-    ibv_cmd_dealloc_mw: command!(&abi::Mw),
-    ibv_cmd_create_cq_ex: Varying,
-    ibv_cmd_modify_cq: command!(&abi::Cq, Any, Any, Size),
-    ibv_cmd_destroy_cq: command!(&abi::Cq),
-    ibv_cmd_create_srq_ex: command!(&abi::Context, &abi::VerbsSrq, &mut abi::SrqInitEx, Any, Size, Any, Size),
-    ibv_cmd_modify_srq: command!(&abi::VerbsSrq, Any, c_int, Any, Size),
-    ibv_cmd_query_srq: command!(&abi::VerbsSrq, &mut abi::SrqAttr, Any, Size),
-    ibv_cmd_destroy_srq: command!(&abi::VerbsSrq),
-    ibv_cmd_create_qp_ex2: Varying,
-    ibv_cmd_open_qp: command!(&abi::Context, &abi::VerbsQp, c_int, Any, Any, Size, Any, Size),
-    ibv_cmd_query_qp: command!(&abi::VerbsQp, &mut abi::QpAttr, c_int, &mut abi::QpInit, Any, Size),
-    ibv_cmd_modify_qp_ex: command!(&abi::VerbsQp, &abi::QpAttr, c_int, Any, Size, Any, Size),
-    ibv_cmd_destroy_qp: command!(&abi::VerbsQp),
-    ibv_cmd_create_ah: command!(&abi::Pd, &abi::Ah, &abi::AhAttr, Any, Size),
-    ibv_cmd_destroy_ah: command!(&abi::Ah),
 }
 
 /// Names the size of each buffer's first part, and lists them as `BUFFER_SIZES`.

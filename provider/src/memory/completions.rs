@@ -32,13 +32,19 @@ impl Entry {
     /// Reads a field that lies within 32 bits.
     #[inline(always)]
     pub fn get(self, field: Field<Cqe>) -> u32 {
+        self.word_from(field) & field.max() as u32
+    }
+
+    /// The same, with whatever follows the field in those 32 bits.
+    #[inline(always)]
+    pub fn word_from(self, field: Field<Cqe>) -> u32 {
         let (high, low) = (field.bits().high, field.bits().low);
         debug_assert!(high / u32::BITS == low / u32::BITS);
         let word = match low / u32::BITS {
             0 => self.head,
             index => Slot(self.place).word(index as usize * size_of::<u32>()),
         };
-        (word >> (low % u32::BITS)) & field.max() as u32
+        word >> (low % u32::BITS)
     }
 
     /// The first 32 bits, for testing several of their fields at once.
@@ -108,10 +114,21 @@ impl CompletionRing {
         Self::written(self.next.get(), self.lap.get())
     }
 
+    /// Whether [`Self::peek`] would find a completion.
+    #[inline(always)]
+    pub fn is_pending(&self) -> bool {
+        Self::head(self.next.get(), self.lap.get()) & OWNER == 0
+    }
+
+    #[inline(always)]
+    fn head(place: *mut u8, lap: u32) -> u32 {
+        // SAFETY: the place is an entry of the ring. The device may be writing it, hence volatile.
+        lap ^ unsafe { place.cast::<u32>().read_volatile() }
+    }
+
     #[inline(always)]
     fn written(place: *mut u8, lap: u32) -> Option<Entry> {
-        // SAFETY: the place is an entry of the ring. The device may be writing it, hence volatile.
-        let head = unsafe { place.cast::<u32>().read_volatile() } ^ lap;
+        let head = Self::head(place, lap);
         if head & OWNER != 0 {
             return None;
         }

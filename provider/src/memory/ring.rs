@@ -1,5 +1,6 @@
 //! The memory that holds a queue's WQEs.
 
+use std::arch::asm;
 use std::cell::UnsafeCell;
 use std::ptr;
 
@@ -8,6 +9,7 @@ use hns_hw::PAGE_SIZE;
 use hns_hw::wqe::{Header, RC_WQE_INLINE_BYTES, RcWqe, Sink};
 
 use super::Buffer;
+use crate::abi::Sge;
 use crate::errno::Result;
 use crate::sync::Guarded;
 
@@ -52,14 +54,14 @@ impl Ring {
     }
 
     /// Lays the ring over `runs`, which together are its size.
-    pub fn lay_over(&self, runs: impl ExactSizeIterator<Item = Run> + Clone) -> Result<()> {
-        if let (1, Some(run)) = (runs.len(), runs.clone().next()) {
+    pub fn lay_over(&self, runs: &[Run]) -> Result<()> {
+        if let [run] = runs {
             self.start.set(run.start);
             return Ok(());
         }
         let mut pages = Vec::new();
-        pages.try_reserve_exact(runs.clone().map(|run| run.pages).sum())?;
-        pages.extend(runs.flat_map(|run| {
+        pages.try_reserve_exact(runs.iter().map(|run| run.pages).sum())?;
+        pages.extend(runs.iter().flat_map(|run| {
             (0..run.pages).map(move |page| run.start.wrapping_add(page * PAGE_SIZE))
         }));
         // SAFETY: the caller excludes every other user of the ring.
@@ -90,17 +92,24 @@ impl Ring {
         )
     }
 
-    /// The entry at `offset`. Entries are powers of two, so none straddles a page.
-    #[inline(always)]
-    pub fn slot(&self, offset: usize) -> Slot {
-        Slot(self.locate(offset).0)
-    }
-
-    /// [`Self::slot`], for a ring that has a buffer of its own.
+    /// The entry at `offset`, in a ring that has a buffer of its own.
     #[inline(always)]
     pub fn contiguous_slot(&self, offset: usize) -> Slot {
         debug_assert!(!self.start.get().is_null());
         Slot(self.start.get().wrapping_add(offset))
+    }
+
+    /// The place of `bytes` from `offset` on, if they follow one another in memory.
+    #[inline(always)]
+    pub fn unbroken(&self, offset: usize, bytes: usize) -> Option<Slot> {
+        let (start, unbroken) = self.locate(offset);
+        (bytes <= unbroken).then_some(Slot(start))
+    }
+
+    /// The entry at `offset`. Entries are powers of two, so none straddles a page.
+    #[inline(always)]
+    pub fn slot(&self, offset: usize) -> Slot {
+        Slot(self.locate(offset).0)
     }
 
     /// Copies `bytes` to `offset` and beyond.
@@ -135,6 +144,16 @@ impl Sink for Slot {
         // SAFETY: as in `write`. The device may be watching this word, so it changes in one store.
         unsafe { self.0.cast::<u32>().write_volatile(header.0) }
     }
+
+    #[inline(always)]
+    fn seal(&mut self, header: Header, length: u32) {
+        // SAFETY: as in `header`.
+        unsafe {
+            self.0
+                .cast::<u64>()
+                .write_volatile(header.with_length(length))
+        }
+    }
 }
 
 impl Slot {
@@ -159,6 +178,27 @@ impl Slot {
         let mut bytes = [0; size_of::<u32>()];
         self.read(offset, &mut bytes);
         u32::from_le_bytes(bytes)
+    }
+
+    /// Copies an SGE of the application's to `offset`, as two words. Returns its length.
+    #[inline(always)]
+    pub fn copy_sge(&mut self, offset: usize, sge: &Sge) -> u32 {
+        let word = sge.length_and_key();
+        self.sge(offset, sge.addr, word as u32, (word >> u32::BITS) as u32);
+        word as u32
+    }
+
+    /// Asks for the cache line `bytes` further on, which the device may have taken since the last
+    /// lap. Otherwise the next lock operation would wait for it.
+    #[inline(always)]
+    pub fn prepare_ahead<const BYTES: usize>(self) {
+        // SAFETY: a prefetch is a hint, whatever the address.
+        unsafe {
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}, {}]", in(reg) self.0, const BYTES, options(nostack, preserves_flags, readonly));
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{} + {}]", in(reg) self.0, const BYTES, options(nostack, preserves_flags, readonly));
+        }
     }
 
     /// Zeroes an SGE. Volatile, or a loop of these would become a call to `memset`.
@@ -214,7 +254,7 @@ impl Shadow {
         Ok(Self(words))
     }
 
-    /// The entry at `offset`, as in [`Ring::slot`].
+    /// The entry at `offset`, as in [`Ring::contiguous_slot`].
     #[inline(always)]
     pub fn slot(&self, offset: usize) -> Slot {
         Slot(

@@ -88,6 +88,12 @@ impl<T> Directory<T> {
         Self(table.view)
     }
 
+    /// The low bits of `number`, which are all that tell one object from another.
+    #[inline(always)]
+    pub fn index(&self, number: u32) -> u32 {
+        number & self.0.mask
+    }
+
     #[inline(always)]
     pub fn find(&self, number: u32) -> Option<&T> {
         // SAFETY: see the type. The completion itself orders this load after the insertion.

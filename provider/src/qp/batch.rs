@@ -5,11 +5,11 @@
 
 use std::ffi::c_int;
 
-use hns_hw::wqe::{Header, RcWqe, SendOpcode, Sink, UdWqe};
+use hns_hw::wqe::{Header, Operands, RcWqe, SendOpcode, Sink, UdWqe};
 
 use super::QueuePair;
 use super::compose::{self, Composed, Rc, Refusal, Transport, Ud};
-use super::send::WQE_SHIFT;
+use super::send::{PREPARED_BYTES, WQE_SHIFT};
 use crate::abi::{Bytes, DataBuf, List, Sge, SgeList, qp_ex_mask, qp_type, send_op};
 use crate::address::AddressHandle;
 use crate::errno::Errno;
@@ -62,14 +62,6 @@ pub fn operations(kind: u32) -> u64 {
     }
 }
 
-/// What a call that starts a request is given.
-#[derive(Clone, Copy, Default)]
-struct Operands {
-    immediate: u32,
-    rkey: u32,
-    address: u64,
-}
-
 impl QueuePair {
     pub(super) fn offer_batches(&self) {
         let verbs = &self.verbs.qp_ex;
@@ -88,7 +80,7 @@ impl QueuePair {
             verbs.wr_atomic_cmp_swp.set(Some(atomic_cmp_swp));
             verbs.wr_atomic_fetch_add.set(Some(atomic_fetch_add));
         }
-        if self.kind == qp_type::XRC_SEND {
+        if self.sq.kind == qp_type::XRC_SEND {
             verbs.wr_set_xrc_srqn.set(Some(set_xrc_srqn));
         }
         let mask = self
@@ -143,6 +135,7 @@ impl QueuePair {
                 opcode,
                 Operands {
                     immediate,
+                    domain: 0,
                     rkey,
                     address,
                 },
@@ -156,14 +149,14 @@ impl QueuePair {
         let (sq, verbs) = (&self.sq, &self.verbs.qp_ex);
         sq.queue.head.set(sq.queue.head.get() + 1);
         let mut wqe = place.label(verbs.wr_id.get());
+        wqe.prepare_ahead::<PREPARED_BYTES>();
         sq.batch.current.set(wqe);
         sq.batch.stage.set(Stage::AwaitsData);
-        wqe.begin(operands.immediate, 0);
         // On a datagram this clears the last lap's destination QP and key.
-        wqe.remote(operands.rkey, operands.address);
-        wqe.payload(0, 0, 0);
-        wqe.header(
+        wqe.body(operands, 0, sq.next_extended.get());
+        wqe.seal(
             Header::new(opcode) | compose::flags::<T>(verbs.wr_flags.get()) | sq.draft_header.get(),
+            0,
         );
     }
 
@@ -178,9 +171,9 @@ impl QueuePair {
         self.request::<Rc>(
             opcode,
             Operands {
-                immediate: 0,
                 rkey,
                 address,
+                ..Operands::default()
             },
         );
         let batch = &self.sq.batch;
@@ -267,7 +260,8 @@ extern "C" fn complete(qp: &QueuePair) -> c_int {
     if sq.batch.stage.get() > Stage::HasData || sq.by_owner || qp.has_failed() {
         return complete_any(qp);
     }
-    qp.ring_send_doorbell(sq.batch.first.get(), sq.queue.head.get());
+    let head = sq.queue.head.get();
+    qp.ring_send_doorbell(head, || sq.batch.first.get() + 1 == head);
     sq.queue.lock.release();
     0
 }
@@ -330,9 +324,9 @@ extern "C" fn rdma_read(qp: &QueuePair, rkey: u32, address: u64) {
     qp.request::<Rc>(
         SendOpcode::RDMA_READ,
         Operands {
-            immediate: 0,
             rkey,
             address,
+            ..Operands::default()
         },
     );
 }
@@ -341,9 +335,9 @@ extern "C" fn rdma_write(qp: &QueuePair, rkey: u32, address: u64) {
     qp.request::<Rc>(
         SendOpcode::RDMA_WRITE,
         Operands {
-            immediate: 0,
             rkey,
             address,
+            ..Operands::default()
         },
     );
 }
@@ -353,6 +347,7 @@ extern "C" fn rdma_write_imm(qp: &QueuePair, rkey: u32, address: u64, immediate:
         SendOpcode::RDMA_WRITE_WITH_IMM,
         Operands {
             immediate: u32::from_be(immediate),
+            domain: 0,
             rkey,
             address,
         },
@@ -377,8 +372,15 @@ extern "C" fn set_xrc_srqn(qp: &QueuePair, number: u32) {
 extern "C" fn set_ud_addr(qp: &QueuePair, address: Option<&AddressHandle>, qpn: u32, qkey: u32) {
     match (qp.current_request(), address) {
         (Ok(mut wqe), Some(address)) => {
+            let qkey = qp.put_path(&mut wqe, address, qkey);
+            // Field by field, since inline data may already lie between them.
             wqe.set(0, UdWqe::PD, address.pd.into());
-            qp.put_destination(&mut wqe, address, qpn, qkey);
+            wqe.set(0, UdWqe::UDPSPN, address.path.get(UdWqe::UDPSPN));
+            wqe.set(
+                0,
+                RcWqe::VA,
+                Operands::datagram(0, 0, &address.path, qpn, qkey).address,
+            );
         }
         (request, _) => qp.fail_batch(request.err().unwrap_or(Refusal::NoAddress)),
     }
@@ -389,8 +391,14 @@ extern "C" fn set_sge<T: Transport>(qp: &QueuePair, lkey: u32, addr: u64, length
     if batch.stage.get() != Stage::AwaitsData || length == 0 {
         return set_unusual_sge::<T>(qp, lkey, addr, length);
     }
-    qp.put_sge::<T>(&mut batch.current.get(), Sge { addr, length, lkey });
-    batch.stage.set(Stage::HasData);
+    let mut wqe = batch.current.get();
+    qp.put_sge::<T>(&mut wqe, &Sge { addr, length, lkey });
+    wqe.set(0, RcWqe::MSG_LEN, length.into());
+    wqe.set(0, RcWqe::SGE_NUM, 1);
+    // Only a setter that has used the extended ring must be the request's last.
+    if T::DATAGRAM {
+        batch.stage.set(Stage::HasData);
+    }
 }
 
 #[inline(never)]
@@ -399,6 +407,21 @@ extern "C" fn set_unusual_sge<T: Transport>(qp: &QueuePair, lkey: u32, addr: u64
 }
 
 extern "C" fn set_sge_list<T: Transport>(qp: &QueuePair, count: usize, list: SgeList) {
+    let (batch, mut wqe) = (&qp.sq.batch, qp.sq.batch.current.get());
+    let usual = count <= qp.granted.max_send_sge as usize && batch.stage.get() == Stage::AwaitsData;
+    let Some(length) = usual
+        .then(|| qp.copy_sges::<T>(&mut wqe, list.of(count)))
+        .flatten()
+    else {
+        return set_unusual_sge_list::<T>(qp, count, list);
+    };
+    wqe.set(0, RcWqe::MSG_LEN, length.into());
+    wqe.set(0, RcWqe::SGE_NUM, count as u64);
+    batch.stage.set(Stage::HasData);
+}
+
+#[inline(never)]
+extern "C" fn set_unusual_sge_list<T: Transport>(qp: &QueuePair, count: usize, list: SgeList) {
     if count > qp.granted.max_send_sge as usize {
         return qp.fail_batch(Refusal::Sges(count.try_into().unwrap_or(c_int::MAX)));
     }
@@ -425,9 +448,10 @@ extern "C" fn set_inline_data<T: Transport>(qp: &QueuePair, addr: Bytes, length:
     {
         return set_any_inline_data::<T>(qp, addr, length);
     }
-    wqe.header(wqe.current_header() | Header::INLINE);
+    wqe.seal(wqe.current_header() | Header::INLINE, length as u32);
+    wqe.set(0, RcWqe::SGE_NUM, (length != 0).into());
     batch.stage.set(Stage::HasData);
-    qp.put_short_inline(&mut wqe, addr.of(length));
+    wqe.inline_data(addr.of(length));
 }
 
 #[inline(never)]

@@ -83,15 +83,23 @@ impl QueuePair {
 
     /// Offers the pool the ring of a QP that nobody is using and that has nothing outstanding.
     /// `take` gets the count of requests posted and the ring index, and says whether it took it.
-    pub fn offer_ring(&self, take: impl FnOnce(u64, u32) -> bool) -> bool {
+    ///
+    /// If `urgent`, a query or a modify that is under way is waited for. With the queue's lock
+    /// ours, no holder of the command lock can be waiting for the pool.
+    pub fn offer_ring(&self, urgent: bool, take: impl FnOnce(u64, u32) -> bool) -> bool {
         let Some(_queue) = self.sq.queue.lock.try_hold() else {
             return false;
         };
-        let Some(_commands) = self.borrower().commands.try_hold() else {
+        if !self.sq.queue.is_drained() || self.closing.load(Relaxed) {
             return false;
+        }
+        let commands = &self.borrower().commands;
+        let held = if urgent {
+            Some(commands.hold())
+        } else {
+            commands.try_hold()
         };
-        let idle = self.sq.queue.is_drained() && !self.closing.load(Relaxed);
-        let taken = idle && take(self.sq.queue.head.get(), self.send_index());
+        let taken = held.is_some() && take(self.sq.queue.head.get(), self.send_index());
         if taken {
             self.sq.queue.release_ids();
             self.ring.clear();

@@ -60,15 +60,21 @@ static FLAGS: [Header; PLAIN_FLAGS as usize + 1] = {
     table
 };
 
-/// The header bits for a request's flags. A datagram has nothing to be fenced from.
+/// Those of a request's flags that its header shows. A datagram has nothing to be fenced from.
 #[inline(always)]
-pub fn flags<T: Transport>(flags: u32) -> Header {
-    FLAGS[(flags
+pub fn plain_flags<T: Transport>(flags: u32) -> u32 {
+    flags
         & if T::DATAGRAM {
             PLAIN_FLAGS & !send_flag::FENCE
         } else {
             PLAIN_FLAGS
-        }) as usize]
+        }
+}
+
+/// The header bits for a request's flags.
+#[inline(always)]
+pub fn flags<T: Transport>(flags: u32) -> Header {
+    FLAGS[plain_flags::<T>(flags) as usize]
 }
 
 /// Why a send is not posted. It is small, and only put into words for the log.
@@ -154,49 +160,70 @@ impl QueuePair {
         )
     }
 
-    /// The extended ring's entry `index`. A datagram QP never borrows its ring.
+    /// Writes the one buffer of a request, which is not empty. Returns the extended ring's index
+    /// before it.
     #[inline(always)]
-    fn extended_slot<T: Transport>(&self, index: u32) -> Slot {
-        let offset = self.sq.extended_offset as usize + index as usize * SGE_BYTES;
-        if T::DATAGRAM {
-            self.ring.contiguous_slot(offset)
-        } else {
-            self.ring.slot(offset)
-        }
-    }
-
-    /// Gives a request one buffer, which is not empty.
-    #[inline(always)]
-    pub(super) fn put_sge<T: Transport>(&self, wqe: &mut Slot, sge: Sge) {
+    pub(super) fn put_sge<T: Transport>(&self, wqe: &mut Slot, sge: &Sge) -> u32 {
         let first = self.sq.next_extended.get();
         if T::DATAGRAM {
-            self.extended_slot::<T>(first)
-                .sge(0, sge.addr, sge.length, sge.lkey);
+            // A datagram QP never borrows its ring.
+            self.ring
+                .contiguous_slot(self.extended_offset(first))
+                .copy_sge(0, sge);
             self.sq
                 .next_extended
                 .set((first + 1) & self.sq.extended_mask);
         } else {
-            wqe.sge(RcWqe::BYTES, sge.addr, sge.length, sge.lkey);
+            wqe.copy_sge(RcWqe::BYTES, sge);
         }
-        wqe.payload(sge.length, 1, first);
+        first
     }
 
-    /// Gives a request the buffers that are not empty. Their number has been checked.
+    #[inline(always)]
+    fn extended_offset(&self, index: u32) -> usize {
+        (self.sq.extended_offset + index * SGE_BYTES as u32) as usize
+    }
+
+    /// Copies a list as it stands, and returns its length. That takes at least as many SGEs as the
+    /// WQE has room for, none of them empty, and no break in the extended ring.
+    #[inline(always)]
+    pub(super) fn copy_sges<T: Transport>(&self, wqe: &mut Slot, sges: &[Sge]) -> Option<u32> {
+        let sq = &self.sq;
+        let (own, further) = sges.split_at_checked(if T::DATAGRAM { 0 } else { RC_WQE_SGES })?;
+        let mut length = 0;
+        let mut copy = |slot: &mut Slot, start: usize, sges: &[Sge]| {
+            sges.iter().enumerate().all(|(index, sge)| {
+                let bytes = slot.copy_sge(start + index * SGE_BYTES, sge);
+                length += u64::from(bytes);
+                bytes != 0
+            })
+        };
+        copy(wqe, RcWqe::BYTES, own).then_some(())?;
+        let first = sq.next_extended.get();
+        let next = Some(first + further.len() as u32).filter(|&next| next <= sq.extended_mask)?;
+        copy(
+            &mut self
+                .ring
+                .unbroken(self.extended_offset(first), size_of_val(further))?,
+            0,
+            further,
+        )
+        .then_some(())?;
+        let length = length.try_into().ok()?;
+        sq.next_extended.set(next);
+        Some(length)
+    }
+
+    /// Gives a request those of any buffers that are not empty. Their number has been checked.
     #[inline(always)]
     pub(super) fn put_sges<T: Transport>(&self, wqe: &mut Slot, sges: &[Sge]) -> Composed {
         let first = self.sq.next_extended.get();
         let (mut next, mut count, mut length) = (first, 0, 0u64);
         for sge in sges.iter().filter(|sge| sge.length != 0) {
             if !T::DATAGRAM && count < RC_WQE_SGES {
-                wqe.sge(
-                    RcWqe::BYTES + count * SGE_BYTES,
-                    sge.addr,
-                    sge.length,
-                    sge.lkey,
-                );
+                wqe.copy_sge(RcWqe::BYTES + count * SGE_BYTES, sge);
             } else {
-                self.extended_slot::<T>(next)
-                    .sge(0, sge.addr, sge.length, sge.lkey);
+                self.ring.slot(self.extended_offset(next)).copy_sge(0, sge);
                 next = (next + 1) & self.sq.extended_mask;
             }
             count += 1;
@@ -218,19 +245,9 @@ impl QueuePair {
             .first()
             .filter(|sge| sge.length == ATOMIC_BYTES)
             .ok_or(Refusal::AtomicBuffer)?;
-        self.put_sge::<Rc>(wqe, *sge);
+        let first_extended = self.put_sge::<Rc>(wqe, sge);
+        wqe.payload(ATOMIC_BYTES, 1, first_extended);
         Ok(())
-    }
-
-    /// Copies one inline buffer that fits an RC WQE and the QP's limit.
-    #[inline(always)]
-    pub(super) fn put_short_inline(&self, wqe: &mut Slot, bytes: &[u8]) {
-        wqe.inline_data(bytes);
-        wqe.payload(
-            bytes.len() as u32,
-            (!bytes.is_empty()).into(),
-            self.sq.next_extended.get(),
-        );
     }
 
     /// Copies any inline payload. The caller sets [`Header::INLINE`].
@@ -282,25 +299,17 @@ impl QueuePair {
         }
     }
 
-    /// Addresses a datagram. The doorbell carries the service level of the last one.
+    /// Gives a datagram its path, and returns its Q_Key. The doorbell carries the service level of
+    /// the last one.
     #[inline(always)]
-    pub(super) fn put_destination(
-        &self,
-        wqe: &mut Slot,
-        address: &AddressHandle,
-        qpn: u32,
-        qkey: u32,
-    ) {
-        wqe.ud_destination(
-            &address.path,
-            qpn,
-            if qkey & USE_OWN_QKEY == 0 {
-                qkey
-            } else {
-                self.sq.qkey.get()
-            },
-        );
+    pub(super) fn put_path(&self, wqe: &mut Slot, address: &AddressHandle, qkey: u32) -> u32 {
+        wqe.ud_path(&address.path);
         self.set_service_level(address.service_level);
+        if qkey & USE_OWN_QKEY == 0 {
+            qkey
+        } else {
+            self.sq.qkey.get()
+        }
     }
 }
 

@@ -177,10 +177,10 @@ impl QueuePair {
             return Err(errno);
         }
 
-        if attr.comp_mask & qp_init_mask::SEND_OPS_FLAGS != 0 && qp.kind != qp_type::XRC_RECV {
+        if attr.comp_mask & qp_init_mask::SEND_OPS_FLAGS != 0 && qp.sq.kind != qp_type::XRC_RECV {
             qp.offer_batches();
         }
-        if qp.kind != qp_type::XRC_RECV {
+        if qp.sq.kind != qp_type::XRC_RECV {
             context.qps.await_vacancy(qp.number());
             qp.recv_cq
                 .iter()
@@ -227,7 +227,6 @@ impl QueuePair {
             record: context.records.take(context.library)?,
             state: AtomicU32::new(qp_state::RESET),
             closing: AtomicBool::new(false),
-            kind: attr.qp_type,
             granted: QpCap::default(),
             context,
             send_cq: attr.send_cq.map(Use::new),
@@ -266,7 +265,7 @@ impl QueuePair {
             // A borrowed ring holds other QPs' owner bits, and the QP's number takes the direct ones.
             granted &= !(qp_cap::OWNER_DB | qp_cap::DIRECT_WQE);
         }
-        if granted & qp_cap::DIRECT_WQE != 0 && self.kind != qp_type::XRC_RECV {
+        if granted & qp_cap::DIRECT_WQE != 0 && self.sq.kind != qp_type::XRC_RECV {
             let window = Mapping::device(
                 context.cmd_fd.get(),
                 reply.dwqe_mmap_key,
@@ -295,7 +294,7 @@ impl QueuePair {
         }
         self.forget_completions();
         self.surrender_ring();
-        if self.kind != qp_type::XRC_RECV {
+        if self.sq.kind != qp_type::XRC_RECV {
             self.context.qps.remove(self.number());
         }
         Ok(())

@@ -4,17 +4,29 @@ use std::ffi::c_int;
 
 use hns_hw::cqe::{Cqe, CqeStatus};
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
-use hns_hw::wqe::Sink;
 
 use super::geometry::Geometry;
 use super::{QueuePair, RECEIVE_RECORD};
 use crate::abi::{BadRequest, RecvWr, Sge, qp_state};
 use crate::cq::CompletionQueue;
 use crate::errno::{Errno, Result};
-use crate::memory::{Entry, Place, Ref, Shadow, WorkQueue, mmio};
+use crate::memory::{Entry, Place, Ref, Shadow, Slot, WorkQueue, mmio};
 use crate::receive::{self, EntryFormat, Payload, SGE_SHIFT};
 
-type Routine = extern "C" fn(&QueuePair, Option<&RecvWr>, BadRequest<'_, RecvWr>) -> c_int;
+type Bad<'a> = BadRequest<'a, RecvWr>;
+
+/// Which routine suits the queue.
+#[derive(Clone, Copy)]
+enum Routine {
+    /// Entries of one SGE.
+    Narrow,
+    /// Entries whose list has to be ended.
+    Wide,
+    /// Entries that are written twice.
+    Shadowed,
+    /// No queue, or one that has a doorbell to ring.
+    General,
+}
 
 #[repr(C, align(64))]
 pub struct ReceiveQueue {
@@ -33,7 +45,7 @@ impl ReceiveQueue {
     pub fn new(geometry: &Geometry, locked: bool, shadowed: bool) -> Result<Self> {
         Ok(Self {
             queue: WorkQueue::new(geometry.receive_depth, locked),
-            routine: post_any,
+            routine: Routine::General,
             plain_cq: None,
             format: geometry.receive_format,
             offset: geometry.receive_offset() as u32,
@@ -42,6 +54,32 @@ impl ReceiveQueue {
                 .then(|| Shadow::new(geometry.receive_bytes()))
                 .transpose()?,
         })
+    }
+
+    /// Writes a request as number `index`, if it has one SGE and a place.
+    #[inline(always)]
+    fn append_single<const WIDE: bool, const SHADOWED: bool>(
+        &self,
+        request: &RecvWr,
+        index: u64,
+    ) -> Option<()> {
+        let sge = (request.num_sge == 1)
+            .then(|| request.sg_list.first())
+            .filter(|sge| sge.length != 0)?;
+        let place = self
+            .queue
+            .place(index, if WIDE { self.format.shift } else { SGE_SHIFT })?;
+        let fill = |mut entry: Slot| {
+            entry.copy_sge(0, sge);
+            if WIDE {
+                self.format.end_list(entry, size_of::<Sge>());
+            }
+        };
+        fill(place.label(request.wr_id));
+        if let (true, Some(shadow)) = (SHADOWED, &self.shadow) {
+            fill(shadow.slot(self.entry_offset(index as u32)));
+        }
+        Some(())
     }
 
     fn exists(&self) -> bool {
@@ -61,10 +99,10 @@ impl QueuePair {
         rq.recorded = recorded;
         rq.plain_cq = self.recv_cq.as_ref().filter(|_| plain).map(|cq| cq.get());
         rq.routine = match (rq.format.room(), &rq.shadow) {
-            _ if !recorded => post_any,
-            (1, None) => post_simple::<false, false>,
-            (_, None) => post_simple::<true, false>,
-            (_, Some(_)) => post_simple::<true, true>,
+            _ if !recorded || !rq.exists() => Routine::General,
+            (1, None) => Routine::Narrow,
+            (_, None) => Routine::Wide,
+            (_, Some(_)) => Routine::Shadowed,
         };
     }
 
@@ -152,19 +190,33 @@ impl QueuePair {
     }
 }
 
-pub extern "C" fn post_recv(
-    qp: &QueuePair,
-    list: Option<&RecvWr>,
-    bad: BadRequest<'_, RecvWr>,
-) -> c_int {
-    (qp.rq.routine)(qp, list, bad)
+pub extern "C" fn post_recv(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    match qp.rq.routine {
+        Routine::Narrow => post::<false, false>(qp, list, bad),
+        _ => post_other(qp, list, bad),
+    }
+}
+
+#[inline(never)]
+extern "C" fn post_other(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    match qp.rq.routine {
+        Routine::Wide => post::<true, false>(qp, list, bad),
+        Routine::Shadowed => post_shadowed(qp, list, bad),
+        _ => post_any(qp, list, bad),
+    }
+}
+
+#[inline(never)]
+extern "C" fn post_shadowed(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    post::<true, true>(qp, list, bad)
 }
 
 /// Posts requests of one SGE within the window, and calls nothing to do so.
-extern "C" fn post_simple<const WIDE: bool, const SHADOWED: bool>(
+#[inline(always)]
+fn post<const WIDE: bool, const SHADOWED: bool>(
     qp: &QueuePair,
     list: Option<&RecvWr>,
-    bad: BadRequest<'_, RecvWr>,
+    bad: Bad<'_>,
 ) -> c_int {
     let rq = &qp.rq;
     let Some(mut request) = list.filter(|_| rq.queue.lock.acquire_quickly()) else {
@@ -172,33 +224,12 @@ extern "C" fn post_simple<const WIDE: bool, const SHADOWED: bool>(
     };
     let mut head = rq.queue.head.get();
     loop {
-        let place = rq
-            .queue
-            .place(head, if WIDE { rq.format.shift } else { SGE_SHIFT });
-        let sge = (request.num_sge == 1)
-            .then(|| request.sg_list.of(1)[0])
-            .filter(|sge| sge.length != 0);
-        let (Some(place), Some(sge)) = (place, sge) else {
+        if rq.append_single::<WIDE, SHADOWED>(request, head).is_none() {
             return post_rest(qp, Some(request), bad, head);
-        };
-        let shadow = rq
-            .shadow
-            .as_ref()
-            .filter(|_| SHADOWED)
-            .map(|shadow| shadow.slot(rq.entry_offset(head as u32)));
-        let fill = |mut entry: crate::memory::Slot| {
-            entry.sge(0, sge.addr, sge.length, sge.lkey);
-            if WIDE {
-                rq.format.end_list(entry, size_of::<Sge>());
-            }
-        };
-        fill(place.label(request.wr_id));
-        shadow.into_iter().for_each(fill);
-        head += 1;
-        match request.next() {
-            Some(next) => request = next,
-            None => break,
         }
+        head += 1;
+        let Some(next) = request.next() else { break };
+        request = next;
     }
     rq.queue.head.set(head);
     // The entries must be in memory before the index that covers them.
@@ -209,11 +240,7 @@ extern "C" fn post_simple<const WIDE: bool, const SHADOWED: bool>(
 }
 
 #[inline(never)]
-extern "C" fn post_any(
-    qp: &QueuePair,
-    list: Option<&RecvWr>,
-    bad: BadRequest<'_, RecvWr>,
-) -> c_int {
+extern "C" fn post_any(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
     qp.rq.queue.lock.acquire();
     post_rest(qp, list, bad, qp.rq.queue.head.get())
 }
@@ -223,7 +250,7 @@ extern "C" fn post_any(
 extern "C" fn post_rest(
     qp: &QueuePair,
     mut list: Option<&RecvWr>,
-    bad: BadRequest<'_, RecvWr>,
+    bad: Bad<'_>,
     head: u64,
 ) -> c_int {
     let rq = &qp.rq;

@@ -75,7 +75,7 @@ impl QueuePair {
         if mask & qp_mask::QKEY != 0 {
             self.sq.qkey.set(attr.qkey);
         }
-        if mask & qp_mask::PATH_MTU != 0 && self.kind != qp_type::UD {
+        if mask & qp_mask::PATH_MTU != 0 && self.sq.kind != qp_type::UD {
             // The device sends inline data as one packet.
             self.limit_inline(MTU_UNIT << attr.path_mtu.min(LARGEST_MTU_CODE));
         }
@@ -145,7 +145,7 @@ impl QueuePair {
     }
 
     fn fail_if(&self, confirm: impl FnOnce() -> bool) {
-        if self.has_failed() || self.kind == qp_type::XRC_RECV {
+        if self.has_failed() || self.sq.kind == qp_type::XRC_RECV {
             return;
         }
         let _held = self.hold_queues();

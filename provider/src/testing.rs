@@ -1,0 +1,14 @@
+//! Runs the provider's own code on a stand-in for libibverbs and the kernel.
+//!
+//! This is for what cannot be had from outside: arbitrary completions, chosen interleavings, and
+//! kernels that we do not have.
+
+mod completions;
+#[cfg(all(test, feature = "loom"))]
+mod interleavings;
+mod kernel;
+mod rig;
+#[cfg(all(test, not(feature = "loom")))]
+mod scripted;
+
+pub use completions::fuzz_completions;

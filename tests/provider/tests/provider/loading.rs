@@ -1,0 +1,156 @@
+//! When the library takes a device, and what becomes of `hnsdv` when it does not.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use debian_archive::{Arch, Packages, Suite};
+use hns_layout_tests::rdma_core;
+use hns_test_support::{Chip, Output, Provider, Run, Sim, dist};
+use tempfile::TempDir;
+
+/// Builds `who.c` against upstream's header, linked with our library.
+fn program() -> (TempDir, PathBuf) {
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("who");
+    let mut cc = Command::new("cc");
+    cc.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/provider/who.c"));
+    cc.arg("-I")
+        .arg(rdma_core().join("providers/hns"))
+        .arg("-L")
+        .arg(dist("lib"));
+    cc.args(["-lhns", "-libverbs", "-ldl", "-o"])
+        .arg(&program)
+        .run()
+        .success();
+    (directory, program)
+}
+
+fn sim() -> Sim {
+    Sim::new(Chip::Hip09, Provider::Rust)
+}
+
+fn ours_answered(output: &Output) -> bool {
+    let library = output.stdout.split_whitespace().next().unwrap();
+    fs::canonicalize(library).unwrap() == fs::canonicalize(dist("lib/libhns.so.1")).unwrap()
+}
+
+fn complaints(output: &Output) -> Vec<&str> {
+    output
+        .stderr
+        .lines()
+        .filter(|line| !line.starts_with("hns-sim:"))
+        .collect()
+}
+
+#[test]
+fn a_program_built_for_upstream_gets_our_provider_in_silence() {
+    let (_directory, program) = program();
+    let output = sim().command(program).run().success();
+    assert!(
+        ours_answered(&output) && output.stdout.contains("supported=1 query=0 qp=1"),
+        "{output}"
+    );
+    assert_eq!(complaints(&output), [""; 0]);
+}
+
+#[test]
+fn standing_aside_for_a_provider_without_hnsdv_makes_hnsdv_unsupported() {
+    let (_directory, program) = program();
+    let tree = Packages::new(Suite::Bookworm, Arch::HOST, ["ibverbs-providers"])
+        .runnable()
+        .fetch()
+        .unwrap();
+    let output = run_aside(&tree, &program);
+    assert!(
+        !ours_answered(&output) && output.stdout.contains("supported=0 query=95 qp=0"),
+        "{output}"
+    );
+}
+
+#[test]
+fn standing_aside_forwards_hnsdv_to_the_provider_that_has_the_device() {
+    let (_directory, program) = program();
+    let tree = Packages::new(Suite::Trixie, Arch::HOST, ["ibverbs-providers"])
+        .runnable()
+        .fetch()
+        .unwrap();
+    let output = run_aside(&tree, &program);
+    assert!(
+        !ours_answered(&output) && output.stdout.contains("supported=1 query=0 qp=1"),
+        "{output}"
+    );
+}
+
+/// Runs `program` with our `libhns.so.1`, but on `tree`'s libibverbs and C provider.
+fn run_aside(tree: &debian_archive::Tree, program: &Path) -> Output {
+    let inner = tree.host_command(program, &[&dist("lib")]).unwrap();
+    let mut command = sim().command("env");
+    let drivers = tree.libraries(Arch::HOST).join("libibverbs/libhns");
+    command
+        .arg(format!("RDMAV_DRIVERS={}", drivers.display()))
+        .arg("HNS_PROVIDER=system");
+    command
+        .arg(inner.get_program())
+        .args(inner.get_args())
+        .run()
+        .success()
+}
+
+#[test]
+fn a_libibverbs_that_we_do_not_know_gets_one_line_and_the_c_provider() {
+    let (directory, program) = program();
+    let linked = Command::new("cc")
+        .arg("-print-file-name=libibverbs.so")
+        .run()
+        .success()
+        .stdout;
+    let real = fs::canonicalize(linked.trim()).unwrap();
+    // The last is the system's library under the name of a release with another layout.
+    let other = if real.to_string_lossy().contains(".64.") {
+        65
+    } else {
+        64
+    };
+    let disguises = [
+        (
+            "libibverbs.so.1.99.99.0".to_owned(),
+            "rdma-core 99 is outside",
+        ),
+        ("libibverbs-copy.so".to_owned(), "file name"),
+        (format!("libibverbs.so.1.14.{other}.0"), "lacks"),
+    ];
+    for (index, (name, cause)) in disguises.iter().enumerate() {
+        let libraries = directory.path().join(index.to_string());
+        fs::create_dir(&libraries).unwrap();
+        fs::copy(&real, libraries.join(name)).unwrap();
+        symlink(name, libraries.join("libibverbs.so.1")).unwrap();
+        let output = sim()
+            .command(&program)
+            .env("LD_LIBRARY_PATH", &libraries)
+            .run()
+            .success();
+        assert!(!ours_answered(&output), "{output}");
+        assert!(
+            matches!(complaints(&output)[..], [line] if line.contains(cause)),
+            "{output}"
+        );
+    }
+}
+
+#[test]
+fn a_mistyped_choice_of_provider_is_named_and_ignored() {
+    let (_directory, program) = program();
+    let output = sim()
+        .command("env")
+        .arg("HNS_PROVIDER=sytem")
+        .arg(program)
+        .run()
+        .success();
+    assert!(ours_answered(&output), "{output}");
+    assert!(
+        matches!(complaints(&output)[..], [line] if line.contains("HNS_PROVIDER=\"sytem\"")),
+        "{output}"
+    );
+}
