@@ -39,6 +39,10 @@ use crate::{Cq, Device, Errno, Pd, Result, Srq, User, Xrcd};
 /// The QP banks in which extended SGEs work, on firmware that limits the banks.
 const LIMITED_EXTENDED_BANKS: u8 = 0b0100_0010;
 
+/// The most memory behind an XRC target's ring. It never sends, yet any process can choose its sizes,
+/// and no limit on locked memory covers it.
+const XRC_TARGET_BYTES: u64 = 16 << 10;
+
 /// What a QP is made with.
 pub struct QpInit<'a, P: Platform> {
     /// Its transport.
@@ -198,7 +202,7 @@ impl<P: Platform> Rings<P> {
                 Ring::Own(Buffer::user_ring(platform, user.caller, addr, geometry)?)
             }
         };
-        let recorded = core.caps.has(Feature::QP_RECORD_DB) && init.kind != QpType::XrcTarget;
+        let recorded = core.caps.has(Feature::QP_RECORD_DB);
         Ok(Self {
             ring,
             send_record: user.record(
@@ -213,10 +217,11 @@ impl<P: Platform> Rings<P> {
     #[inline(never)]
     fn of_kernel(core: &Core<P>, init: &QpInit<'_, P>, layout: &QpLayout) -> Result<Self> {
         let platform = core.platform();
-        let (buffer, pages) = Buffer::kernel_ring(
-            platform,
-            layout.geometry(&core.caps, platform.page_shift())?,
-        )?;
+        let geometry = layout.geometry(&core.caps, platform.page_shift())?;
+        let (buffer, pages) = match init.kind {
+            QpType::XrcTarget => Buffer::repeating_ring(platform, geometry, XRC_TARGET_BYTES)?,
+            _ => Buffer::kernel_ring(platform, geometry)?,
+        };
         let recorded = core.caps.has(Feature::QP_RECORD_DB) && layout.receive.depth > 0;
         let (receive_record, ours) = Record::kernel(platform, recorded)?;
         let kernel = (init.kind != QpType::XrcTarget)
@@ -263,12 +268,12 @@ impl<P: Platform> Device<P> {
         user: Option<User<'_, P, CreateQp>>,
     ) -> Result<(Qp<P>, CreateQpResp)> {
         let core = &self.core;
+        // An XRC target can outlive the process that made it, so it has nothing of the process's.
+        let user = user.filter(|_| init.kind != QpType::XrcTarget);
         init.check(core, user.is_some())?;
         let config = user.as_ref().map(|user| user.context.config);
         let algorithm =
             congestion::choose(core, init.kind, user.as_ref().map(|user| user.request))?;
-        // An XRC target never sends, so a process need not supply the ring that its context must name.
-        let user = user.filter(|user| init.kind != QpType::XrcTarget || user.request.buf_addr != 0);
         let layout = QpLayout::new(
             core,
             &init,

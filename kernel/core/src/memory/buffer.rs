@@ -49,9 +49,19 @@ impl<P: Platform> Buffer<P> {
         platform: &P,
         geometry: Geometry,
     ) -> Result<(Self, Arc<KernelPages<P>, P>)> {
-        let pages = Arc::new(KernelPages::new(platform, &geometry)?)?;
+        Self::repeating_ring(platform, geometry, geometry.bytes())
+    }
+
+    /// As [`Self::kernel_ring`], but unless it has to be contiguous its pages repeat after `most`
+    /// bytes. That is for a ring that a context must name and nothing uses.
+    pub(crate) fn repeating_ring(
+        platform: &P,
+        geometry: Geometry,
+        most: u64,
+    ) -> Result<(Self, Arc<KernelPages<P>, P>)> {
+        let pages = Arc::new(KernelPages::new(platform, &geometry, most)?)?;
         let mut tree = Tree::new(platform, geometry)?;
-        tree.fill(platform, blocks(pages.runs(), geometry.page_shift))?;
+        tree.fill(platform, blocks(pages.runs().cycle(), geometry.page_shift))?;
         Ok((
             Self {
                 tree,
@@ -116,12 +126,10 @@ pub(crate) struct KernelPages<P: Platform> {
 }
 
 impl<P: Platform> KernelPages<P> {
-    fn new(platform: &P, geometry: &Geometry) -> Result<Self> {
-        let bytes = geometry.bytes() as usize;
-        let piece_bytes = if geometry.needs_contiguity() {
-            bytes.next_power_of_two()
-        } else {
-            1 << platform.page_shift()
+    fn new(platform: &P, geometry: &Geometry, most: u64) -> Result<Self> {
+        let (bytes, piece_bytes) = match geometry.bytes() as usize {
+            bytes if geometry.needs_contiguity() => (bytes, bytes.next_power_of_two()),
+            bytes => (bytes.min(most as usize), 1 << platform.page_shift()),
         };
         let pieces = Vec::from_fn(bytes.div_ceil(piece_bytes), |_| {
             platform.alloc_dma(piece_bytes)
@@ -132,7 +140,7 @@ impl<P: Platform> KernelPages<P> {
         })
     }
 
-    fn runs(&self) -> impl Iterator<Item = DmaRun> {
+    fn runs(&self) -> impl Iterator<Item = DmaRun> + Clone {
         self.pieces.iter().map(|piece| DmaRun {
             addr: piece.addr(),
             len: self.piece_bytes as u64,

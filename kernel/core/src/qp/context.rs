@@ -171,7 +171,7 @@ impl<P: Platform> QpShared<P> {
         );
         edit.set(
             Qpc::CQEIE,
-            (rc || self.kind == QpType::XrcTarget) && self.config & context_config::CQE_INLINE != 0,
+            rc && self.config & context_config::CQE_INLINE != 0,
         );
 
         let mtu = if self.is_datagram() {

@@ -123,7 +123,7 @@ impl QpLayout {
                     .checked_shl(request.log_sq_bb_count.into())
                     .unwrap_or(u32::MAX)
             }
-            None if init.kind == QpType::XrcTarget => caps.min_wqes.max(1),
+            None if init.kind == QpType::XrcTarget => cap.max_send_wr.max(caps.min_wqes).max(1),
             None if cap.max_send_wr == 0 => 0,
             None => cap.max_send_wr.max(caps.min_wqes),
         };

@@ -11,6 +11,7 @@ mod regions;
 mod ring_tables;
 mod strictness;
 mod transport;
+mod xrc_targets;
 
 use hns_device::Chip;
 use hns_driver_tests::Setup;
