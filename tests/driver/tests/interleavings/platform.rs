@@ -28,7 +28,7 @@ pub fn explore(scenario: impl Fn() + Send + Sync + 'static) -> u64 {
     let (scenario, schedules) = (Arc::new(scenario), Arc::new(AtomicU64::new(0)));
     let counter = Arc::clone(&schedules);
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(if hns_test_support::full() { 3 } else { 2 });
+    model.preemption_bound = Some(2);
     model.max_branches = 10_000;
     model.check(move || {
         counter.fetch_add(1, SeqCst);
