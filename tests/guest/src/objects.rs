@@ -2,7 +2,9 @@
 //!
 //! It posts nothing. Under two drivers, the device should be told the same.
 
-use hns_verbs::{Access, Api, Buffer, Context, Mtu, Path, QpSpec, QpType, Rig, State, page_size};
+use hns_verbs::{
+    Access, Api, Buffer, Context, Mtu, Path, Qp, QpSpec, QpType, Rig, State, page_size,
+};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -17,9 +19,21 @@ fn scattered(len: usize) -> Buffer {
     buffer
 }
 
+/// A QP with a CQ of its own, and none of the memory that `Rig::end` would register.
+fn qp(rig: &Rig, spec: &QpSpec) -> Qp {
+    let cq = rig.cq(64);
+    rig.pd.create_qp(spec, &cq, &cq).expect("a QP")
+}
+
+fn pair(rig: &Rig, spec: &QpSpec, path: &Path) -> (Qp, Qp) {
+    let (a, b) = (qp(rig, spec), qp(rig, spec));
+    a.join(&b, path);
+    (a, b)
+}
+
 fn regions(rig: &Rig) {
-    // Tables of one, two and three pages of entries, and of two levels.
-    for len in [64 * KIB, 2 * MIB, 2 * MIB + 1, 5 * MIB, 64 * MIB] {
+    // No table, then one that is part full and one that is full, then two levels.
+    for len in [1, 64 * KIB, 8 * MIB, 8 * MIB + 1] {
         rig.pd
             .register(&scattered(len), Access::ALL)
             .expect("a region");
@@ -57,10 +71,11 @@ fn shared_queues(rig: &Rig) {
     for (depth, sges) in [(1, 1), (64, 2), (4096, 7)] {
         let srq = rig.pd.create_srq(depth, sges).expect("an SRQ");
         srq.set_limit(1).expect("a limit");
-        rig.pair(&QpSpec {
+        let spec = QpSpec {
             srq: Some(&srq),
             ..Default::default()
-        });
+        };
+        pair(rig, &spec, &Path::default());
     }
 }
 
@@ -99,19 +114,20 @@ fn connections(rig: &Rig) {
     };
     for spec in shapes {
         for path in [Path::default(), other_path] {
-            let (a, b) = rig.pair_over(&spec, &path);
-            a.qp.force(State::ERR);
-            a.qp.force(State::RESET);
-            a.qp.connect(b.qp.number(), &path);
+            let (a, b) = pair(rig, &spec, &path);
+            a.force(State::ERR);
+            a.force(State::RESET);
+            a.connect(b.number(), &path);
         }
     }
 }
 
 fn datagrams_and_xrc(rig: &Rig) {
-    rig.pair(&QpSpec {
+    let spec = QpSpec {
         kind: QpType::UD,
         ..Default::default()
-    });
+    };
+    pair(rig, &spec, &Path::default());
 
     let domain = rig.context.open_xrcd(None).expect("an XRC domain");
     let cq = rig.cq(64);
@@ -120,13 +136,13 @@ fn datagrams_and_xrc(rig: &Rig) {
         .create_srq_with(64, 1, Some((&domain, &cq)), |_| ())
         .expect("an XRC SRQ");
     let target = domain.create_qp(|_| ()).expect("an XRC target");
-    let initiator = rig.end(&QpSpec {
+    let spec = QpSpec {
         kind: QpType::XRC_SEND,
         recv_wr: 0,
         recv_sge: 0,
         ..Default::default()
-    });
-    initiator.qp.join(&target, &Path::default());
+    };
+    qp(rig, &spec).join(&target, &Path::default());
 }
 
 fn main() {

@@ -1,12 +1,16 @@
 //! Our driver against the stock one, by what the device is told.
 
-use hns_device::trace::Comparison;
+use hns_device::trace::{Comparison, Record};
+use hns_hw::context::QpState;
+use hns_test_support::Chip;
 
 use super::traced;
 use crate::guest::{Driver, Machine};
 
-/// The stock driver has memory windows up to Linux 6.16.
+/// The stock driver has memory windows up to Linux 6.16. Behind an IOMMU, the size of a region's
+/// pages follows from its virtual address, which must therefore not be random.
 const SCRIPT: &str = r#"
+echo 0 >/proc/sys/kernel/randomize_va_space
 rmmod "$HNS_DRIVER"
 case "$HNS_DRIVER $(uname -r)" in
 "hns_roce_rs 6.12."*) modprobe hns_roce_rs memory_windows=1 ;;
@@ -15,17 +19,39 @@ start-hns
 ./hns-objects
 "#;
 
+/// Takes out the deliberate differences, which docs/module.md explains.
+fn comparable(mut trace: Vec<Record>, chip: Chip) -> Vec<Record> {
+    let mut is_drain = false;
+    trace.retain_mut(|record| {
+        if record.kind != "qpc:result" {
+            // A QP's tables follow its context.
+            return !(is_drain && ["table:sq", "table:sge", "table:rq"].contains(&&*record.kind));
+        }
+        let state = record.get("QP_ST");
+        if state == Some(QpState::INIT.bits()) {
+            record
+                .fields
+                .retain(|(name, _)| !["RRE", "ATE", "EXT_ATE"].contains(&&**name));
+        }
+        // The QPs that drain HIP08 before a deregistration have the first domain to themselves.
+        is_drain = chip == Chip::Hip08 && record.get("PD") == Some(0);
+        let stops_qp_1 = record.get("NUMBER") == Some(1) && state == Some(QpState::RST.bits());
+        !is_drain && !stops_qp_1
+    });
+    trace
+}
+
 pub fn the_device_is_told_what_the_stock_driver_tells_it(machine: &Machine) {
     let [stock, ours] = [Driver::Stock, Driver::Rust].map(|driver| {
         let machine = Machine {
             driver,
             ..machine.clone()
         };
-        traced(&machine, &[], SCRIPT)
+        comparable(traced(&machine, &[], SCRIPT), machine.chip)
     });
     let agreed = Comparison::of_drivers()
         .compare(&stock, &ours)
         .expect("the stock driver's, then ours");
     print!("[{agreed} records] ");
-    assert!(agreed > 300, "only {agreed} records");
+    assert!(agreed > 250, "only {agreed} records");
 }

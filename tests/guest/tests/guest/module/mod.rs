@@ -24,7 +24,11 @@ const STACK: &[Check] = functions![loading::the_stack_keeps_a_quarter_free];
 
 const ROUNDS: &[Check] = functions![loading::a_hundred_loads_leave_no_memory_behind];
 
-const KERNELS: [(&str, &[&str]); 2] = [("linux_6_12", &[]), ("latest_linux", &["--kernel=latest"])];
+/// Regions get deep tables without an IOMMU, and large pages with one.
+const KERNELS: [(&str, &[&str]); 2] = [
+    ("linux_6_12", &[]),
+    ("latest_linux_iommu", &["--kernel=latest", "--iommu"]),
+];
 
 fn machine(
     driver: Driver,
@@ -92,12 +96,12 @@ pub fn trials() -> Vec<Trial> {
         ));
     }
     trials.extend(trials_on(
-        machine(Driver::Rust, Chip::Hip09, ("iommu", &["--iommu"])),
-        &[ROUNDS],
+        machine(Driver::Rust, Chip::Hip08, KERNELS[0]),
+        &[STACK],
     ));
     trials.extend(trials_on(
-        machine(Driver::Rust, Chip::Hip08, KERNELS[1]),
-        &[STACK, ROUNDS],
+        machine(Driver::Rust, Chip::Hip09, ("iommu", &["--iommu"])),
+        &[ROUNDS],
     ));
     trials
 }

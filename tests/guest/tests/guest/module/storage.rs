@@ -34,11 +34,7 @@ rmmod "$HNS_DRIVER"
 "#;
 
 pub fn nvme_reads_back_what_it_wrote(machine: &Machine) {
-    let trace = traced(
-        machine,
-        &["--module=nvmet-rdma,nvme-rdma", "--iommu"],
-        SCRIPT,
-    );
+    let trace = traced(machine, &["--module=nvmet-rdma,nvme-rdma"], SCRIPT);
     let count = |kind: &str| trace.iter().filter(|record| record.kind == kind).count();
     let registrations = count("wqe:FAST_REG_PMR");
     print!("[{registrations} registrations] ");
