@@ -51,6 +51,8 @@ install:
 	install -D -m 644 -t "$(DESTDIR)$(private)/lib" $(stage)/lib/libhns.so.1 $(stage)/lib/libhns-sim-preload.so
 	cp -P $(stage)/lib/libhns-rdmav*.so "$(DESTDIR)$(private)/lib"
 	ln -sf libhns.so.1 "$(DESTDIR)$(private)/lib/libhns.so"
+# Its soname. Otherwise ldconfig would make this link, and no package would remove it.
+	ln -sf libhns-sim-preload.so "$(DESTDIR)$(private)/lib/libhns_sim_preload.so"
 	mkdir -p "$(DESTDIR)$(bindir)" "$(DESTDIR)$(libdir)/pkgconfig"
 	for program in $(programs); do ln -sfr "$(DESTDIR)$(private)/bin/$$program" "$(DESTDIR)$(bindir)"; done
 	install -D -m 644 -t "$(DESTDIR)$(headers)/infiniband" ../provider/include/infiniband/hnsdv.h

@@ -125,6 +125,7 @@ dkms remove %{name}/%{version} --all || :
 %{_bindir}/hns-sim
 %{private}/bin/hns-sim
 %{private}/lib/libhns-sim-preload.so
+%{private}/lib/libhns_sim_preload.so
 %{_mandir}/man1/hns-sim.1*
 
 %changelog

@@ -3,9 +3,9 @@
 mod root;
 mod tarball;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -94,7 +94,9 @@ impl Source {
     pub fn debs(&self, suite: Suite, arch: Arch) -> Result<PathBuf> {
         let output = empty_directory(&format!("{}-{}", suite.name(), arch.name()))?;
         let root = Root::new(suite).with(&self.0).foreign(arch);
-        root.run(include_str!("scripts/build-debs"), &[arch.name()], &output)?;
+        let options = env::var("DEB_BUILD_OPTIONS").unwrap_or_default();
+        let arguments = [arch.name(), &options];
+        root.run(include_str!("scripts/build-debs"), &arguments, &output)?;
         Ok(output)
     }
 

@@ -5,10 +5,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use debian_archive::{Arch, Suite};
-
-use crate::shell::Run;
 
 /// Nothing of the caller's environment reaches the script.
 const ENTER: &str = "chroot \"$1\" /usr/bin/env --ignore-environment --chdir=/in \
@@ -47,8 +45,7 @@ impl Root {
         self
     }
 
-    /// Runs a bash script as root, and copies what it leaves in `/out` to `output`. The arguments
-    /// are plain words.
+    /// Runs a bash script as root, and copies what it leaves in `/out` to `output`.
     pub fn run(&self, script: &str, arguments: &[&str], output: &Path) -> Result<()> {
         // mmdebstrap parses its hooks, so they name links in here rather than the real paths.
         let links = tempfile::tempdir()?;
@@ -63,11 +60,12 @@ impl Root {
             hooks.push(format!("sync-in in{number}/ /in"));
         }
         hooks.push(r#"chmod -R a+rX "$1/in""#.to_owned());
-        hooks.push(format!("{ENTER} {}", arguments.join(" ")));
+        let quoted = |word: &&str| format!(" '{}'", word.replace('\'', r"'\''"));
+        hooks.push(ENTER.to_owned() + &arguments.iter().map(quoted).collect::<String>());
         hooks.push("sync-out /out out/".to_owned());
 
         let suite = self.suite.name();
-        Command::new("mmdebstrap")
+        let status = Command::new("mmdebstrap")
             .current_dir(links.path())
             .args(["--variant=apt", "--format=null"])
             .arg("--aptopt=APT::Get::Assume-Yes true")
@@ -76,8 +74,9 @@ impl Root {
             .args(hooks.iter().map(|hook| format!("--customize-hook={hook}")))
             .args([suite, "-", &debian_archive::mirror()?])
             .stdout(std::io::stderr())
-            .read()
-            .map(drop)
-            .with_context(|| format!("the script failed in a clean {suite} root"))
+            .status()
+            .context("cannot run mmdebstrap")?;
+        ensure!(status.success(), "the work in a clean {suite} root failed");
+        Ok(())
     }
 }
