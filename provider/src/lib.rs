@@ -23,16 +23,27 @@ mod sync;
 #[allow(unsafe_code)]
 pub mod testing;
 
+#[forbid(unsafe_code)]
 mod address;
+#[forbid(unsafe_code)]
 mod context;
+#[forbid(unsafe_code)]
 mod cq;
+#[forbid(unsafe_code)]
 mod dca;
+#[forbid(unsafe_code)]
 mod domain;
+#[forbid(unsafe_code)]
 mod errno;
+#[forbid(unsafe_code)]
 mod log;
+#[forbid(unsafe_code)]
 mod qp;
+#[forbid(unsafe_code)]
 mod receive;
+#[forbid(unsafe_code)]
 mod region;
+#[forbid(unsafe_code)]
 mod srq;
 
 pub use libibverbs::{BUFFER_SIZES, PROTOTYPES, release};

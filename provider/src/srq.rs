@@ -297,8 +297,9 @@ pub extern "C" fn post_srq_recv(
     if !srq.posting.acquire_quickly() {
         return post_contended(srq, list, bad);
     }
+    let published = srq.head.get();
     if let Some(rest) = srq.append::<false>(list) {
-        return post_rest(srq, Some(rest), bad);
+        return post_rest(srq, Some(rest), bad, published);
     }
     srq.publish();
     srq.posting.release();
@@ -313,18 +314,21 @@ extern "C" fn post_contended(
     bad: BadRequest<'_, RecvWr>,
 ) -> c_int {
     srq.posting.acquire();
-    post_rest(srq, list, bad)
+    post_rest(srq, list, bad, srq.head.get())
 }
 
-/// Takes over with the lock held.
+/// Takes over with the lock held. The device knows of the requests up to `published`.
 #[inline(never)]
 extern "C" fn post_rest(
     srq: &SharedQueue,
     list: Option<&RecvWr>,
     bad: BadRequest<'_, RecvWr>,
+    published: u64,
 ) -> c_int {
     let refused = srq.append::<true>(list);
-    srq.publish();
+    if srq.head.get() != published {
+        srq.publish();
+    }
     srq.posting.release();
     let Some(request) = refused else { return 0 };
     if srq.format.allows(request) {

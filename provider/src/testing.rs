@@ -3,6 +3,9 @@
 //! This is for what cannot be had from outside: arbitrary completions, chosen interleavings, and
 //! kernels that we do not have.
 
+// Each feature leaves out the tests that use the rest of the rig.
+#![cfg_attr(any(feature = "loom", not(test)), allow(dead_code))]
+
 mod completions;
 #[cfg(all(test, feature = "loom"))]
 mod interleavings;
@@ -12,3 +15,9 @@ mod rig;
 mod scripted;
 
 pub use completions::fuzz_completions;
+
+#[cfg(test)]
+thread_local! {
+    /// A system page size to assume instead of this machine's.
+    pub(crate) static PAGE_SIZE: std::cell::Cell<Option<usize>> = const { std::cell::Cell::new(None) };
+}

@@ -25,6 +25,16 @@ pub fn run(options: &Options) -> Result<()> {
     step("kernel module", || module::check(options.full))?;
     step("release build", || dist::build().map(drop))?;
     step("instruction counts", || bench::run(&["check"]))?;
+    step("loom", || {
+        let arguments = [
+            "-p",
+            "hns-provider",
+            "--features=loom",
+            "--lib",
+            "interleavings",
+        ];
+        shell::cargo("test").args(arguments).run()
+    })?;
     step("tests", || {
         let mut tests = shell::cargo("test");
         tests.args(["--workspace", "--no-fail-fast"]);

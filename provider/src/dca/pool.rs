@@ -331,9 +331,12 @@ impl Pool {
         urgent: bool,
         wanted: impl FnOnce(&mut Loan, u64) -> bool,
     ) -> Option<Ref<QueuePair>> {
-        state.hand = state.hand.checked_rem(state.returnable().len())?;
-        let hand = state.hand;
-        let qp = state.returnable()[hand].qp;
+        let hand = if state.hand < state.returnable().len() {
+            state.hand
+        } else {
+            0
+        };
+        let qp = state.returnable().get(hand)?.qp;
         let taken = qp.offer_ring(urgent, |posted, send_index| {
             if !wanted(&mut state.returnable()[hand], posted)
                 || self.driver.detach(qp.handle(), send_index).is_err()
@@ -349,7 +352,7 @@ impl Pool {
             true
         });
         // An ended loan's place goes to the newest, which is the least likely to be idle.
-        state.hand += 1;
+        state.hand = hand + 1;
         taken.then_some(qp)
     }
 

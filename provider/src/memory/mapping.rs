@@ -19,6 +19,10 @@ use crate::libibverbs::Library;
 const USE_DEFAULT: usize = usize::MAX;
 
 pub fn system_page_size() -> usize {
+    #[cfg(test)]
+    if let Some(bytes) = crate::testing::PAGE_SIZE.get() {
+        return bytes;
+    }
     // SAFETY: the call has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

@@ -77,6 +77,8 @@ pub struct Kernel {
     /// The ring of the newest CQ.
     pub cq_ring: u64,
     pub ioctls: usize,
+    /// The length of each range given to `ibv_dontfork_range`.
+    pub kept_from_children: Vec<usize>,
 }
 
 thread_local! {
@@ -266,13 +268,17 @@ extern "C" fn unsupported() -> c_int {
 }
 
 functions! {
-    succeed verbs_uninit_context, verbs_set_ops, ibv_dontfork_range, ibv_dofork_range, ibv_cmd_alloc_pd,
+    succeed verbs_uninit_context, verbs_set_ops, ibv_dofork_range, ibv_cmd_alloc_pd,
         ibv_cmd_dealloc_pd, ibv_cmd_dereg_mr, ibv_cmd_destroy_cq, ibv_cmd_destroy_srq;
 
     fn _verbs_init_and_alloc_context(_: Any, fd: c_int, size: usize) -> Any {
         let start = libc::calloc(1, size);
         (*start.byte_add(Release::OLDEST.context_offset()).cast::<abi::Context>()).cmd_fd.set(fd);
         start
+    }
+    fn ibv_dontfork_range(_: Any, length: usize) -> c_int {
+        with(|kernel| kernel.kept_from_children.push(length));
+        0
     }
     fn ibv_cmd_get_context(_: Any, request: Any, length: usize, response: Any) -> c_int {
         let traits = with(|kernel| kernel.traits);

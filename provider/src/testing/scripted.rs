@@ -161,6 +161,32 @@ fn a_stray_completion_is_reported_without_losing_those_around_it() {
 }
 
 #[test]
+fn memory_is_in_whole_system_pages_and_rings_in_the_devices_whatever_the_page_size() {
+    for page in [4096, 16384, 65536] {
+        super::PAGE_SIZE.set(Some(page));
+        let rig = Rig::new(Traits::default(), Some(pool(1, u64::MAX, 0)));
+        let _own_ring = rig.qp(qp_type::UD, sender(64), None);
+        // Rings of one device page each, so that one system page holds them all.
+        let qps: Vec<_> = (0..page / PAGE_SIZE)
+            .map(|_| rig.qp(qp_type::RC, sender(64), None))
+            .collect();
+        assert!(qps.iter().all(|qp| write(qp, qp.number().into()) == 0));
+        assert!(
+            qps.iter()
+                .all(|qp| fetch(qp, 0) == Some(qp.number().into()))
+        );
+        let counters = rig.context.pool.as_ref().unwrap().counters();
+        assert_eq!((counters.pool_size, counters.free_size), (page as u64, 0));
+        // The probe's page, the CQ, the records, the UD ring and the pool.
+        let lengths = kernel::with(|kernel| kernel.kept_from_children.clone());
+        assert!(
+            lengths.len() == 5 && lengths.iter().all(|length| length % page == 0),
+            "{lengths:?}"
+        );
+    }
+}
+
+#[test]
 fn a_scattered_ring_is_written_page_by_page() {
     let rig = Rig::new(Traits::default(), Some(pool(1 << 16, 1 << 16, 0)));
     let qp = rig.qp(qp_type::RC, sender(4 * PAGE_SIZE as u32 / 64), None);
