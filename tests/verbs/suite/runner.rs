@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hns_verbs::{Api, PollApi, PostApi, Provider, patience};
 
 use crate::case::{Case, Feature, Setup, Tag, open};
 use crate::cases;
 use crate::process::{self, Ending};
+
+/// How long the first look at the device may take, however short the patience.
+const OPENING_TIME: Duration = Duration::from_secs(120);
 
 /// A run without `--full` takes the first two, which between them cover each interface.
 const APIS: [(&str, Api); 4] = [
@@ -92,7 +95,7 @@ pub fn run(selection: &Selection, setup: Setup) -> ExitCode {
         return ExitCode::SUCCESS;
     }
 
-    let (ending, said) = process::isolated(patience(), || {
+    let (ending, said) = process::isolated(OPENING_TIME, || {
         setup.install();
         let context = open().context;
         let chip = if context.is_hip08() { "HIP08" } else { "HIP09" };

@@ -126,7 +126,8 @@ fn region_with_its_own_addresses() {
 
 fn sizes_around_the_mtu_and_the_page() {
     let rig = open();
-    for mtu in [Mtu::B256, Mtu::B1024] {
+    let largest = Mtu(rig.context.query_port(1).unwrap().active_mtu);
+    for mtu in [Mtu::B256, largest] {
         let (a, b) = rig.pair_over(
             &QpSpec::default(),
             &Path {

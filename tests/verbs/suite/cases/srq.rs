@@ -14,7 +14,7 @@ cases! {
     limit_raises_one_event,
     limit_above_the_depth_is_refused: Once,
     qp_in_error_reports_its_last_wqe,
-    doorbell_takes_nothing_from_the_stack: Once | CDefect,
+    doorbell_takes_nothing_from_the_stack: Once,
 }
 
 /// A sender, and a receiver on `srq`.

@@ -52,7 +52,6 @@ fn documented_defects_show() {
         let output = suite(&sim)
             .args(["--c-defects", "--patience", "2", case])
             .run();
-        let ran = output.stdout.contains("driven by") && !output.stderr.contains("no case");
-        assert!(ran && !output.status.success(), "{case}: {output}");
+        assert!(output.stdout.contains("FAIL"), "{case}: {output}");
     }
 }

@@ -89,18 +89,20 @@ fn only_ours_sets_the_strong_fence_through_both_interfaces() {
     }
 }
 
+/// The comparison passes over these bits, since the C provider's source leaves them unset.
 #[test]
-fn only_ours_clears_the_reserved_bits_of_an_srq_doorbell() {
-    let arguments = ["--c-defects", "doorbell_takes_nothing_from_the_stack"];
-    let clear = record(Chip::Hip09, None, &arguments).map(|recording| {
-        let doorbells = recording
-            .trace
-            .iter()
-            .filter(|record| record.kind == "doorbell:SRQ");
-        let reserved = doorbells.map(|record| record.get("RESERVED").expect("RESERVED"));
-        reserved.max().expect("a doorbell") == 0
-    });
-    assert_eq!(clear, [true, false]);
+fn reserved_bits_of_an_srq_doorbell_are_zero() {
+    let [ours, _] = record(
+        Chip::Hip09,
+        None,
+        &["doorbell_takes_nothing_from_the_stack"],
+    );
+    let doorbells = ours
+        .trace
+        .iter()
+        .filter(|record| record.kind == "doorbell:SRQ");
+    let reserved: Vec<_> = doorbells.map(|record| record.get("RESERVED")).collect();
+    assert_eq!(reserved, [Some(0); 4]);
 }
 
 #[test]
