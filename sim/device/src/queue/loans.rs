@@ -13,6 +13,9 @@ use crate::complaint::Outcome;
 use crate::engine::Engine;
 use crate::memory::{Ring, Stored};
 
+/// How many pages are remembered beyond twice those that current loans have used.
+const HISTORY_PAGES: usize = 1 << 14;
+
 #[derive(Clone, Copy)]
 struct Loan {
     qpn: u32,
@@ -25,10 +28,12 @@ pub(crate) struct Loans {
     attachments: u64,
     by_qp: HashMap<u32, Loan>,
     last_use_by_page: HashMap<u64, Loan>,
+    pages_kept: usize,
 }
 
 impl Loans {
     pub fn begin(&mut self, qpn: u32) {
+        self.prune();
         self.attachments += 1;
         self.by_qp.insert(
             qpn,
@@ -41,6 +46,19 @@ impl Loans {
 
     pub fn end(&mut self, qpn: u32) {
         self.by_qp.remove(&qpn);
+    }
+
+    /// The device is not told when a pool gives pages up either, so old history has to lapse.
+    fn prune(&mut self) {
+        if self.last_use_by_page.len() > 2 * self.pages_kept + HISTORY_PAGES {
+            let is_current = |loan: &Loan| {
+                self.by_qp
+                    .get(&loan.qpn)
+                    .is_some_and(|now| now.serial == loan.serial)
+            };
+            self.last_use_by_page.retain(|_, loan| is_current(loan));
+            self.pages_kept = self.last_use_by_page.len();
+        }
     }
 
     fn use_page(&mut self, qpn: u32, address: u64) -> Outcome {

@@ -1,4 +1,6 @@
 //! See [`hns_driver_tests::fuzz::device`].
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = hns_driver_tests::fuzz::device(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    hns_driver_tests::fuzz::device(input);
+});
