@@ -13,9 +13,8 @@ use crate::{hip09, status};
 
 const START: u64 = LABELLED.start;
 const NOWHERE: Remote = Remote { addr: 0, rkey: 0 };
-/// The real clock runs on under the simulated one, so timers here are long enough not to notice.
+/// The real clock runs on under the simulated one, so a timer that is measured has to be long.
 const LONG_TIMEOUT: u8 = 20;
-const LONGEST_RNR_CODE: u8 = 0;
 
 fn post_empty(link: &Link, operation: Operation) {
     link.post(operation, Payload::Gather(&[])).unwrap();
@@ -100,10 +99,14 @@ fn sequence_numbers_count_packets_and_wrap() {
 #[test]
 fn a_send_waits_for_a_receive_as_often_as_the_rnr_count_allows() {
     let rig = hip09().boot();
-    let link = rig
-        .link_with(|ours, theirs| (ours.rnr_retry, theirs.min_rnr_timer) = (2, LONGEST_RNR_CODE));
+    let link = rig.link_with(|ours, _| ours.rnr_retry = 2);
     post_empty(&link, Operation::Send);
-    assert_eq!(run_out_timers(&rig).len(), 2);
+    run_out_timers(&rig);
+    let sent = hns_core::COUNTER_NAMES
+        .iter()
+        .position(|&name| name == c"tx_rc_pkt")
+        .unwrap();
+    assert_eq!(rig.driver().counters().unwrap()[sent], 3);
     assert_eq!(link.statuses(), [status::RNR_RETRIES]);
 }
 
