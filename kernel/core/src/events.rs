@@ -110,6 +110,15 @@ impl<P: Platform> Device<P> {
 }
 
 impl<P: Platform> Core<P> {
+    /// Serves the asynchronous events so far, without waiting for their interrupt. Commands are
+    /// polled, so their results can overtake the events before them.
+    pub(crate) fn catch_up_with_events(&self) {
+        if self.event_queues.aeq_has_entries() {
+            self.event_queues
+                .serve_aeq(self, |entry| self.asynchronous_event(entry));
+        }
+    }
+
     fn completion_event(&self, entry: Ceqe) {
         if let Some(listener) = self.cqs.get(entry.get(Ceqe::CQN) as u32, |listener| {
             Some(listener.clone())

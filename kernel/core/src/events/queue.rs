@@ -65,6 +65,14 @@ impl<P: Platform> EventQueue<P> {
             .with(Eqc::NEX_EQE_BA, tree.page(0, 1))
     }
 
+    /// The offset of the entry at `index`, if the device has written it.
+    fn new_entry(&self, index: u32) -> Option<usize> {
+        let offset = (index % self.depth) as usize * self.entry_bytes;
+        // Both kinds of entry have the owner bit in the same place.
+        let owner = Ceqe::OWNER.take(self.pages.load_u32(offset).into()) != 0;
+        (owner == (index & self.depth == 0)).then_some(offset)
+    }
+
     /// Hands over the offset of each new entry, and then frees the entries with `doorbell`.
     fn serve(
         &self,
@@ -75,12 +83,9 @@ impl<P: Platform> EventQueue<P> {
         let mut consumer = self.consumer.lock();
         let first = *consumer;
         for _ in 0..self.depth {
-            let offset = (*consumer % self.depth) as usize * self.entry_bytes;
-            // Both kinds of entry have the owner bit in the same place.
-            let owner = Ceqe::OWNER.take(self.pages.load_u32(offset).into()) != 0;
-            if owner != (*consumer & self.depth == 0) {
+            let Some(offset) = self.new_entry(*consumer) else {
                 break;
-            }
+            };
             // The rest of the entry must not be read before its owner bit.
             core.platform().dma_barrier();
             handle(offset);
@@ -132,6 +137,12 @@ impl<P: Platform> EventQueues<P> {
         ]) {
             platform.write32(register, enabled.into());
         }
+    }
+
+    /// Waits for a handler that is running, and says whether it has left any asynchronous event.
+    pub(super) fn aeq_has_entries(&self) -> bool {
+        let queue = &self.0[self.aeq_number() as usize];
+        queue.new_entry(*queue.consumer.lock()).is_some()
     }
 
     pub(super) fn serve_aeq(&self, core: &Core<P>, mut handle: impl FnMut(Aeqe)) -> bool {

@@ -254,6 +254,10 @@ impl<P: Platform> QpShared<P> {
             control.destination = destination;
         }
         self.set_state(change.to);
+        if change.to == QpState::Reset {
+            // An error from before must not be taken for one of the QP's next life.
+            core.catch_up_with_events();
+        }
         // An event that comes while the QP is in RESET is about its earlier life.
         if change.to == QpState::Reset || change.from == QpState::Reset {
             self.flush_wanted.store(false, Ordering::SeqCst);

@@ -304,3 +304,22 @@ fn after_a_reset_the_device_has_no_timer_and_knows_no_context() {
             .is_err()
     );
 }
+
+#[test]
+fn an_error_whose_interrupt_comes_late_spares_the_next_connection() {
+    let rig = hip09().boot();
+    let link = rig.link();
+    link.post(Operation::Write(NOWHERE), Payload::Inline(&[1]))
+        .unwrap();
+    // No interrupt is served until both QPs are connected again.
+    for (qp, peer) in [
+        (&link.requester, &link.responder),
+        (&link.responder, &link.requester),
+    ] {
+        Rig::move_to(qp, QpState::Reset, &QpAttr::default()).unwrap();
+        Rig::connect(qp, &Rig::attributes(peer.number())).unwrap();
+    }
+    assert_eq!(rig.async_events(), [AsyncEvent::QpAccessError]);
+    post_empty(&link, Operation::Write(NOWHERE));
+    assert_eq!(link.statuses(), [status::SUCCESS]);
+}
