@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `row INDEX locked\|lockless` | operations, nanoseconds, measured calls |
 //! | `threads VERB COUNT` | operations, nanoseconds |
-//! | `objects KIND COUNT` | growth of resident memory in bytes |
+//! | `objects KIND COUNT` | growth of resident memory in bytes, uverbs commands |
 //! | `idle QPS` | growth of peak resident memory, and of the driver's memory, in bytes |
 
 #[allow(unsafe_code)]
@@ -55,7 +55,7 @@ fn main() {
                 vec![operations, meter.nanoseconds, meter.calls]
             }
             ["threads", verb, count] => threads::race(&rig, verb, number(count)).to_vec(),
-            ["objects", kind, count] => vec![memory::objects(&rig, kind, number(count))],
+            ["objects", kind, count] => memory::objects(&rig, kind, number(count)).to_vec(),
             ["idle", qps] => memory::idle_connections(&rig, number(qps)).to_vec(),
             _ => panic!("unknown request: {line}"),
         };

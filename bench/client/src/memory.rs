@@ -26,8 +26,9 @@ fn driver_bytes() -> u64 {
     counts["dma_bytes"] + counts["heap_bytes"]
 }
 
-/// Creates `count` objects and destroys them. Returns how much anonymous memory they took.
-pub fn objects(rig: &Rig, kind: &str, count: usize) -> u64 {
+/// Creates `count` objects and destroys them. Returns how much anonymous memory they took, and
+/// how many commands.
+pub fn objects(rig: &Rig, kind: &str, count: usize) -> [u64; 2] {
     let (cq, buffer) = (rig.cq(64), Buffer::new(4096));
     let create = |_| -> Box<dyn Any> {
         match kind {
@@ -41,9 +42,12 @@ pub fn objects(rig: &Rig, kind: &str, count: usize) -> u64 {
             _ => panic!("unknown object: {kind}"),
         }
     };
-    let before = status("RssAnon");
-    let _objects: Vec<_> = (0..count).map(create).collect();
-    status("RssAnon") - before
+    let commands = || with_model(Control::counts)["syscalls"];
+    let (commands_before, before) = (commands(), status("RssAnon"));
+    let objects: Vec<_> = (0..count).map(create).collect();
+    let growth = status("RssAnon") - before;
+    drop(objects);
+    [growth, commands() - commands_before]
 }
 
 /// Connects `count` RC QPs on an SRQ, then sweeps over them with a few busy at a time. Returns the

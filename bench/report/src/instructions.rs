@@ -154,7 +154,7 @@ pub fn arm64(lab: &Lab, provider: Provider, cases: &[Case]) -> Result<Vec<f64>> 
     nix::unistd::mkfifo(&log, Mode::S_IRWXU)?;
     let mut sim = lab.dist.sim();
     sim.args(PLAIN)
-        .args(["--provider", "system", "--"])
+        .args(["--provider", provider.kind(), "--"])
         .arg(qemu)
         .arg("-L")
         .arg(root.root());

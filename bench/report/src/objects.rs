@@ -1,5 +1,6 @@
 //! The system calls and the memory that creating and destroying objects takes.
 
+use std::ffi::OsStr;
 use std::fs;
 
 use anyhow::Result;
@@ -10,19 +11,36 @@ use crate::table::{self, judged};
 const OPTIONS: &[&str] = &["--plain-doorbells", "--qps", "16384"];
 const MEMORY_TARGET: f64 = 1.05;
 
-/// System calls and bytes for each object. Under `hns-sim` a uverbs command is several calls, the
-/// same number for both providers.
+/// System calls and bytes for each object. The calls are the uverbs commands, which `hns-sim`
+/// counts, and those that manage memory, less the ones with which its preload library pins.
 fn cost(lab: &Lab, provider: Provider, kind: &str, count: usize) -> Result<(f64, f64)> {
     let log = tempfile::NamedTempFile::new()?;
-    let strace = ["strace".as_ref(), "-o".as_ref(), log.path().as_os_str()];
-    let mut client = lab.start(provider, OPTIONS, &strace)?;
-    let [bytes] = client.ask(&format!("objects {kind} {count}"))?;
+    let strace = [
+        "strace",
+        "--seccomp-bpf",
+        "-f",
+        "--trace=read,write,%memory",
+        "-o",
+    ]
+    .map(OsStr::new);
+    let mut client = lab.start(
+        provider,
+        OPTIONS,
+        &[&strace[..], &[log.path().as_os_str()]].concat(),
+    )?;
+    let [bytes, commands] = client.ask(&format!("objects {kind} {count}"))?;
     client.finish()?;
     let log = fs::read_to_string(&log)?;
-    let from_request = log.lines().skip_while(|call| !call.starts_with("read(0, "));
-    let calls = from_request
-        .take_while(|call| !call.starts_with("write(1, "))
-        .count();
+    let memory_calls = log
+        .lines()
+        .skip_while(|call| !call.contains(" read(0, "))
+        .take_while(|call| !call.contains(" write(1, "))
+        .filter(|call| {
+            ![" read(", " write(", "MADV_POPULATE"]
+                .iter()
+                .any(|text| call.contains(text))
+        });
+    let calls = commands + memory_calls.count() as u64;
     Ok((calls as f64 / count as f64, bytes as f64 / count as f64))
 }
 
@@ -34,8 +52,8 @@ pub fn run(lab: &Lab) -> Result<()> {
             let (calls, bytes) = cost(lab, Provider::Ours, kind, count)?;
             lines.push(vec![
                 format!("{count} {kind}s"),
-                format!("{their_calls:.2}"),
-                judged(calls, calls <= their_calls),
+                format!("{their_calls:.3}"),
+                format!("{calls:.3}{}", if calls <= their_calls { "" } else { "*" }),
                 format!("{their_bytes:.0}"),
                 format!("{bytes:.0}"),
                 judged(bytes / their_bytes, bytes / their_bytes <= MEMORY_TARGET),
