@@ -24,7 +24,6 @@ pub fn run(options: &Options) -> Result<()> {
     step("rustfmt, cargo check and clippy", lint::rust)?;
     step("kernel module", || module::check(options.full))?;
     step("release build", || dist::build().map(drop))?;
-    step("instruction counts", || bench::run(&["check"]))?;
     step("loom", || {
         let arguments = [
             "-p",
@@ -41,7 +40,8 @@ pub fn run(options: &Options) -> Result<()> {
         tests
             .env("HNS_TEST_FULL", if options.full { "1" } else { "0" })
             .run()
-    })
+    })?;
+    step("instruction counts", || bench::run(&["check"]))
 }
 
 fn step(name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
