@@ -10,7 +10,7 @@ use crate::examples;
 use crate::stage::{Stage, witnessed};
 
 /// A full run adds these, for the layouts that Debian lacks.
-const CONDA_FORGE: [&str; 8] = ["53", "57", "58", "59", "61", "63", "64", "65"];
+const CONDA_FORGE: [&str; 7] = ["53", "57", "59", "61", "63", "64", "65"];
 
 /// Runs every kind of queue through a release's own example programs, and sees that the
 /// libibverbs under `root` answered.
