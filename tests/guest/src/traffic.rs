@@ -8,7 +8,7 @@ use std::env;
 use std::ops::Range;
 use std::path::Path;
 
-use hns_verbs::{Api, Context, End, EventKind, Op, QpSpec, Recv, Rig, State, Status, Wr};
+use hns_verbs::{Api, Context, End, EventKind, Op, QpSpec, Recv, Rig, State, Status, Wc, Wr};
 
 /// The messages in flight, each in its own part of both ends' memory.
 const WINDOW: u64 = 8;
@@ -51,14 +51,21 @@ impl Stream {
         let (sent, received) = hns_verbs::eventually("a completion or the fatal event", || {
             let sent = self.sender.send_cq.poll(WINDOW as usize);
             let received = self.receiver.recv_cq.poll(WINDOW as usize);
-            // The kernel sends the event and then destroys our objects, which fails requests in
-            // any way at all. So the event is looked for between polling and judging.
             let event = self.context.try_event().map(|event| event.kind);
             if event == Some(EventKind::DEVICE_FATAL) {
                 return Some(Err(Fatal));
             }
             (!sent.is_empty() || !received.is_empty()).then_some(Ok((sent, received)))
         })?;
+        // When the device goes, the kernel destroys our objects first, which fails requests in
+        // any way at all, and sends the event last. Nothing else excuses such a status.
+        let usual = [Status::SUCCESS, Status::RETRY_EXC_ERR, Status::WR_FLUSH_ERR];
+        let odd = |wc: &&Wc| !usual.contains(&wc.status);
+        if let Some(odd) = sent.iter().chain(&received).find(odd) {
+            eprintln!("only the fatal event can explain {odd:?}");
+            self.context.wait_for(EventKind::DEVICE_FATAL);
+            return Err(Fatal);
+        }
         for send in sent {
             assert_eq!(Some(send.id), self.sends.next(), "{send:?}");
             match self.first_error {

@@ -104,14 +104,9 @@ pub fn libfabric_moves_checked_data(guest: &mut Guest) {
     guest.expect("pair fi_pingpong -p verbs -e msg -d hns_0 -c -I 5", "64k");
 }
 
+/// qperf's one-way tests ask for a QP with no send queue, which libhns refuses.
 pub fn qperf_passes(guest: &mut Guest) {
-    let tests = [
-        "rc_bw",
-        "rc_lat",
-        "rc_rdma_read_lat",
-        "rc_rdma_write_bw",
-        "rc_fetch_add_mr",
-    ];
+    let tests = ["rc_lat", "rc_bi_bw", "rc_rdma_write_lat"];
     let client = format!("qperf 192.0.2.1 -cm1 -t 1 -to 60 {} quit", tests.join(" "));
     let output = guest.run(&format!("serve qperf '{client}'"));
     assert_eq!(output.matches(" = ").count(), tests.len(), "{output}");
