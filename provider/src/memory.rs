@@ -19,4 +19,4 @@ pub use mapping::{Allocator, Buffer, Mapping, Purpose, system_page_size};
 pub use records::{Record, Records};
 pub use ring::{Ring, Run, Shadow, Slot, copy_to_application};
 pub use table::{Directory, Sparse};
-pub use work_queue::{MAX_DEPTH, Place, RequestIds, WorkQueue};
+pub use work_queue::{MAX_DEPTH, Place, RequestIds, Window, WorkQueue};

@@ -1,6 +1,5 @@
 //! The memory that holds a queue's WQEs.
 
-use std::arch::asm;
 use std::cell::UnsafeCell;
 use std::ptr;
 
@@ -186,19 +185,6 @@ impl Slot {
         let word = sge.length_and_key();
         self.sge(offset, sge.addr, word as u32, (word >> u32::BITS) as u32);
         word as u32
-    }
-
-    /// Asks for the cache line `bytes` further on, which the device may have taken since the last
-    /// lap. Otherwise the next lock operation would wait for it.
-    #[inline(always)]
-    pub fn prepare_ahead<const BYTES: usize>(self) {
-        // SAFETY: a prefetch is a hint, whatever the address.
-        unsafe {
-            #[cfg(target_arch = "aarch64")]
-            asm!("prfm pstl1keep, [{}, {}]", in(reg) self.0, const BYTES, options(nostack, preserves_flags, readonly));
-            #[cfg(target_arch = "x86_64")]
-            asm!("prefetchw [{} + {}]", in(reg) self.0, const BYTES, options(nostack, preserves_flags, readonly));
-        }
     }
 
     /// Zeroes an SGE. Volatile, or a loop of these would become a call to `memset`.

@@ -113,6 +113,30 @@ impl Place {
     }
 }
 
+/// A copy of a queue's window, which a loop can keep in registers.
+#[derive(Clone, Copy)]
+pub struct Window {
+    stop: u64,
+    slots: *mut u8,
+    labels: *mut u64,
+}
+
+impl Window {
+    /// The place of request `index`, the head or beyond, if it is in the window.
+    #[inline(always)]
+    pub fn place(self, index: u64, entry_shift: u32) -> Option<Place> {
+        (index < self.stop).then(|| self.place_within(index, entry_shift))
+    }
+
+    #[inline(always)]
+    fn place_within(self, index: u64, entry_shift: u32) -> Place {
+        Place {
+            slot: Slot(self.slots.wrapping_add((index << entry_shift) as usize)),
+            id: self.labels.wrapping_add(index as usize),
+        }
+    }
+}
+
 /// One cache line, with all that a poster or a poller needs of the queue's indices.
 ///
 /// The indices count requests since the last reset, and do not wrap.
@@ -149,22 +173,20 @@ impl WorkQueue {
         u64::from(self.ids.mask) + 1
     }
 
-    /// The place of request `index`, the head or beyond, if it is in the window.
+    /// The window as it stands, for a poster that holds the lock.
     #[inline(always)]
-    pub fn place(&self, index: u64, entry_shift: u32) -> Option<Place> {
-        (index < self.stop.load(Relaxed)).then(|| self.place_in_window(index, entry_shift))
+    pub fn window(&self) -> Window {
+        Window {
+            stop: self.stop.load(Relaxed),
+            slots: self.slots.get(),
+            labels: self.labels.get(),
+        }
     }
 
+    /// The head's place, if it is in the window.
     #[inline(always)]
-    fn place_in_window(&self, index: u64, entry_shift: u32) -> Place {
-        Place {
-            slot: Slot(
-                self.slots
-                    .get()
-                    .wrapping_add((index << entry_shift) as usize),
-            ),
-            id: self.labels.get().wrapping_add(index as usize),
-        }
+    pub fn place(&self, entry_shift: u32) -> Option<Place> {
+        self.window().place(self.head.get(), entry_shift)
     }
 
     /// Opens the window at the head, for a queue that starts at `offset` in `ring`. Returns the
@@ -185,7 +207,7 @@ impl WorkQueue {
         self.labels
             .set(self.ids.place(0).wrapping_sub((head - index) as usize));
         self.stop.store(full_at.min(head + run), Relaxed);
-        Some(self.place_in_window(head, entry_shift))
+        Some(self.window().place_within(head, entry_shift))
     }
 
     /// Sends the next post down the slow path.

@@ -9,7 +9,7 @@ use hns_hw::wqe::{Header, Operands, RcWqe, SendOpcode, Sink, UdWqe};
 
 use super::QueuePair;
 use super::compose::{self, Composed, Rc, Refusal, Transport, Ud};
-use super::send::{PREPARED_BYTES, WQE_SHIFT};
+use super::send::WQE_SHIFT;
 use crate::abi::{Bytes, DataBuf, List, Sge, SgeList, qp_ex_mask, qp_type, send_op};
 use crate::address::AddressHandle;
 use crate::errno::Errno;
@@ -104,7 +104,7 @@ impl QueuePair {
     /// Starts a request, as an empty message.
     #[inline(always)]
     fn request<T: Transport>(&self, opcode: SendOpcode, operands: Operands) {
-        match self.sq.queue.place(self.sq.queue.head.get(), WQE_SHIFT) {
+        match self.sq.queue.place(WQE_SHIFT) {
             Some(place) => self.draft::<T>(place, opcode, operands),
             None => self.request_slowly::<T>(
                 operands.rkey,
@@ -149,7 +149,6 @@ impl QueuePair {
         let (sq, verbs) = (&self.sq, &self.verbs.qp_ex);
         sq.queue.head.set(sq.queue.head.get() + 1);
         let mut wqe = place.label(verbs.wr_id.get());
-        wqe.prepare_ahead::<PREPARED_BYTES>();
         sq.batch.current.set(wqe);
         sq.batch.stage.set(Stage::AwaitsData);
         // On a datagram this clears the last lap's destination QP and key.

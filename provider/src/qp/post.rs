@@ -11,9 +11,9 @@ use hns_hw::wqe::{BindSegment, Binding, Header, Operands, RcWqe, SendOpcode, Sin
 
 use super::QueuePair;
 use super::compose::{self, Composed, PLAIN_FLAGS, Rc, Refusal, Transport, Ud, Xrc};
-use super::send::{PREPARED_BYTES, WQE_SHIFT};
+use super::send::WQE_SHIFT;
 use crate::abi::{BadRequest, InlineBuffer, SendWr, access, qp_type, send_flag, wr_opcode};
-use crate::memory::{Slot, mmio};
+use crate::memory::{Place, Slot, mmio};
 
 type Bad<'a> = BadRequest<'a, SendWr>;
 
@@ -103,17 +103,10 @@ impl QueuePair {
         mmio::to_device_if(self.sq.by_owner);
     }
 
-    /// Writes the body of a request that has `count` SGEs as number `index`, if it is plain and has
-    /// a place.
+    /// Writes the body of a request that has `count` SGEs, if it is plain.
     #[inline(always)]
-    fn start_plain<T: Transport>(&self, request: &SendWr, index: u64, count: u8) -> Option<Slot> {
-        let mut wqe = self
-            .sq
-            .queue
-            .place(index, WQE_SHIFT)
-            .filter(|_| is_plain::<T>(request))?
-            .label(request.wr_id);
-        wqe.prepare_ahead::<PREPARED_BYTES>();
+    fn start_plain<T: Transport>(&self, request: &SendWr, place: Place, count: u8) -> Option<Slot> {
+        let mut wqe = is_plain::<T>(request).then(|| place.label(request.wr_id))?;
         let operands = self.operands::<T>(&mut wqe, request)?;
         wqe.body(operands, count, self.sq.next_extended.get());
         Some(wqe)
@@ -134,10 +127,10 @@ impl QueuePair {
         );
     }
 
-    /// Writes a request that has one SGE as number `index`, if it is of the common kinds.
+    /// Writes a request that has one SGE, if it is of the common kinds.
     #[inline(always)]
-    fn append_single<T: Transport>(&self, request: &SendWr, index: u64) -> Option<()> {
-        let mut wqe = self.start_plain::<T>(request, index, 1)?;
+    fn append_single<T: Transport>(&self, request: &SendWr, place: Place) -> Option<()> {
+        let mut wqe = self.start_plain::<T>(request, place, 1)?;
         let sge = request.sg_list.first();
         let length = Some(sge.length_and_key() as u32).filter(|&length| length != 0)?;
         if request.send_flags & send_flag::INLINE == 0 {
@@ -154,12 +147,12 @@ impl QueuePair {
 
     /// The same for a request that has several.
     #[inline(always)]
-    fn append_gathered<T: Transport>(&self, request: &SendWr, index: u64) -> Option<()> {
+    fn append_gathered<T: Transport>(&self, request: &SendWr, place: Place) -> Option<()> {
         let count = request.num_sge as u32;
         if count > self.granted.max_send_sge || request.send_flags & send_flag::INLINE != 0 {
             return None;
         }
-        let mut wqe = self.start_plain::<T>(request, index, count as u8)?;
+        let mut wqe = self.start_plain::<T>(request, place, count as u8)?;
         let length = self.copy_sges::<T>(&mut wqe, request.sg_list.of(count as usize))?;
         self.seal_plain::<T>(wqe, request, length, Header::NONE);
         Some(())
@@ -173,7 +166,7 @@ impl QueuePair {
             return self.may_send().and(Err(Refusal::Sges(request.num_sge)));
         }
         let place = queue
-            .place(head, WQE_SHIFT)
+            .place(WQE_SHIFT)
             .map_or_else(|| self.reopen_send_queue(), Ok)?;
         let mut wqe = place.label(request.wr_id);
         let header = if is_plain::<T>(request) {
@@ -287,16 +280,16 @@ fn post<T: Transport>(qp: &QueuePair, list: Option<&SendWr>, bad: Bad<'_>) -> c_
         None => post_contended::<T>(qp, list, bad),
         Some(request) if request.next().is_some() => post_list::<T>(qp, request, bad),
         Some(request) if request.num_sge != 1 => post_gathered::<T>(qp, request, bad),
-        Some(request) => post_lone::<T>(qp, request, bad, |head| {
-            qp.append_single::<T>(request, head)
+        Some(request) => post_lone::<T>(qp, request, bad, |place| {
+            qp.append_single::<T>(request, place)
         }),
     }
 }
 
 #[inline(never)]
 extern "C" fn post_gathered<T: Transport>(qp: &QueuePair, request: &SendWr, bad: Bad<'_>) -> c_int {
-    post_lone::<T>(qp, request, bad, |head| {
-        qp.append_gathered::<T>(request, head)
+    post_lone::<T>(qp, request, bad, |place| {
+        qp.append_gathered::<T>(request, place)
     })
 }
 
@@ -305,10 +298,10 @@ fn post_lone<T: Transport>(
     qp: &QueuePair,
     request: &SendWr,
     bad: Bad<'_>,
-    append: impl FnOnce(u64) -> Option<()>,
+    append: impl FnOnce(Place) -> Option<()>,
 ) -> c_int {
     let queue = &qp.sq.queue;
-    if append(queue.head.get()).is_none() {
+    if queue.place(WQE_SHIFT).and_then(append).is_none() {
         return post_rest::<T>(qp, Some(request), bad, queue.head.get());
     }
     let head = queue.head.get() + 1;
@@ -321,9 +314,15 @@ fn post_lone<T: Transport>(
 #[inline(never)]
 extern "C" fn post_list<T: Transport>(qp: &QueuePair, first: &SendWr, bad: Bad<'_>) -> c_int {
     let queue = &qp.sq.queue;
-    let (mut list, mut head) = (Some(first), queue.head.get());
+    let (window, mut list, mut head) = (queue.window(), Some(first), queue.head.get());
     while let Some(request) = list {
-        if request.num_sge != 1 || qp.append_single::<T>(request, head).is_none() {
+        let place = window
+            .place(head, WQE_SHIFT)
+            .filter(|_| request.num_sge == 1);
+        if place
+            .and_then(|place| qp.append_single::<T>(request, place))
+            .is_none()
+        {
             return post_rest::<T>(qp, list, bad, head);
         }
         (list, head) = (request.next(), head + 1);

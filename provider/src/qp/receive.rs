@@ -10,7 +10,7 @@ use super::{QueuePair, RECEIVE_RECORD};
 use crate::abi::{BadRequest, RecvWr, Sge, qp_state};
 use crate::cq::CompletionQueue;
 use crate::errno::{Errno, Result};
-use crate::memory::{Entry, Place, Ref, Shadow, Slot, WorkQueue, mmio};
+use crate::memory::{Entry, Place, Ref, Shadow, Slot, Window, WorkQueue, mmio};
 use crate::receive::{self, EntryFormat, Payload, SGE_SHIFT};
 
 type Bad<'a> = BadRequest<'a, RecvWr>;
@@ -61,14 +61,13 @@ impl ReceiveQueue {
     fn append_single<const WIDE: bool, const SHADOWED: bool>(
         &self,
         request: &RecvWr,
+        window: Window,
         index: u64,
     ) -> Option<()> {
         let sge = (request.num_sge == 1)
             .then(|| request.sg_list.first())
             .filter(|sge| sge.length != 0)?;
-        let place = self
-            .queue
-            .place(index, if WIDE { self.format.shift } else { SGE_SHIFT })?;
+        let place = window.place(index, if WIDE { self.format.shift } else { SGE_SHIFT })?;
         let fill = |mut entry: Slot| {
             entry.copy_sge(0, sge);
             if WIDE {
@@ -177,7 +176,7 @@ impl QueuePair {
         }
         let place = rq
             .queue
-            .place(head, rq.format.shift)
+            .place(rq.format.shift)
             .map_or_else(|| self.reopen_receive_queue(), Ok)?;
         let sges = request.sg_list.of(request.num_sge as usize);
         rq.format.write(place.label(request.wr_id), sges);
@@ -222,9 +221,12 @@ fn post<const WIDE: bool, const SHADOWED: bool>(
     let Some(mut request) = list.filter(|_| rq.queue.lock.acquire_quickly()) else {
         return post_any(qp, list, bad);
     };
-    let mut head = rq.queue.head.get();
+    let (window, mut head) = (rq.queue.window(), rq.queue.head.get());
     loop {
-        if rq.append_single::<WIDE, SHADOWED>(request, head).is_none() {
+        if rq
+            .append_single::<WIDE, SHADOWED>(request, window, head)
+            .is_none()
+        {
             return post_rest(qp, Some(request), bad, head);
         }
         head += 1;

@@ -14,9 +14,6 @@ use crate::sync::Guarded;
 
 pub const WQE_SHIFT: u32 = SEND_WQE_BYTES.ilog2();
 
-/// How far ahead of the head a post asks for the ring's cache lines.
-pub const PREPARED_BYTES: usize = 8 * SEND_WQE_BYTES;
-
 #[repr(C, align(64))]
 pub struct SendQueue {
     pub queue: WorkQueue,
