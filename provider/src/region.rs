@@ -187,7 +187,7 @@ impl Region {
     }
 }
 
-/// A memory window of type 1.
+/// A memory window.
 #[repr(C)]
 pub struct Window {
     verbs: abi::Mw,
@@ -200,11 +200,6 @@ impl Window {
         context
             .log
             .within("the window's type", kind, mw_type::TYPE_1, mw_type::TYPE_2)?;
-        if kind == mw_type::TYPE_2 {
-            let why =
-                format_args!("a window of type 2 needs local invalidate, which the chips lack");
-            return Err(context.log.refuse(Errno::EOPNOTSUPP, why));
-        }
         let window = try_box(Self {
             verbs: abi::Mw::default(),
             context,

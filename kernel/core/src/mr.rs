@@ -16,7 +16,7 @@ use crate::error::ensure;
 use crate::memory::{Buffer, page_size_field};
 use crate::numbers::{Banks, Kind, Number, SharedNumber};
 use crate::platform::Platform;
-use crate::verbs::{Access, UserRange};
+use crate::verbs::{Access, UserRange, WindowType};
 use crate::{Device, Errno, Pd, Result};
 
 const OPS: [MailboxOp; 2] = [MailboxOp::CREATE_MPT, MailboxOp::DESTROY_MPT];
@@ -33,7 +33,7 @@ pub struct Mr<P: Platform> {
     in_doubt: bool,
 }
 
-/// A memory window of type 1.
+/// A memory window.
 pub struct Mw<P: Platform>(Mr<P>);
 
 struct Parts<P: Platform> {
@@ -135,11 +135,12 @@ impl<P: Platform> Device<P> {
     }
 
     /// Makes a window that is bound to nothing. Sleeps.
-    pub fn alloc_mw(&self, pd: &Pd<P>) -> Result<Mw<P>> {
+    pub fn alloc_mw(&self, pd: &Pd<P>, kind: WindowType) -> Result<Mw<P>> {
         self.core.caps.need(Feature::MW)?;
         let entry = Mpt::ZERO
             .with(Mpt::ST, MptState::FREE.bits())
             .with(Mpt::MR_MW, 1)
+            .with(Mpt::BQP, u64::from(kind == WindowType::Two))
             .with(Mpt::BPD, 1)
             .with(Mpt::R_INV_EN, 1)
             .with(Mpt::LW_EN, 1)

@@ -11,7 +11,7 @@
 
 bool glue_memory_windows;
 module_param_named(memory_windows, glue_memory_windows, bool, 0444);
-MODULE_PARM_DESC(memory_windows, "Offer type 1 memory windows, which the vendor has withdrawn");
+MODULE_PARM_DESC(memory_windows, "Offer memory windows, which the vendor has withdrawn");
 
 #ifdef HAVE_ib_dispatch_port_state_event
 const bool glue_core_reports_port_state = true;

@@ -12,7 +12,9 @@ use hns_hw::wqe::{BindSegment, Binding, Header, Operands, RcWqe, SendOpcode, Sin
 use super::QueuePair;
 use super::compose::{self, Composed, PLAIN_FLAGS, Rc, Refusal, Transport, Ud, Xrc};
 use super::send::WQE_SHIFT;
-use crate::abi::{BadRequest, InlineBuffer, SendWr, access, qp_type, send_flag, wr_opcode};
+use crate::abi::{
+    BadRequest, InlineBuffer, SendWr, access, mw_type, qp_type, send_flag, wr_opcode,
+};
 use crate::memory::{Place, Slot, mmio};
 
 type Bad<'a> = BadRequest<'a, SendWr>;
@@ -239,12 +241,16 @@ fn binding(request: &SendWr) -> Option<Binding> {
     let remote = access::REMOTE_READ | access::REMOTE_WRITE | access::REMOTE_ATOMIC;
     bind.window()
         .filter(|_| info.mw_access_flags & !remote == 0)
-        .map(|_| Binding {
+        .map(|window| Binding {
             new_rkey: bind.rkey,
             region_rkey: info.region().map_or(0, |region| region.rkey.get()),
             address: info.addr,
             length: info.length,
             access: BindSegment::ZERO
+                .with(
+                    BindSegment::MW_TYPE,
+                    u64::from(window.r#type.get() == mw_type::TYPE_2),
+                )
                 .with(BindSegment::MW_RR_EN, allows(access::REMOTE_READ))
                 .with(BindSegment::MW_RW_EN, allows(access::REMOTE_WRITE))
                 .with(BindSegment::MW_RA_EN, allows(access::REMOTE_ATOMIC)),

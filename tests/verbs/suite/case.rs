@@ -93,21 +93,12 @@ pub enum Feature {
     Ud,
     Xrc,
     Windows,
-    /// The kernel has keys that a peer can invalidate.
-    Invalidation,
     Hnsdv,
     Dca,
 }
 
 impl Feature {
-    pub const ALL: [Self; 6] = [
-        Self::Ud,
-        Self::Xrc,
-        Self::Windows,
-        Self::Invalidation,
-        Self::Hnsdv,
-        Self::Dca,
-    ];
+    pub const ALL: [Self; 5] = [Self::Ud, Self::Xrc, Self::Windows, Self::Hnsdv, Self::Dca];
 
     /// The status with which a case says that it does not apply.
     pub fn exit_status(self) -> i32 {
@@ -124,7 +115,6 @@ impl Feature {
             Self::Xrc => offers(capability::IBV_DEVICE_XRC),
             // The hns drivers set no capability flag for windows.
             Self::Windows => rig.pd.alloc_mw().is_ok(),
-            Self::Invalidation => crate::fixtures::type_2_window(rig).is_ok(),
             Self::Hnsdv => ours || dv::exists(context),
             Self::Dca if ours => dv::open_device(context.api(), dv::ContextAttr::dca())
                 .is_ok_and(|pooled| dv::query_dca(&pooled).is_ok()),

@@ -2,8 +2,6 @@
 
 use hns_verbs::*;
 
-use crate::interpose::{Plan, watch};
-
 /// The room that a datagram's network header takes at the start of a receive.
 pub const GRH: usize = 40;
 
@@ -134,19 +132,6 @@ pub fn with_sges(count: u32) -> QpSpec<'static> {
         recv_sge: count,
         ..QpSpec::default()
     }
-}
-
-/// The only key of a program that a peer can invalidate. The providers do not all offer the type,
-/// so it is changed on its way to the kernel.
-pub fn type_2_window(rig: &Rig) -> Result<Mw> {
-    watch(
-        Plan {
-            type_2_window: true,
-            ..Plan::default()
-        },
-        || rig.pd.alloc_mw(),
-    )
-    .0
 }
 
 /// Two UD QPs, and the way from one to the other.

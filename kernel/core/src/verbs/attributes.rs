@@ -187,6 +187,27 @@ impl TryFrom<u32> for QpType {
     }
 }
 
+/// The type of a memory window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowType {
+    /// Serves its whole domain, and may be bound again at any time.
+    One,
+    /// Serves only the QP that bound it, until that QP's peer invalidates it.
+    Two,
+}
+
+impl TryFrom<u32> for WindowType {
+    type Error = crate::Errno;
+
+    fn try_from(number: u32) -> crate::Result<Self> {
+        match number {
+            1 => Ok(Self::One),
+            2 => Ok(Self::Two),
+            _ => Err(crate::Errno::EINVAL),
+        }
+    }
+}
+
 /// The state of a QP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum QpState {

@@ -96,8 +96,10 @@ pub fn dereg_mr(mr: KBox<BoxedMr>, _: Udata<'_>) -> Result {
 }
 
 pub fn alloc_mw(mut new: New<'_, c::ib_mw>, _: Udata<'_>) -> Result {
-    ensure(new.ib().type_ == c::IB_MW_TYPE_1, Errno::EOPNOTSUPP)?;
-    let mw = new.driver().alloc_mw(new.pd().ok_or(Errno::EINVAL)?)?;
+    let kind = new.ib().type_.try_into()?;
+    let mw = new
+        .driver()
+        .alloc_mw(new.pd().ok_or(Errno::EINVAL)?, kind)?;
     new.ib().rkey = mw.key();
     new.install(mw)
 }

@@ -265,8 +265,17 @@ impl Pd {
 
     /// `ibv_alloc_mw`, of type 1.
     pub fn alloc_mw(&self) -> Result<Mw> {
+        self.alloc_mw_of(ibv_mw_type::IBV_MW_TYPE_1)
+    }
+
+    /// `ibv_alloc_mw`, of type 2.
+    pub fn alloc_type_2_mw(&self) -> Result<Mw> {
+        self.alloc_mw_of(ibv_mw_type::IBV_MW_TYPE_2)
+    }
+
+    fn alloc_mw_of(&self, kind: ibv_mw_type::Type) -> Result<Mw> {
         // SAFETY: the domain is live.
-        let allocate = || unsafe { ibv_alloc_mw(self.raw(), ibv_mw_type::IBV_MW_TYPE_1) };
+        let allocate = || unsafe { ibv_alloc_mw(self.raw(), kind) };
         let owned = Owned::create(
             || allocate().unwrap_or(null_mut()),
             // SAFETY: `Owned` passes the live object.
@@ -319,7 +328,7 @@ impl Mr {
     }
 }
 
-/// A type 1 memory window.
+/// A memory window.
 #[derive(Clone)]
 pub struct Mw {
     owned: Arc<Owned<ibv_mw>>,
@@ -333,7 +342,8 @@ impl Mw {
         unsafe { (*self.raw()).rkey }
     }
 
-    /// A signalled `ibv_bind_mw` over `range` of `mr`. Returns the start of the window.
+    /// A signalled binding over `range` of `mr`: `ibv_bind_mw` for type 1, and a posted request for
+    /// type 2. Returns the start of the window.
     pub fn bind(
         &self,
         qp: &Qp,
@@ -353,9 +363,23 @@ impl Mw {
                 mw_access_flags: access.0,
             },
         };
-        // SAFETY: the QP, the window and the region are live.
-        check(unsafe { ibv_bind_mw(qp.raw(), self.raw(), &mut bind) })?;
-        let rkey = self.rkey();
+        // SAFETY: the window is live.
+        if unsafe { (*self.raw()).type_ } == ibv_mw_type::IBV_MW_TYPE_1 {
+            // SAFETY: the QP, the window and the region are live.
+            check(unsafe { ibv_bind_mw(qp.raw(), self.raw(), &mut bind) })?;
+            let rkey = self.rkey();
+            return Ok(Remote { addr, rkey });
+        }
+        let (mut request, rkey) = (crate::zeroed::<ibv_send_wr>(), self.rkey() ^ 1);
+        (request.wr_id, request.send_flags) = (wr_id, bind.send_flags);
+        request.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
+        request.bind_mw_tso_union.bind_mw = bind_mw_t {
+            mw: self.raw(),
+            rkey,
+            bind_info: bind.bind_info,
+        };
+        // SAFETY: as above.
+        check(unsafe { ibv_post_send(qp.raw(), &mut request, &mut null_mut()) })?;
         Ok(Remote { addr, rkey })
     }
 }

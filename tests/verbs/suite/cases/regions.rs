@@ -15,6 +15,7 @@ cases! {
     window_has_rights_of_its_own,
     rebinding_retires_the_old_key,
     window_needs_a_region_that_allows_it,
+    type_2_window_serves_one_qp_until_invalidated,
 }
 
 /// WRITEs eight bytes to `at` over a new connection, and says how that ended.
@@ -117,8 +118,8 @@ fn send_with_invalidate(rig: &Rig, rkey: u32) -> (End, End) {
 }
 
 fn send_with_invalidate_names_the_key() {
-    let rig = open_for(Feature::Invalidation);
-    let window = type_2_window(&rig).unwrap();
+    let rig = open_for(Feature::Windows);
+    let window = rig.pd.alloc_type_2_mw().unwrap();
     let (a, b) = send_with_invalidate(&rig, window.rkey());
     assert_eq!(a.send_cq.succeeds(1).opcode, Opcode::SEND);
     let wc = b.recv_cq.succeeds(1);
@@ -222,4 +223,30 @@ fn window_needs_a_region_that_allows_it() {
         Err(errno) => assert!(errno.0 > 0, "{errno:?}"),
     }
     w.region.assert_untouched();
+}
+
+fn type_2_window_serves_one_qp_until_invalidated() {
+    let rig = open_for(Feature::Windows);
+    let (peer, owner) = rig.pair(&QpSpec::default());
+    let region = rig.memory_with(4096, Access::LOCAL_WRITE | Access::MW_BIND);
+    let window = rig.pd.alloc_type_2_mw().unwrap();
+    let at = window
+        .bind(&owner.qp, 7, &region, 0..4096, Access::REMOTE_WRITE)
+        .unwrap();
+    assert_eq!(owner.send_cq.succeeds(7).opcode, Opcode::BIND_MW);
+    assert_eq!(write_to(&rig, at), Status::REM_ACCESS_ERR);
+    region.assert_untouched();
+
+    let request = |op, seed| {
+        peer.mr.fill(0, 8, seed);
+        peer.qp
+            .post(&[Wr::new(1, op, [peer.mr.sge(0, 8)])])
+            .unwrap();
+        peer.send_cq.next().status
+    };
+    assert_eq!(request(Op::Write(at), 1), Status::SUCCESS);
+    owner.qp.post_recv(&[receive(&owner.mr, 1)]).unwrap();
+    assert_eq!(request(Op::SendInv(at.rkey), 2), Status::SUCCESS);
+    assert_eq!(request(Op::Write(at), 3), Status::REM_ACCESS_ERR);
+    region.assert_holds_only(0, &pattern(1, 8));
 }

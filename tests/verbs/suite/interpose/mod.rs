@@ -54,8 +54,6 @@ pub struct Plan {
     pub old_kernel: bool,
     /// Adds one to the QP limit that a new context is told, so that it is no power of two.
     pub odd_qp_limit: bool,
-    /// Makes the one command that is watched, which allocates a window, ask for type 2.
-    pub type_2_window: bool,
 }
 
 thread_local! {

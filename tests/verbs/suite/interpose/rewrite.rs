@@ -3,23 +3,16 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::slice;
 
-use hns_verbs::sys::ibv_mw_type::IBV_MW_TYPE_2;
-
 use super::Plan;
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
 /// Objects and methods.
-const INVOKE_WRITE: (u16, u16) = (0, 0);
 const GET_CONTEXT: (u16, u16) = (0, 3);
 
 /// Attributes.
-const CORE_INPUT: u16 = 0;
 const DRIVER_INPUT: u16 = 0x1000;
 const DRIVER_OUTPUT: u16 = 0x1001;
-
-/// Where `struct ib_uverbs_alloc_mw` has its type.
-const WINDOW_TYPE: u64 = 12;
 
 /// `struct ib_uverbs_ioctl_hdr`.
 #[repr(C)]
@@ -67,10 +60,6 @@ pub unsafe fn ioctl(
     if let Some(input) = find(plan.old_kernel, GET_CONTEXT, DRIVER_INPUT) {
         assert_eq!(input.len, 8, "mainline's request");
         input.data = 0;
-    }
-    if let Some(input) = find(plan.type_2_window, INVOKE_WRITE, CORE_INPUT) {
-        // SAFETY: this points to the command, on the caller's stack.
-        unsafe { *((input.data + WINDOW_TYPE) as *mut u8) = IBV_MW_TYPE_2 as u8 };
     }
     let result = call();
     if let Some(output) = find(plan.odd_qp_limit, GET_CONTEXT, DRIVER_OUTPUT) {

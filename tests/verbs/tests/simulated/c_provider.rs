@@ -11,16 +11,13 @@ use super::*;
 fn hip09() {
     passes(
         &mut suite(&theirs(Chip::Hip09).enable("rq-inline,cqe-inline")),
-        "Windows, Invalidation",
+        "Windows",
     );
 }
 
 #[test]
 fn hip08() {
-    passes(
-        &mut suite(&theirs(Chip::Hip08)),
-        "Ud, Xrc, Windows, Invalidation",
-    );
+    passes(&mut suite(&theirs(Chip::Hip08)), "Ud, Xrc, Windows");
 }
 
 /// The last cell of each row of the page's table of defects: a case, then options of `hns-sim`.

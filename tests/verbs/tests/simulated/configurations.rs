@@ -7,9 +7,8 @@ use hns_device::trace;
 
 use super::*;
 
-/// Our driver has no type 2 windows.
-const HIP09_LACKS: &str = "Invalidation";
-const HIP08_LACKS: &str = "Ud, Xrc, Invalidation, Dca";
+const HIP09_LACKS: &str = "";
+const HIP08_LACKS: &str = "Ud, Xrc, Dca";
 
 /// The cases of the data path, for a configuration that changes nothing else.
 const TRAFFIC: [&str; 6] = [
@@ -48,7 +47,7 @@ fn hip09_with_every_capability() {
 #[test]
 fn hip09_with_the_fewest_capabilities_on_an_old_kernel() {
     let sim = ours(Chip::Hip09).disable("direct-wqe,cq-record,xrc,dca,memory-windows,ioctl");
-    passes(&mut suite(&sim), "Xrc, Windows, Invalidation, Dca");
+    passes(&mut suite(&sim), "Xrc, Windows, Dca");
 }
 
 #[test]

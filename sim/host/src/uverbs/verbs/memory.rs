@@ -14,8 +14,6 @@ use crate::uverbs::{Call, ensure};
 const REREG_TRANSLATION: u32 = 1 << 0;
 const REREG_PD: u32 = 1 << 1;
 const REREG_ACCESS: u32 = 1 << 2;
-const MW_TYPE_1: u8 = 1;
-const MW_TYPE_2: u8 = 2;
 
 pub type Pd = hns_core::Pd<Native>;
 
@@ -105,9 +103,8 @@ pub fn alloc_mw(call: &mut Call, request: &abi::AllocMw) -> Result<abi::AllocMwR
         Errno::EOPNOTSUPP,
     )?;
     let pd = call.handles().read::<Pd>(request.pd_handle)?;
-    ensure(request.mw_type != MW_TYPE_2, Errno::EOPNOTSUPP)?;
-    ensure(request.mw_type == MW_TYPE_1, Errno::EINVAL)?;
-    let mw = call.driver().alloc_mw(&pd)?;
+    let kind = u32::from(request.mw_type).try_into()?;
+    let mw = call.driver().alloc_mw(&pd, kind)?;
     let rkey = mw.key();
     Ok(abi::AllocMwResp {
         mw_handle: call.create(Mw {
