@@ -238,9 +238,11 @@ impl QueuePair {
 fn binding(request: &SendWr) -> Option<Binding> {
     let (bind, info) = (request.bind(), &request.bind().bind_info);
     let allows = |flag| u64::from(info.mw_access_flags & flag != 0);
-    let remote = access::REMOTE_READ | access::REMOTE_WRITE | access::REMOTE_ATOMIC;
+    // A window has no local rights, but programs pass the flags that they gave the region.
+    let known =
+        access::REMOTE_READ | access::REMOTE_WRITE | access::REMOTE_ATOMIC | access::LOCAL_WRITE;
     bind.window()
-        .filter(|_| info.mw_access_flags & !remote == 0)
+        .filter(|_| info.mw_access_flags & !known == 0)
         .map(|window| Binding {
             new_rkey: bind.rkey,
             region_rkey: info.region().map_or(0, |region| region.rkey.get()),

@@ -230,9 +230,8 @@ fn type_2_window_serves_one_qp_until_invalidated() {
     let (peer, owner) = rig.pair(&QpSpec::default());
     let region = rig.memory_with(4096, Access::LOCAL_WRITE | Access::MW_BIND);
     let window = rig.pd.alloc_type_2_mw().unwrap();
-    let at = window
-        .bind(&owner.qp, 7, &region, 0..4096, Access::REMOTE_WRITE)
-        .unwrap();
+    let rights = Access::REMOTE_WRITE | Access::LOCAL_WRITE;
+    let at = window.bind(&owner.qp, 7, &region, 0..4096, rights).unwrap();
     assert_eq!(owner.send_cq.succeeds(7).opcode, Opcode::BIND_MW);
     assert_eq!(write_to(&rig, at), Status::REM_ACCESS_ERR);
     region.assert_untouched();
