@@ -287,6 +287,7 @@ impl QueuePair {
         self.set_closing(true);
         if let Err(errno) = self.context.library.destroy_qp(&self.verbs) {
             self.set_closing(false);
+            let _held = self.sq.queue.lock.hold();
             if self.has_failed() {
                 self.flush();
             }

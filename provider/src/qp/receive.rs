@@ -263,20 +263,18 @@ extern "C" fn post_rest(
         list = request.next();
     }
     let head = rq.queue.head.get();
-    let failed = head != published && qp.has_failed();
     if head != published {
         mmio::to_device();
         qp.record.set_head::<RECEIVE_RECORD>(head);
-        if !rq.recorded && !failed {
+        if qp.has_failed() {
+            qp.flush();
+        } else if !rq.recorded {
             qp.context
                 .doorbell
                 .ring(Doorbell::new(DoorbellKind::RQ, qp.number()).producer(head as u16));
         }
     }
     rq.queue.lock.release();
-    if failed {
-        qp.flush();
-    }
     refusal.map_or(0, |(request, (errno, why))| {
         let (asked, limits) = (request.num_sge, &qp.granted);
         let (sges, depth) = (limits.max_recv_sge, limits.max_recv_wr);

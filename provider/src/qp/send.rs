@@ -185,15 +185,12 @@ impl QueuePair {
     #[inline(always)]
     pub(super) fn finish_sending(&self, first: u64) {
         let head = self.sq.queue.head.get();
-        let to_flush = head != first && self.has_failed();
-        if to_flush {
+        if head != first && self.has_failed() {
             self.record_send_head(head);
+            self.flush();
         } else if head != first {
             self.ring_send_doorbell(head, || first + 1 == head);
         }
         self.sq.queue.lock.release();
-        if to_flush {
-            self.flush();
-        }
     }
 }

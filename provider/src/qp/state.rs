@@ -158,7 +158,8 @@ impl QueuePair {
         }
     }
 
-    /// Has the device complete, as flushed, everything posted so far.
+    /// Has the device complete, as flushed, everything posted so far. The caller holds a queue's
+    /// lock, or a reset could come first and the QP's next connection be failed.
     #[cold]
     pub(super) fn flush(&self) {
         let _held = self.hold_commands();

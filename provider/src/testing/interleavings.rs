@@ -158,3 +158,16 @@ fn a_post_that_races_with_the_move_to_error_is_flushed() {
         );
     });
 }
+
+#[test]
+fn a_flush_never_fails_the_next_connection() {
+    explore(|_, _holder, qp| {
+        rig::move_to(&qp, qp_state::ERR);
+        let poster = write_meanwhile(&qp, 2);
+        rig::move_to(&qp, qp_state::RESET);
+        rig::move_to(&qp, qp_state::INIT);
+        poster.join().unwrap();
+        let state = kernel::with(|kernel| kernel.qp(qp.handle()).state);
+        assert_eq!(state, qp_state::INIT);
+    });
+}
