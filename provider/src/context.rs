@@ -17,7 +17,7 @@ use crate::libibverbs::Library;
 use crate::log::Log;
 use crate::memory::mmio::Register;
 use crate::memory::{
-    Directory, MAX_DEPTH, Mapping, Records, Ref, Sparse, system_page_size, try_box,
+    Directory, MAX_DEPTH, Mapping, NumberLocks, Records, Ref, Sparse, system_page_size, try_box,
 };
 use crate::qp::QueuePair;
 use crate::region::Regions;
@@ -81,6 +81,8 @@ pub struct Context {
     /// Every QP but the XRC targets, which have no queue of their own.
     pub qps: Directory<QueuePair>,
     pub xrc_srqs: Directory<SharedQueue>,
+    pub qp_numbers: NumberLocks,
+    pub srq_numbers: NumberLocks,
     _tables: (Sparse<AtomicPtr<QueuePair>>, Sparse<AtomicPtr<SharedQueue>>),
     _doorbell_page: Mapping,
 }
@@ -123,10 +125,8 @@ impl Context {
             0 => (Dialect::Mainline, reply.congest_type),
             algorithms => (Dialect::Early, algorithms),
         };
-        let tables = (
-            Sparse::new(reply.qp_tab_size)?,
-            Sparse::new(reply.srq_tab_size.max(device.max_srq))?,
-        );
+        let (qps, srqs) = (reply.qp_tab_size, reply.srq_tab_size.max(device.max_srq));
+        let tables = (Sparse::new(qps)?, Sparse::new(srqs)?);
         try_box(Self {
             library,
             opened: Ref::new(opened),
@@ -143,6 +143,8 @@ impl Context {
             entropy: AtomicU32::new(crate::sync::coarse_time().subsec_nanos() ^ std::process::id()),
             qps: Directory::of(&tables.0),
             xrc_srqs: Directory::of(&tables.1),
+            qp_numbers: NumberLocks::new(qps)?,
+            srq_numbers: NumberLocks::new(srqs)?,
             _tables: tables,
             _doorbell_page: doorbell_page,
             log,

@@ -18,5 +18,5 @@ pub use heap::{Counted, Handle, Ref, Use, Users, try_box, try_push};
 pub use mapping::{Allocator, Buffer, Mapping, Purpose, system_page_size};
 pub use records::{Record, Records};
 pub use ring::{Ring, Run, Shadow, Slot, copy_to_application};
-pub use table::{Directory, Sparse};
+pub use table::{Directory, NumberLocks, Sparse};
 pub use work_queue::{MAX_DEPTH, Place, RequestIds, Window, WorkQueue};

@@ -121,7 +121,7 @@ impl SharedQueue {
         srq.verbs.srq.srq_context.set(attr.srq_context);
         if let Some(cq) = xrc_cq {
             cq.serves_xrc.store(true, Relaxed);
-            context.xrc_srqs.await_vacancy(srq.number);
+            srq.evict(|_| true);
             context.xrc_srqs.insert(srq.number, &srq);
         }
         attr.attr = SrqAttr {
@@ -189,10 +189,20 @@ impl SharedQueue {
         self.context
             .log
             .kernel("destroy_srq", self.context.library.destroy_srq(&self.verbs))?;
-        if let Some(cq) = &self.xrc_cq {
-            cq.forget_xrc_srq(self);
-        }
+        self.evict(|owner| Ref::new(owner).is(self));
         Ok(())
+    }
+
+    /// Retires the XRC SRQ that the directory has under this one's number, if `is_meant`.
+    fn evict(&self, is_meant: impl FnOnce(&Self) -> bool) {
+        let Context {
+            xrc_srqs,
+            srq_numbers,
+            ..
+        } = &*self.context;
+        xrc_srqs.evict(srq_numbers, self.number, is_meant, |owner| {
+            owner.xrc_cq.iter().for_each(|cq| cq.forget_xrc_srq(owner));
+        });
     }
 
     pub fn completes_on(&self, cq: &CompletionQueue) -> bool {

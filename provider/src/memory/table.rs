@@ -100,12 +100,25 @@ impl<T> Directory<T> {
         unsafe { self.0.entry(number).load(Relaxed).as_ref() }
     }
 
-    /// Waits until the number's last owner is gone. The kernel may reuse a number while the thread
-    /// that destroyed that owner is still removing its completions.
-    pub fn await_vacancy(&self, number: u32) {
-        while !self.0.entry(number).load(Acquire).is_null() {
-            std::thread::yield_now();
-        }
+    /// Removes the number's owner if `is_meant`, once `clean` has removed its completions.
+    ///
+    /// The kernel frees a number long before libibverbs lets its destroyer go on, which waits for
+    /// events to be acknowledged. So the number's next owner may have to do this in its place.
+    pub fn evict(
+        &self,
+        locks: &NumberLocks,
+        number: u32,
+        is_meant: impl FnOnce(&T) -> bool,
+        clean: impl FnOnce(&T),
+    ) {
+        locks.with(number, || {
+            // SAFETY: an owner is freed only after it has been through here.
+            let owner = unsafe { self.0.entry(number).load(Acquire).as_ref() };
+            if let Some(owner) = owner.filter(|owner| is_meant(owner)) {
+                clean(owner);
+                self.remove(number);
+            }
+        });
     }
 
     pub fn insert(&self, number: u32, object: &T) {
@@ -116,5 +129,23 @@ impl<T> Directory<T> {
 
     pub fn remove(&self, number: u32) {
         self.0.entry(number).store(ptr::null_mut(), Release);
+    }
+}
+
+/// A lock for each number, so that whoever waits for a CQ under one holds up no other object.
+pub struct NumberLocks(Sparse<[AtomicU64; 1]>);
+
+impl NumberLocks {
+    pub fn new(numbers: u32) -> Result<Self> {
+        Sparse::new(numbers.div_ceil(u64::BITS)).map(Self)
+    }
+
+    fn with(&self, number: u32, act: impl FnOnce()) {
+        let ([word], bit) = (self.0.entry(number / u64::BITS), 1 << (number % u64::BITS));
+        while word.fetch_or(bit, Acquire) & bit != 0 {
+            std::thread::yield_now();
+        }
+        act();
+        word.fetch_and(!bit, Release);
     }
 }

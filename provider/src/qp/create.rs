@@ -181,7 +181,7 @@ impl QueuePair {
             qp.offer_batches();
         }
         if qp.sq.kind != qp_type::XRC_RECV {
-            context.qps.await_vacancy(qp.number());
+            qp.evict(|_| true);
             qp.recv_cq
                 .iter()
                 .for_each(|cq| cq.forget_number(qp.number()));
@@ -293,12 +293,24 @@ impl QueuePair {
             }
             return self.context.log.kernel("destroy_qp", Err(errno));
         }
-        self.forget_completions();
-        self.surrender_ring();
-        if self.sq.kind != qp_type::XRC_RECV {
-            self.context.qps.remove(self.number());
-        }
+        self.retire();
         Ok(())
+    }
+
+    /// Leaves the context's CQs, pool and directory, once the kernel has destroyed the QP.
+    pub fn retire(&self) {
+        self.evict(|owner| Ref::new(owner).is(self));
+    }
+
+    /// Retires the QP that the directory has under this one's number, if `is_meant`.
+    fn evict(&self, is_meant: impl FnOnce(&Self) -> bool) {
+        let Context {
+            qps, qp_numbers, ..
+        } = &*self.context;
+        qps.evict(qp_numbers, self.number(), is_meant, |owner| {
+            owner.forget_completions();
+            owner.surrender_ring();
+        });
     }
 
     /// Whoever sends a command for the QP on its own accord holds the send queue's lock meanwhile.

@@ -71,7 +71,7 @@ pub struct Chunk {
 #[derive(Default)]
 pub struct Kernel {
     pub traits: Traits,
-    numbers: u32,
+    pub numbers: u32,
     pub qps: BTreeMap<u32, Qp>,
     pub chunks: BTreeMap<u64, Chunk>,
     /// The ring of the newest CQ.

@@ -287,3 +287,20 @@ fn a_qp_that_failed_unnoticed_is_kept_off_the_pages_that_it_lost() {
     rig::destroy(heir);
     assert_eq!(rig.context.pool.as_ref().unwrap().counters().pool_size, 0);
 }
+
+#[test]
+fn a_number_is_reused_while_its_destroyer_waits_for_an_event_to_be_acknowledged() {
+    let rig = rings(Traits::default(), 1);
+    let old = qp(&rig);
+    assert_eq!(write(&old, 7), 0);
+    rig.complete_send(&old, 0);
+    kernel::with(|kernel| {
+        kernel.qps.remove(&old.handle());
+        kernel.numbers = old.number() - 1;
+    });
+    let new = qp(&rig);
+    assert_eq!(new.number(), old.number());
+    old.retire();
+    round_trip(&rig, &new, 0);
+    assert!(rig.poll(1).unwrap().is_empty());
+}
