@@ -1,6 +1,7 @@
 //! When the pool lends, takes back, grows and shrinks.
 
 use std::ffi::c_int;
+use std::mem::replace;
 use std::time::Duration;
 
 use hns_hw::PAGE_SIZE;
@@ -77,6 +78,8 @@ struct Loan {
     lease: Option<u32>,
     /// How many requests the QP had posted when a round last came by.
     posted: u64,
+    /// Which round that was. Loans move as others end, so the hand can meet one twice.
+    round: u64,
 }
 
 #[derive(Default)]
@@ -88,6 +91,7 @@ struct State {
     hand: usize,
     /// The loans that the current round has still to look at.
     round_left: usize,
+    rounds: u64,
     attaches: u64,
     reclaims: u64,
 }
@@ -233,6 +237,7 @@ impl Pool {
             extents,
             lease,
             posted: u64::MAX,
+            round: 0,
         });
         borrower.attached.store(true, Release);
         state.attaches += 1;
@@ -381,11 +386,14 @@ impl Pool {
         };
         if state.round_left == 0 {
             state.round_left = state.returnable().len();
+            state.rounds += 1;
         }
+        let round = state.rounds;
         for _ in 0..state.round_left.min(SWEEP) {
             state.round_left -= 1;
             self.visit(&mut state, false, |loan, posted| {
-                std::mem::replace(&mut loan.posted, posted) == posted
+                replace(&mut loan.round, round) != round
+                    && replace(&mut loan.posted, posted) == posted
             });
         }
         // Until the round is over and the pool has shrunk, the next call goes on with it.

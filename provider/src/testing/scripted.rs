@@ -250,10 +250,18 @@ fn a_sweep_over_many_qps_uses_one_ring() {
 
 #[test]
 fn only_a_qp_that_was_idle_for_a_whole_round_is_aged() {
+    for first_to_post in 0..3 {
+        age_one_of_three(first_to_post);
+    }
+}
+
+fn age_one_of_three(first_to_post: usize) {
     let rig = rings(Traits::default(), 3);
     let pool = rig.context.pool.as_ref().unwrap();
     let (idle, active, waiting) = (qp(&rig), qp(&rig), qp(&rig));
-    assert_eq!([&idle, &active, &waiting].map(|qp| write(qp, 1)), [0; 3]);
+    let mut order = [&idle, &waiting, &active];
+    order.rotate_left(first_to_post);
+    assert_eq!(order.map(|qp| write(qp, 1)), [0; 3]);
     [&idle, &active]
         .into_iter()
         .for_each(|qp| rig.complete_send(qp, 0));
