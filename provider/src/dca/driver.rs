@@ -1,6 +1,7 @@
 //! The kernel's side of DCA: its six methods, and the status area.
 
 use std::ffi::c_int;
+use std::time::Duration;
 
 use hns_kernel_abi::dca::reg::{CURRENT, Dialect, EARLY};
 use hns_kernel_abi::dca::{
@@ -12,10 +13,10 @@ use crate::errno::{Errno, Result};
 use crate::libibverbs::Argument::{Handle, In32, In64, NewHandle, Out32, Out64};
 use crate::libibverbs::{Argument, Library};
 use crate::memory::{Buffer, Mapping, system_page_size};
-use crate::sync::{Acquire, Release, yield_now};
+use crate::sync::{Acquire, Release, coarse_time, yield_now};
 
-/// The kernel holds a lock bit for two firmware commands. One held for longer is not the kernel's.
-const LOCK_BIT_TRIES: u32 = 1000;
+/// The kernel holds a lock bit for two firmware commands. A post waits this long for it.
+const LOCK_BIT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Where a QP's producers are, in bytes from the start of their regions.
 #[derive(Clone, Copy, Default)]
@@ -167,20 +168,22 @@ impl Driver {
         Some((&words[place.lock_word], place.mask))
     }
 
-    /// Takes the lock bit of `slot`, and says whether it has. We keep it for as long as the ring.
+    /// Takes the lock bit of `slot`, and says whether there is one. We keep it for as long as the ring.
     ///
     /// openEuler's kernel may go on to free a ring that it has just called attached, unless it is
     /// kept out by this bit. Ours does not need it.
-    pub fn lease(&self, slot: u32) -> bool {
-        self.lock_bit(slot).is_some_and(|(word, bit)| {
-            (0..LOCK_BIT_TRIES).any(|_| {
-                let taken = word.fetch_or(bit, Acquire) & bit == 0;
-                if !taken {
-                    yield_now();
-                }
-                taken
-            })
-        })
+    pub fn lease(&self, slot: u32) -> Result<bool> {
+        let Some((word, bit)) = self.lock_bit(slot) else {
+            return Ok(false);
+        };
+        let deadline = coarse_time() + LOCK_BIT_PATIENCE;
+        while word.fetch_or(bit, Acquire) & bit != 0 {
+            if coarse_time() > deadline {
+                return Err(Errno(libc::EBUSY));
+            }
+            yield_now();
+        }
+        Ok(true)
     }
 
     pub fn end_lease(&self, slot: u32) {

@@ -187,20 +187,22 @@ impl Pool {
     /// Gets `qp` a ring. The caller holds its command lock, and the lock of the queue it posts to.
     pub fn attach(&self, qp: &QueuePair, position: Position) -> Result<()> {
         let slot = qp.borrower().slot.load(Relaxed);
-        let lease = (qp.borrower().returnable && self.driver.lease(slot)).then_some(slot);
-        let mut errno = Errno::ENOMEM;
-        for _ in 0..REVOKE_TRIES {
+        let lease = (qp.borrower().returnable && self.driver.lease(slot)?).then_some(slot);
+        let mut tries = 0;
+        let errno = loop {
             // The lock is dropped between tries, since the other thread may be waiting for it.
             let outcome = self.try_attach(&mut self.state.lock(), qp, position, lease);
             match outcome {
                 Ok(()) => return Ok(()),
-                Err(Setback::Occupied) => yield_now(),
-                Err(Setback::Failed(cause)) => {
-                    errno = cause;
-                    break;
+                Err(Setback::Failed(errno)) => break errno,
+                Err(Setback::Occupied) if tries < REVOKE_TRIES => yield_now(),
+                Err(Setback::Occupied) => {
+                    self.decline_pages(qp, position);
+                    break Errno::ENOMEM;
                 }
             }
-        }
+            tries += 1;
+        };
         lease
             .into_iter()
             .for_each(|slot| self.driver.end_lease(slot));
@@ -218,12 +220,8 @@ impl Pool {
         state.loans[usize::from(borrower.returnable)].try_reserve(1)?;
         self.obtain_pages(state, qp, position)?;
         let extents = self.occupy_pages(state, qp).inspect_err(|setback| {
-            if matches!(setback, Setback::Failed(_)) && borrower.returnable {
-                // Otherwise the pages would stay with the QP until it next posts.
-                let _ = self.driver.detach(
-                    qp.handle(),
-                    position.send / hns_hw::wqe::SEND_WQE_BYTES as u32,
-                );
+            if matches!(setback, Setback::Failed(_)) {
+                self.decline_pages(qp, position);
             }
         })?;
 
@@ -243,6 +241,14 @@ impl Pool {
         state.attaches += 1;
         self.schedule_round();
         Ok(())
+    }
+
+    /// Offers back pages that `qp` cannot use, which would otherwise stay until it next posts.
+    fn decline_pages(&self, qp: &QueuePair, position: Position) {
+        if qp.borrower().returnable {
+            let index = position.send / hns_hw::wqe::SEND_WQE_BYTES as u32;
+            let _ = self.driver.detach(qp.handle(), index);
+        }
     }
 
     /// Makes room as needed, until the kernel has lent `qp` its pages.

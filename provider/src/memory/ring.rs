@@ -12,10 +12,10 @@ use crate::abi::Sge;
 use crate::errno::Result;
 use crate::sync::Guarded;
 
-/// Takes what is written to a ring that has no pages. Nothing reads it.
+/// Takes what is written to a ring that has no pages. Nothing depends on what it holds.
 #[repr(align(64))]
 struct Void(UnsafeCell<[u8; PAGE_SIZE]>);
-// SAFETY: the bytes are only ever written, so their value matters to no thread.
+// SAFETY: the bytes have no invalid value, and theirs matters to no thread.
 unsafe impl Sync for Void {}
 static VOID: Void = Void(UnsafeCell::new([0; PAGE_SIZE]));
 

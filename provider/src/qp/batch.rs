@@ -472,7 +472,14 @@ fn set_inline<T: Transport>(qp: &QueuePair, buffers: &[DataBuf]) {
             return Err(Refusal::InlineRead);
         }
         let header = wqe.current_header();
-        qp.put_inline::<T>(wqe, header.opcode(), buffers)
+        // Without a ring the slot is scratch memory, which other QPs write too.
+        let ringless = qp.borrower.is_some() && qp.has_failed();
+        let opcode = if ringless {
+            SendOpcode::SEND
+        } else {
+            header.opcode()
+        };
+        qp.put_inline::<T>(wqe, opcode, buffers)
             .map(|()| wqe.header(header | Header::INLINE))
     });
 }

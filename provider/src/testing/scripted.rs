@@ -226,6 +226,37 @@ fn the_lock_bit_is_held_for_as_long_as_the_ring() {
 }
 
 #[test]
+fn no_ring_is_borrowed_while_the_kernel_holds_the_lock_bit() {
+    let traits = Traits {
+        status_area: true,
+        ..Traits::default()
+    };
+    let rig = rings(traits, 1);
+    let qp = qp(&rig);
+    let slot = StatusSlot::locate(qp.handle(), STATUS_BYTES as usize).unwrap();
+    let store = |word: u64| {
+        let offset = STATUS_AREA + 8 * slot.lock_word as u64;
+        rig.file.write_all_at(&word.to_le_bytes(), offset).unwrap();
+    };
+    store(slot.mask);
+    assert_eq!(write(&qp, 1), libc::EBUSY);
+    store(0);
+    round_trip(&rig, &qp, 0);
+}
+
+#[test]
+fn a_qp_beyond_the_status_area_borrows_without_a_lock_bit() {
+    let traits = Traits {
+        status_area: true,
+        ..Traits::default()
+    };
+    let rig = rings(traits, 1);
+    kernel::with(|kernel| kernel.numbers += 4 * STATUS_BYTES as u32);
+    let qps = [qp(&rig), qp(&rig)];
+    (0..3).for_each(|index| qps.iter().for_each(|qp| round_trip(&rig, qp, index)));
+}
+
+#[test]
 fn qps_that_take_turns_settle_with_a_ring_each_and_no_ioctl() {
     let rig = rings(Traits::default(), 100);
     let qps = [qp(&rig), qp(&rig), qp(&rig)];

@@ -7,7 +7,7 @@ use super::*;
 
 cases! {
     one_ring_serves_many_qps: BeyondC,
-    qps_beyond_the_status_area_work_too: BeyondC,
+    the_smallest_status_area_is_enough: BeyondC,
     extended_sges_resume_where_they_stopped: BeyondC,
     xrc_senders_borrow_too: BeyondC,
     other_qps_keep_their_own: Once | BeyondC,
@@ -42,7 +42,7 @@ fn one_ring_serves_many_qps() {
     take_turns(pool_of(1));
 }
 
-fn qps_beyond_the_status_area_work_too() {
+fn the_smallest_status_area_is_enough() {
     take_turns(pool_of(1).prime_qps(1));
 }
 
