@@ -44,5 +44,5 @@ pub use device::{COUNTER_NAMES, Device, Function};
 pub use domain::{Pd, Xrcd};
 pub use error::{Errno, Result};
 pub use mr::{Mr, Mw};
-pub use qp::{Qp, QpInit, SendBatch};
+pub use qp::{DirectWqe, Qp, QpInit, SendBatch};
 pub use srq::{Srq, SrqInit};

@@ -68,6 +68,21 @@ pub struct QpInit<'a, P: Platform> {
 /// A queue pair.
 pub struct Qp<P: Platform>(Arc<QpShared<P>, P>);
 
+/// Leave to map a QP's direct-WQE window. Keep it until the last mapping is gone, which can be long
+/// after the QP: no other QP gets the number, and with it the window, meanwhile. Dropping it sleeps.
+pub struct DirectWqe<P: Platform>(SharedNumber<P>);
+
+impl<P: Platform> DirectWqe<P> {
+    /// Where in [`Bar::DirectWqe`](crate::platform::Bar) its 64 KiB are.
+    pub fn offset(&self) -> u64 {
+        window_of(self.0.get())
+    }
+}
+
+fn window_of(qpn: u32) -> u64 {
+    u64::from(qpn) * registers::DIRECT_WQE_STRIDE
+}
+
 /// A QP as the worker, interrupts and pollers find it by its number.
 pub(crate) struct QpShared<P: Platform> {
     core: Arc<Core<P>, P>,
@@ -100,7 +115,7 @@ struct Control<P: Platform> {
     settings: Settings,
     /// The device may have a context for it in some state other than RESET.
     known_to_device: bool,
-    _number: Number<P>,
+    number: SharedNumber<P>,
 }
 
 enum Ring<P: Platform> {
@@ -300,7 +315,7 @@ impl<P: Platform> Device<P> {
             peers: init.peers(),
             settings: Settings::default(),
             known_to_device: false,
-            _number: number,
+            number: Arc::new(number)?,
         };
         congestion::clear_state(core, qpn)?;
         let shared = Arc::new(QpShared {
@@ -350,9 +365,13 @@ impl<P: Platform> Qp<P> {
         self.0.state()
     }
 
-    /// Where in [`Bar::DirectWqe`](crate::platform::Bar) its 64 KiB are, if its process may map them.
-    pub fn direct_wqe_offset(&self) -> Option<u64> {
-        (self.0.granted & qp_cap::DIRECT_WQE != 0).then(|| self.0.window())
+    /// Its direct-WQE window, if its process may map it. Sleeps.
+    pub fn direct_wqe(&self) -> Option<DirectWqe<P>> {
+        let control = self.0.control.lock();
+        let control = control
+            .as_ref()
+            .filter(|_| self.0.granted & qp_cap::DIRECT_WQE != 0)?;
+        Some(DirectWqe(control.number.clone()))
     }
 
     pub(crate) fn shared(&self) -> &QpShared<P> {
@@ -409,7 +428,7 @@ impl<P: Platform> QpShared<P> {
     }
 
     fn window(&self) -> u64 {
-        u64::from(self.number) * registers::DIRECT_WQE_STRIDE
+        window_of(self.number)
     }
 
     fn is_datagram(&self) -> bool {

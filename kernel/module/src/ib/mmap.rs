@@ -7,10 +7,11 @@ use core::ptr::NonNull;
 
 use bindings as c;
 use hns_core::platform::Bar;
-use hns_core::{Errno, Result};
+use hns_core::{DirectWqe, Errno, Result};
 
 use super::object::{Live, New};
 use crate::ffi::{EPERM, FromC, check, ensure};
+use crate::linux::Linux;
 use crate::linux::heap::KBox;
 
 const PAGE_SIZE: usize = 1 << c::PAGE_SHIFT;
@@ -20,9 +21,12 @@ const DIRECT_WQE_SIZE: usize = 64 << 10;
 const FIRST_PAGE: RangeInclusive<u32> = 0..=0;
 const LATER_PAGES: RangeInclusive<u32> = 1..=u32::MAX;
 
-#[derive(Clone, Copy)]
 enum Target {
-    Registers { physical: u64 },
+    Registers {
+        physical: u64,
+        /// A mapping can outlive its QP.
+        _leave: Option<DirectWqe<Linux>>,
+    },
     DcaStatus,
 }
 
@@ -47,7 +51,7 @@ impl Window {
         unsafe {
             Self::open(
                 context.as_ptr(),
-                Target::Registers { physical },
+                Target::Registers { physical, _leave: None },
                 PAGE_SIZE,
                 FIRST_PAGE,
             )
@@ -59,14 +63,15 @@ impl Window {
         unsafe { Self::open(context.as_ptr(), Target::DcaStatus, len, LATER_PAGES) }
     }
 
-    pub fn direct_wqe(context: &Live<'_, c::ib_ucontext>, offset: u64) -> Result<Self> {
+    pub fn direct_wqe(context: &Live<'_, c::ib_ucontext>, leave: DirectWqe<Linux>) -> Result<Self> {
         let physical =
             context
                 .adapter()
                 .nic()
-                .physical(Bar::DirectWqe, offset, DIRECT_WQE_SIZE as u64);
+                .physical(Bar::DirectWqe, leave.offset(), DIRECT_WQE_SIZE as u64);
         let target = Target::Registers {
             physical: physical.ok_or(Errno::EIO)?,
+            _leave: Some(leave),
         };
         // SAFETY: the QP that will own the window is destroyed before its context.
         unsafe { Self::open(context.as_ptr(), target, DIRECT_WQE_SIZE, LATER_PAGES) }
@@ -120,11 +125,11 @@ pub fn map(context: Live<'_, c::ib_ucontext>, vma: &mut c::vm_area_struct) -> Re
         let entry = c::rdma_user_mmap_entry_get_pgoff(context.as_ptr(), c::glue_vma_page(vma));
         ensure(!entry.is_null(), Errno::EINVAL)?;
         let result = match (
-            (*entry.cast::<Entry>()).target,
+            &(*entry.cast::<Entry>()).target,
             context.context.dca_status(),
         ) {
-            (Target::Registers { physical }, _) => {
-                check(c::glue_map_registers(vma, entry, physical))
+            (Target::Registers { physical, .. }, _) => {
+                check(c::glue_map_registers(vma, entry, *physical))
             }
             (Target::DcaStatus, Some(status)) => status.map_into(vma),
             (Target::DcaStatus, None) => Err(Errno::EINVAL),

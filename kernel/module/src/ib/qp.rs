@@ -63,9 +63,9 @@ pub fn create(
         .driver()
         .create_qp(parts, request.as_ref().map(Request::user))?;
 
-    let window = udata.context().zip(qp.direct_wqe_offset());
+    let window = udata.context().zip(qp.direct_wqe());
     let window = window
-        .map(|(context, offset)| Window::direct_wqe(&context, offset))
+        .map(|(context, leave)| Window::direct_wqe(&context, leave))
         .transpose()?;
     response.dwqe_mmap_key = window.as_ref().map_or(0, Window::key);
     udata.respond(&response)?;

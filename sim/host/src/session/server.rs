@@ -223,7 +223,8 @@ impl Server {
                 words,
             } => {
                 let data = words[..count as usize].as_bytes();
-                self.uverbs.while_open(file, || self.store(register, data));
+                self.uverbs
+                    .while_open(file, register, || self.store(register, data));
             }
             Request::Answer(_) => return Err(Errno::EINVAL),
         }

@@ -30,6 +30,20 @@ pub enum Mapping {
 #[derive(Default)]
 pub struct Windows(Mutex<HashSet<u64>>);
 
+impl Windows {
+    /// Whether a store may reach `register`. Nothing here sees a mapping end, so a window that
+    /// outlives its QP is cut off, where Linux keeps the QP's number unused.
+    pub fn reach(&self, register: Register) -> bool {
+        match register {
+            Register::Doorbell(_) => true,
+            Register::DirectWqe(offset) => {
+                let window = offset - offset % Config::DIRECT_WQE_PAGE_SIZE;
+                self.0.lock().contains(&window)
+            }
+        }
+    }
+}
+
 /// Leave to map one QP's window.
 pub struct Window {
     windows: Arc<Windows>,

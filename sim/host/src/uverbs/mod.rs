@@ -155,9 +155,15 @@ impl Uverbs {
 
     /// Runs `store` unless `file` has been released, and keeps it from that meanwhile. A killed
     /// program's last doorbell can arrive after its queues have gone, which no real store could.
-    pub fn while_open(&self, file: FileId, store: impl FnOnce()) {
-        if let Some(_open) = self.pipes.find(file) {
-            store();
+    pub fn while_open(
+        &self,
+        file: FileId,
+        register: hns_sim_protocol::Register,
+        store: impl FnOnce(),
+    ) {
+        match self.pipes.find(file) {
+            Some(Endpoint::Device(open)) if open.windows.reach(register) => store(),
+            _ => {}
         }
     }
 

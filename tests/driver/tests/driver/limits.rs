@@ -166,3 +166,17 @@ fn the_last_of_very_many_qps_works_and_costs_what_the_first_did() {
         assert_eq!(cq.statuses(), [CqeStatus::SUCCESS]);
     }
 }
+
+#[test]
+fn a_number_is_not_reused_while_its_direct_wqe_window_may_be_mapped() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let new_qp = || rig.user_qp(&cq, Shape::SMALL).unwrap();
+    let qp = new_qp();
+    let (number, window) = (qp.qp.number(), qp.qp.direct_wqe().unwrap());
+    drop(qp);
+    let comes_again = || (0..200).any(|_| new_qp().qp.number() == number);
+    assert!(!comes_again());
+    drop(window);
+    assert!(comes_again());
+}

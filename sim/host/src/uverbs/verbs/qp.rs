@@ -102,8 +102,8 @@ pub fn create(
         .driver()
         .create_qp(init, sends.then(|| call.user(&payload)).transpose()?)?;
     let window = qp
-        .direct_wqe_offset()
-        .map(|offset| Window::offer(&call.file.windows, offset));
+        .direct_wqe()
+        .map(|leave| Window::offer(&call.file.windows, leave.offset()));
     reply.dwqe_mmap_key = window.as_ref().map_or(0, Window::key);
     call.reply_payload(&reply)?;
 
