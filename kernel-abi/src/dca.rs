@@ -8,6 +8,9 @@ pub const OBJECT: u16 = 0x1000;
 pub const ATTR_HANDLE: u16 = 0x1000;
 /// The size of the pages that a pool lends, whatever the system's.
 pub const PAGE_SIZE: usize = 4096;
+/// The largest ring that our driver lends. Its tables are kernel memory that no limit covers, and
+/// at this size about as much as any QP costs.
+pub const LARGEST_RING: u64 = 4 << 20;
 /// The slot number of a QP that has none in the status area.
 pub const NO_SLOT: u32 = u32::MAX;
 

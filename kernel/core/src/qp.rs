@@ -18,6 +18,7 @@ use congestion::Destination;
 pub(crate) use context::{MTU_4096, RingView};
 use hns_hw::caps::Feature;
 use hns_hw::{Chip, registers};
+use hns_kernel_abi::dca::LARGEST_RING;
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 pub(crate) use layout::{QpLayout, ReceiveLayout};
 use modify::Settings;
@@ -209,6 +210,10 @@ impl<P: Platform> Rings<P> {
                 core.require(
                     matches!(init.kind, QpType::Rc | QpType::XrcInitiator),
                     "only RC and XRC send QPs borrow rings",
+                )?;
+                core.require(
+                    geometry.bytes() <= LARGEST_RING,
+                    "a borrowed ring has at most 4 MiB",
                 )?;
                 Ring::Borrowed(BorrowedRing::new(dca, qpn, layout, geometry)?)
             }

@@ -15,7 +15,7 @@
 
 void *glue_alloc(size_t size)
 {
-	return kvmalloc(size, GFP_KERNEL | __GFP_NOWARN);
+	return kvmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_NOWARN);
 }
 
 void *glue_alloc_mappable(size_t size)

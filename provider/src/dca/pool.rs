@@ -5,7 +5,7 @@ use std::mem::replace;
 use std::time::Duration;
 
 use hns_hw::PAGE_SIZE;
-use hns_kernel_abi::dca::NO_SLOT;
+use hns_kernel_abi::dca::{LARGEST_RING, NO_SLOT};
 use hns_kernel_abi::hns::{AllocContextResp, context_config};
 
 use super::chunks::Chunks;
@@ -151,10 +151,10 @@ impl Pool {
 
     /// Whether a QP that has not asked to should borrow its ring of `bytes`.
     pub fn takes_unasked(&self, bytes: usize, log: &Log) -> bool {
-        let fits = bytes as u64 <= self.config.max.min(LARGEST_CHUNK);
+        let fits = bytes as u64 <= self.config.max.min(LARGEST_RING);
         if self.config.every_qp && !fits {
             log.note(format_args!(
-                "a QP keeps its own ring, since {bytes} bytes are over the DCA pool's maximum"
+                "a QP keeps its own ring, since {bytes} bytes are over 4 MiB or the DCA pool's maximum"
             ));
         }
         self.config.every_qp && fits

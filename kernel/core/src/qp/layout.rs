@@ -14,6 +14,8 @@ use crate::platform::Platform;
 use crate::verbs::{QpCap, QpType, Sge};
 
 const SGE_BYTES: u32 = DeviceSge::BYTES as u32;
+/// An XRC target never sends, and a deeper ring would need tables that no limit covers.
+const XRC_TARGET_DEPTH: u32 = 1024;
 pub(super) const SEND_REGION: usize = 0;
 pub(super) const EXTENDED_REGION: usize = 1;
 pub(super) const RECEIVE_REGION: usize = 2;
@@ -123,7 +125,11 @@ impl QpLayout {
                     .checked_shl(request.log_sq_bb_count.into())
                     .unwrap_or(u32::MAX)
             }
-            None if init.kind == QpType::XrcTarget => cap.max_send_wr.max(caps.min_wqes).max(1),
+            None if init.kind == QpType::XrcTarget => cap
+                .max_send_wr
+                .min(XRC_TARGET_DEPTH)
+                .max(caps.min_wqes)
+                .max(1),
             None if cap.max_send_wr == 0 => 0,
             None => cap.max_send_wr.max(caps.min_wqes),
         };

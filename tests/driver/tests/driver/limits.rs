@@ -180,3 +180,19 @@ fn a_number_is_not_reused_while_its_direct_wqe_window_may_be_mapped() {
     drop(window);
     assert!(comes_again());
 }
+
+#[test]
+fn a_borrowed_ring_has_at_most_4_mib() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let with_sges = |send_sges| {
+        let shape = Shape {
+            sq: 32_768,
+            send_sges,
+            ..Shape::BORROWED
+        };
+        rig.user_qp(&cq, shape)
+    };
+    with_sges(6).unwrap();
+    assert_eq!(with_sges(7).err(), Some(Errno::EINVAL));
+}

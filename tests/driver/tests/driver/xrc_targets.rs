@@ -8,7 +8,7 @@ use hns_hw::context::Qpc;
 use crate::hip09;
 
 #[test]
-fn the_largest_target_states_its_sizes_and_takes_little_memory() {
+fn the_largest_target_takes_little_memory() {
     let rig = hip09().boot();
     let (cq, xrcd) = (rig.kernel_cq().unwrap(), rig.driver().alloc_xrcd().unwrap());
     let limits = rig.driver().attr();
@@ -30,7 +30,7 @@ fn the_largest_target_states_its_sizes_and_takes_little_memory() {
     let (qp, _) = rig.driver().create_qp(init, None).unwrap();
     Rig::connect(&qp, &Rig::attributes(qp.number())).unwrap();
     let context = rig.inspect(|device| device.qpc(qp.number())).unwrap();
-    assert_eq!(1 << context.get(Qpc::SQ_SHIFT), limits.max_qp_wr);
-    assert!(rig.counts().dma_bytes - before < 1 << 20);
+    assert_eq!(1 << context.get(Qpc::SQ_SHIFT), 1024);
+    assert!(rig.counts().dma_bytes - before <= 64 << 10);
     rig.audit();
 }
