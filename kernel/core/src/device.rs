@@ -24,7 +24,7 @@ use crate::events::{EventQueues, Listener};
 use crate::firmware::Firmware;
 use crate::mr::Drain;
 use crate::numbers::{CQ_BANKS, Numbers};
-use crate::platform::{Bar, Health, Level, Platform};
+use crate::platform::{Bar, Health, Level, Platform, Worker};
 use crate::qp::{Congestion, QpShared};
 use crate::verbs::DeviceAttr;
 use crate::{Errno, Result};
@@ -57,8 +57,8 @@ pub(crate) struct Core<P: Platform> {
     pub(crate) qps: Registry<QpShared<P>, P>,
     pub(crate) cqs: Registry<Listener<P>, P>,
     pub(crate) srqs: Registry<Listener<P>, P>,
-    /// The QPs that the worker has to flush.
-    pub(crate) flushes: PendingSet<P>,
+    /// The QPs that each worker has to flush.
+    pub(crate) flushes: [PendingSet<P>; 2],
     pub(crate) congestion: Congestion<P>,
     pub(crate) drain: Mutex<Option<Drain<P>>, P>,
     pub(crate) dca_pools: Pools<P>,
@@ -110,18 +110,23 @@ impl<P: Platform> Device<P> {
     }
 
     /// Does what interrupts and posts could not, and says when to come back, if at all.
-    /// Sleeps. Calls must not overlap.
-    pub fn work(&self) -> Option<Duration> {
+    /// Sleeps. Calls for one worker must not overlap.
+    pub fn work(&self, worker: Worker) -> Option<Duration> {
         let core = &self.core;
-        if core.reset_wanted.swap(false, Ordering::AcqRel) {
+        if worker == Worker::Kernel && core.reset_wanted.swap(false, Ordering::AcqRel) {
             core.platform().request_reset();
         }
-        for qpn in core.flushes.drain() {
-            if let Some(qp) = core.qps.get(qpn, |qp| Some(qp.clone())) {
+        for qpn in core.flushes[worker as usize].drain() {
+            // The number may have passed to a QP of the other kind.
+            let ours = |qp: &Arc<QpShared<P>, P>| (qp.worker() == worker).then(|| qp.clone());
+            if let Some(qp) = core.qps.get(qpn, ours) {
                 qp.flush();
             }
         }
-        core.dca_pools.age(core)
+        match worker {
+            Worker::Kernel => None,
+            Worker::Processes => core.dca_pools.age(core),
+        }
     }
 }
 
@@ -135,7 +140,10 @@ impl<P: Platform> Core<P> {
             qps: Registry::new(caps.qps.total)?,
             cqs: Registry::new(caps.cqs.total)?,
             srqs: Registry::new(caps.srqs.total)?,
-            flushes: PendingSet::new(caps.qps.total)?,
+            flushes: [
+                PendingSet::new(caps.qps.total)?,
+                PendingSet::new(caps.qps.total)?,
+            ],
             congestion: Congestion::new()?,
             drain: Mutex::new(None)?,
             dca_pools: Pools::new()?,

@@ -10,7 +10,7 @@ pub(crate) use queue::EventQueues;
 
 use crate::collections::{Arc, Registry, SpinLock};
 use crate::device::{Core, LEADING_VECTORS};
-use crate::platform::{Health, Platform};
+use crate::platform::{Health, Platform, Worker};
 use crate::verbs::{AsyncEvent, Cookie, Event};
 use crate::{Device, Result};
 
@@ -136,12 +136,12 @@ impl<P: Platform> Core<P> {
         };
         let qp = || self.qps.get(number, |qp| Some(qp.listener()));
         let failed_qp = || {
-            let listener = self.qps.get(number, |qp| {
+            let (listener, worker) = self.qps.get(number, |qp| {
                 qp.mark_for_flush();
-                Some(qp.listener())
-            });
-            self.platform().schedule_work();
-            listener
+                Some((qp.listener(), qp.worker()))
+            })?;
+            self.platform().schedule_work(worker);
+            Some(listener)
         };
         let (listener, event) = match kind {
             EventType::COMM_EST => (qp(), AsyncEvent::CommunicationEstablished),
@@ -185,7 +185,7 @@ impl<P: Platform> Core<P> {
         platform.write32(registers::ABNORMAL_STATUS as usize, AEQ_OVERFLOW);
         platform.write32(registers::ABNORMAL_ENABLE as usize, 1);
         self.reset_wanted.store(true, Ordering::Release);
-        platform.schedule_work();
+        platform.schedule_work(Worker::Kernel);
         true
     }
 }

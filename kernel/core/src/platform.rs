@@ -53,6 +53,20 @@ pub enum Health {
     Reset,
 }
 
+/// The two kinds of deferred work. One must never wait for the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Worker {
+    /// Resets, and the kernel's own QPs. Storage runs over those, so reclaim may be waiting for it.
+    Kernel,
+    /// Processes' QPs and pools, whose locks are held across allocations.
+    Processes,
+}
+
+impl Worker {
+    /// Both, each at its own number.
+    pub const ALL: [Self; 2] = [Self::Kernel, Self::Processes];
+}
+
 /// How serious a log line is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -128,7 +142,7 @@ pub trait Platform: Runtime + Send + Sync {
     fn sleep(&self, time: Duration);
     /// Has [`Device::work`](crate::Device::work) called soon, even if it is running now or has
     /// asked for a later call.
-    fn schedule_work(&self);
+    fn schedule_work(&self, worker: Worker);
 
     /// Delivers an event to the owner of a CQ, QP or SRQ. It runs under a spin lock and may post,
     /// poll and arm. None is delivered once the object's `drop` has returned.

@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 use crate::Result;
 use crate::platform::{
     Bar, DmaAddr, DmaMemory, DmaRun, Health, Level, PinnedMemory, Platform, RawMutex, RawSpinLock,
-    Runtime, SharedMemory,
+    Runtime, SharedMemory, Worker,
 };
 use crate::verbs::{Cookie, Event};
 
@@ -220,7 +220,7 @@ impl Platform for Fake {
     fn write64(&self, _: Bar, _: usize, _: u64) {}
     fn dma_barrier(&self) {}
     fn sleep(&self, _: Duration) {}
-    fn schedule_work(&self) {}
+    fn schedule_work(&self, _: Worker) {}
     fn deliver(&self, _: Cookie, _: Event) {}
     fn request_reset(&self) {}
     fn log(&self, _: Level, _: core::fmt::Arguments<'_>) {}

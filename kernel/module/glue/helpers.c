@@ -139,10 +139,9 @@ void glue_sleep_us(unsigned long time)
 		cond_resched();
 }
 
-/* Storage runs over RDMA, so flushing a QP may be what frees memory. */
-struct workqueue_struct *glue_alloc_workqueue(void)
+struct workqueue_struct *glue_alloc_workqueue(bool frees_memory)
 {
-	return alloc_ordered_workqueue(KBUILD_MODNAME, WQ_MEM_RECLAIM);
+	return alloc_ordered_workqueue(KBUILD_MODNAME, frees_memory ? WQ_MEM_RECLAIM : 0);
 }
 
 void glue_init_work(struct delayed_work *work, work_func_t function)

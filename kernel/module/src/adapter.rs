@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use core::time::Duration;
 
 use bindings as c;
-use hns_core::platform::{Health, Level, Platform};
+use hns_core::platform::{Health, Level, Platform, Worker};
 use hns_core::{Device, Errno, Result};
 
 use crate::ffi::{FromC, check, check_pointer};
@@ -78,9 +78,9 @@ impl Adapter {
         self.is_stopped.load(Ordering::Relaxed)
     }
 
-    unsafe fn work(adapter: *const c_void) -> Option<Duration> {
+    unsafe fn work(adapter: *const c_void, worker: Worker) -> Option<Duration> {
         // SAFETY: the work is enabled only while the driver runs.
-        unsafe { &*adapter.cast::<Self>() }.driver().work()
+        unsafe { &*adapter.cast::<Self>() }.driver().work(worker)
     }
 
     unsafe extern "C" fn interrupt(_irq: c_int, vector: *mut c_void) -> c::irqreturn_t {
@@ -202,9 +202,9 @@ pub struct Instance {
     _notifier: Undo<*mut c::notifier_block>,
     _registration: Undo<NonNull<Adapter>>,
     _interrupts: Interrupts,
-    _worker: Undo<NonNull<Work>>,
+    _workers: [Undo<NonNull<Work>>; 2],
     _driver: Undo<*mut Device<Linux>>,
-    _work: KBox<Work>,
+    _works: [KBox<Work>; 2],
     memory: Undo<NonNull<Adapter>>,
 }
 
@@ -219,16 +219,20 @@ impl Instance {
             let memory = Undo(raw, |adapter| c::ib_dealloc_device(adapter.as_ref().ib()));
             let adapter = raw.as_ref();
 
-            let work = Work::new(Adapter::work, ptr::from_ref(adapter).cast())?;
+            let work = |worker| Work::new(worker, Adapter::work, ptr::from_ref(adapter).cast());
+            let works = [work(Worker::Kernel)?, work(Worker::Processes)?];
+            let pointers = works.each_ref().map(|work| NonNull::from(&**work));
             let slot = adapter.driver.get().cast::<Device<Linux>>();
             slot.write(Device::probe(
-                Linux::new(nic, adapter.ib(), &work),
+                Linux::new(nic, adapter.ib(), pointers),
                 nic.function(),
             )?);
             let driver = Undo(slot, |driver| driver.drop_in_place());
 
-            work.enable();
-            let worker = Undo(NonNull::from(&*work), |work| work.as_ref().disable());
+            let workers = pointers.map(|work| {
+                work.as_ref().enable();
+                Undo(work, |work| work.as_ref().disable())
+            });
             let interrupts = Interrupts::request(adapter)?;
 
             adapter.is_link_up.store(nic.link().up, Ordering::Relaxed);
@@ -248,9 +252,9 @@ impl Instance {
                 _notifier: notifier,
                 _registration: registration,
                 _interrupts: interrupts,
-                _worker: worker,
+                _workers: workers,
                 _driver: driver,
-                _work: work,
+                _works: works,
                 memory,
             })
         }

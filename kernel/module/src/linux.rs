@@ -15,7 +15,7 @@ use core::time::Duration;
 
 use bindings as c;
 use hns_core::Result;
-use hns_core::platform::{Bar, Health, Level, Platform, Runtime};
+use hns_core::platform::{Bar, Health, Level, Platform, Runtime, Worker};
 use hns_core::verbs::{Cookie, Event};
 
 use crate::ib;
@@ -26,7 +26,7 @@ use work::Work;
 pub struct Linux {
     nic: Nic,
     ib: *mut c::ib_device,
-    work: NonNull<Work>,
+    works: [NonNull<Work>; 2],
 }
 
 // SAFETY: the pointers are to kernel objects that any thread may use.
@@ -36,13 +36,9 @@ unsafe impl Sync for Linux {}
 
 impl Linux {
     /// # Safety
-    /// `ib` and `work` outlive the result and all that it allocates or pins.
-    pub unsafe fn new(nic: Nic, ib: *mut c::ib_device, work: &Work) -> Self {
-        Self {
-            nic,
-            ib,
-            work: work.into(),
-        }
+    /// `ib` and `works` outlive the result and all that it allocates or pins.
+    pub unsafe fn new(nic: Nic, ib: *mut c::ib_device, works: [NonNull<Work>; 2]) -> Self {
+        Self { nic, ib, works }
     }
 
     pub fn nic(&self) -> &Nic {
@@ -132,9 +128,9 @@ impl Platform for Linux {
         unsafe { c::glue_sleep_us(work::microseconds(time).into()) }
     }
 
-    fn schedule_work(&self) {
+    fn schedule_work(&self, worker: Worker) {
         // SAFETY: `new`'s caller keeps it alive.
-        unsafe { self.work.as_ref() }.run_soon();
+        unsafe { self.works[worker as usize].as_ref() }.run_soon();
     }
 
     fn deliver(&self, object: Cookie, event: Event) {

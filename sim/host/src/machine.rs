@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hns_core::platform::Worker;
 use hns_core::{Device, Function, Result};
 use hns_device::Chip;
 use parking_lot::Mutex;
@@ -75,7 +76,12 @@ impl Machine {
         let ripe = due.is_some_and(|due| due <= self.card.now());
         let wanted = self.driver.platform().take_work_request() || ripe;
         if wanted {
-            *due = self.driver.work().map(|delay| self.card.now() + delay);
+            let delays = Worker::ALL.map(|worker| self.driver.work(worker));
+            *due = delays
+                .into_iter()
+                .flatten()
+                .min()
+                .map(|delay| self.card.now() + delay);
         }
         if let Some(due) = *due {
             self.card.alarm().set(due);

@@ -15,7 +15,7 @@ use super::{Dca, DcaAttached, DcaOffsets, DcaRun};
 use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
 use crate::device::Caps;
 use crate::memory::{Geometry, Tree};
-use crate::platform::{DmaMemory, Platform};
+use crate::platform::{DmaMemory, Platform, Worker};
 use crate::qp::{QpLayout, RingView};
 use crate::verbs::QpState;
 use crate::{Errno, Result};
@@ -293,7 +293,7 @@ impl<P: Platform> Lender<P> {
             let worker_is_due = self.offers.first().is_some();
             self.queue_offer(dca.core.platform(), id, sq_index)?;
             if !worker_is_due {
-                dca.core.platform().schedule_work();
+                dca.core.platform().schedule_work(Worker::Processes);
             }
         }
         Ok(())

@@ -17,7 +17,7 @@ use super::{Control, Qp, QpShared, Ring, RingView, Side};
 use crate::ah::Route;
 use crate::dca::DcaOffsets;
 use crate::firmware::Edit;
-use crate::platform::Platform;
+use crate::platform::{Platform, Worker};
 use crate::verbs::{Access, GidType, QpAttr, QpMask, QpState};
 use crate::{Errno, Result};
 
@@ -313,16 +313,23 @@ impl<P: Platform> QpShared<P> {
         })
     }
 
-    /// Notes that the worker has to flush the QP. Any context may call it.
+    pub(crate) fn worker(&self) -> Worker {
+        match self.kernel {
+            Some(_) => Worker::Kernel,
+            None => Worker::Processes,
+        }
+    }
+
+    /// Notes that its worker has to flush the QP. Any context may call it.
     pub(crate) fn mark_for_flush(&self) {
         self.flush_wanted.store(true, Ordering::SeqCst);
-        self.core.flushes.insert(self.number);
+        self.core.flushes[self.worker() as usize].insert(self.number);
     }
 
     /// [`Self::mark_for_flush`], and wakes the worker.
     pub(crate) fn request_flush(&self) {
         self.mark_for_flush();
-        self.core.platform().schedule_work();
+        self.core.platform().schedule_work(self.worker());
     }
 
     /// The worker's part. It allocates nothing, and leaves a borrowed ring alone, since the process

@@ -51,7 +51,10 @@ impl Window {
         unsafe {
             Self::open(
                 context.as_ptr(),
-                Target::Registers { physical, _leave: None },
+                Target::Registers {
+                    physical,
+                    _leave: None,
+                },
                 PAGE_SIZE,
                 FIRST_PAGE,
             )
@@ -64,11 +67,11 @@ impl Window {
     }
 
     pub fn direct_wqe(context: &Live<'_, c::ib_ucontext>, leave: DirectWqe<Linux>) -> Result<Self> {
-        let physical =
-            context
-                .adapter()
-                .nic()
-                .physical(Bar::DirectWqe, leave.offset(), DIRECT_WQE_SIZE as u64);
+        let physical = context.adapter().nic().physical(
+            Bar::DirectWqe,
+            leave.offset(),
+            DIRECT_WQE_SIZE as u64,
+        );
         let target = Target::Registers {
             physical: physical.ok_or(Errno::EIO)?,
             _leave: Some(leave),

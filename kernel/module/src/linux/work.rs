@@ -8,6 +8,7 @@ use core::time::Duration;
 
 use bindings as c;
 use hns_core::Result;
+use hns_core::platform::Worker;
 
 use super::heap::KBox;
 use crate::ffi::check_pointer;
@@ -21,24 +22,26 @@ pub fn microseconds(time: Duration) -> u32 {
 }
 
 /// Does the work, and says when to be called again.
-pub type Function = unsafe fn(*const c_void) -> Option<Duration>;
+pub type Function = unsafe fn(*const c_void, Worker) -> Option<Duration>;
 
 #[repr(C)]
 pub struct Work {
     item: UnsafeCell<c::delayed_work>,
     queue: NonNull<c::workqueue_struct>,
+    worker: Worker,
     function: Function,
     argument: *const c_void,
 }
 
 impl Work {
     /// Makes work that ignores all requests until it is [enabled](Self::enable).
-    pub fn new(function: Function, argument: *const c_void) -> Result<KBox<Self>> {
+    pub fn new(worker: Worker, function: Function, argument: *const c_void) -> Result<KBox<Self>> {
         // SAFETY: it has no preconditions.
-        let queue = check_pointer(unsafe { c::glue_alloc_workqueue() })?;
+        let queue = check_pointer(unsafe { c::glue_alloc_workqueue(worker == Worker::Kernel) })?;
         let work = KBox::new(Self {
             item: UnsafeCell::default(),
             queue,
+            worker,
             function,
             argument,
         })?;
@@ -75,7 +78,7 @@ impl Work {
         // SAFETY: a `Work` starts with its item. It is enabled, so its function may be called.
         unsafe {
             let work = &*item.cast::<Self>();
-            if let Some(delay) = (work.function)(work.argument) {
+            if let Some(delay) = (work.function)(work.argument, work.worker) {
                 // This leaves alone a request that came in meanwhile.
                 c::glue_work_after_us(work.queue.as_ptr(), work.item.get(), microseconds(delay));
             }

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use hns_core::platform::{Bar, Health, Level, Platform};
+use hns_core::platform::{Bar, Health, Level, Platform, Worker};
 use hns_core::verbs::{Cookie, Event};
 use hns_core::{Errno, Result};
 
@@ -175,7 +175,7 @@ impl Platform for Native {
         }
     }
 
-    fn schedule_work(&self) {
+    fn schedule_work(&self, _: Worker) {
         // Every call into the driver is followed by a look at this, so no thread needs waking.
         self.work_wanted.store(true, Ordering::Release);
     }

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use hns_core::platform::{Bar, Platform, SharedMemory};
+use hns_core::platform::{Bar, Platform, SharedMemory, Worker};
 use hns_core::verbs::{Cookie, QpAttr, QpCap, QpMask, QpState, QpType};
 use hns_core::{Context, Cq, CqInit, DcaMem, DcaOffsets, Device, Function, Qp, QpInit, User};
 use hns_device::{Chip, Config};
@@ -265,7 +265,7 @@ fn a_ring_is_never_taken_from_under_a_post() {
         let (_chunk, owner, rival) = open(&bench);
         let posted = bench.racing(|| {
             let posters = [owner, rival].map(|poster| spawn(move || (poster.post(), poster)));
-            bench.driver.work();
+            bench.driver.work(Worker::Processes);
             posters.map(|poster| poster.join().unwrap())
         });
         assert!(
@@ -293,7 +293,7 @@ fn destroying_a_qp_and_closing_its_chunk_race_safely_with_reclaim() {
         let (posted, rival) = bench.racing(|| {
             let closer = spawn(move || drop((owner, chunk)));
             let poster = spawn(move || (rival.post(), rival));
-            bench.driver.work();
+            bench.driver.work(Worker::Processes);
             closer.join().unwrap();
             poster.join().unwrap()
         });

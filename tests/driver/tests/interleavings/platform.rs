@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use hns_core::Result;
-use hns_core::platform::{Bar, Health, Level, Platform, RawMutex, Runtime};
+use hns_core::platform::{Bar, Health, Level, Platform, RawMutex, Runtime, Worker};
 use hns_core::verbs::{Cookie, Event};
 use hns_sim::platform::{Caller, Native};
 use loom::sync::atomic::AtomicUsize;
@@ -152,7 +152,7 @@ impl Platform for Explored {
         fn write64(bar: Bar, offset: usize, value: u64);
         fn dma_barrier();
         fn sleep(time: Duration);
-        fn schedule_work();
+        fn schedule_work(worker: Worker);
         fn deliver(object: Cookie, event: Event);
         fn health() -> Health;
         fn request_reset();
