@@ -4,7 +4,9 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 
 use hns_test_support::full;
-use hns_verbs::{End, Op, Path, QpSpec, Recv, Remote, Status, Wr, eventually, pattern};
+use hns_verbs::{
+    Cq, End, Mr, Op, Path, QpSpec, Recv, Remote, Rig, Status, Wr, eventually, pattern,
+};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 
@@ -167,11 +169,26 @@ fn kill_one_end(after: u64) {
     );
 }
 
+/// The driver's lists keep the size that they once had. So this uses more of everything at once
+/// than any victim can, whatever its timing.
+fn reach_every_high_water_mark() {
+    let rigs: Vec<_> = (0..16).map(|_| rig()).collect();
+    let parts: Vec<_> = rigs
+        .iter()
+        .map(|rig| (rig.cq(64), rig.memory(SIZE)))
+        .collect();
+    let create =
+        |(rig, (cq, _)): (&Rig, &(Cq, Mr))| rig.pd.create_qp(&QpSpec::default(), cq, cq).ok();
+    let qps: Vec<_> = rigs.iter().zip(&parts).cycle().map_while(create).collect();
+    qps.iter()
+        .for_each(|qp| qp.connect(qp.number(), &Path::default()));
+}
+
 /// The device has few QP numbers, so any that leaked would soon be missed.
 fn kill_many_times() {
-    const ROUNDS_TO_WARM_UP: u64 = 5;
-    (0..ROUNDS_TO_WARM_UP).for_each(|_| kill_one_end(20));
-    let before = eventually("the first victims' release", || {
+    reach_every_high_water_mark();
+    kill_one_end(20);
+    let before = eventually("the first victim's release", || {
         Some(held()).filter(|held| held["contexts"] + held["pinned_pages"] == 0)
     });
     for round in 0..if full() { 1000 } else { 25 } {
