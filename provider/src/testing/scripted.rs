@@ -251,7 +251,7 @@ fn a_qp_beyond_the_status_area_borrows_without_a_lock_bit() {
         ..Traits::default()
     };
     let rig = rings(traits, 1);
-    kernel::with(|kernel| kernel.numbers += 4 * STATUS_BYTES as u32);
+    kernel::with(|kernel| kernel.numbers += 4 * STATUS_BYTES);
     let qps = [qp(&rig), qp(&rig)];
     (0..3).for_each(|index| qps.iter().for_each(|qp| round_trip(&rig, qp, index)));
 }
