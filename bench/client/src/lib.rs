@@ -1,7 +1,7 @@
 //! What the benchmark's client can measure.
 
-/// The requests or completions of one round of a row.
-pub const ROUND: usize = 1024;
+/// How many QPs share the CQ of [`Completions::Spread`].
+pub const SPREAD: usize = 1024;
 
 /// The function inside which instructions are counted.
 pub const MEASURED: &str = "hns_bench_measured";
@@ -30,7 +30,7 @@ pub enum Completions {
     Sends,
     /// Receives of one QP.
     Receives,
-    /// One send of each of [`ROUND`] QPs.
+    /// Sends, in turn of each of [`SPREAD`] QPs.
     Spread,
     /// Nothing.
     None,
@@ -91,7 +91,7 @@ impl std::fmt::Display for Row {
         let poll = |held, most| match held {
             Completions::Sends => format!("{most} send"),
             Completions::Receives => format!("{most} receive"),
-            Completions::Spread => format!("{most} of {ROUND} QPs"),
+            Completions::Spread => format!("{most} of {SPREAD} QPs"),
             Completions::None => "empty".to_owned(),
         };
         match *self {

@@ -5,7 +5,7 @@
 //!
 //! | Request | Answer |
 //! |---|---|
-//! | `row INDEX locked\|lockless` | operations, nanoseconds, measured calls |
+//! | `row INDEX locked\|lockless COUNT` | operations, nanoseconds, measured calls |
 //! | `threads VERB COUNT` | operations, nanoseconds |
 //! | `objects KIND COUNT` | growth of resident memory in bytes, uverbs commands |
 //! | `idle QPS` | growth of peak resident memory, and of the driver's memory, in bytes |
@@ -41,13 +41,13 @@ fn main() {
     for line in io::stdin().lines().map(Result::unwrap) {
         let number = |word: &str| word.parse::<usize>().expect("a number");
         let answer = match line.split(' ').collect::<Vec<_>>()[..] {
-            ["row", index, locking] => {
+            ["row", index, locking, count] => {
                 prepared.take_if(|(request, _)| *request != line);
                 let (_, round) = prepared.get_or_insert_with(|| {
                     let row = Row::all()[number(index)];
                     (
                         line.clone(),
-                        rows::prepare(&rig, row, locking == "lockless"),
+                        rows::prepare(&rig, row, locking == "lockless", number(count)),
                     )
                 });
                 let mut meter = loops::Meter::default();

@@ -3,7 +3,7 @@
 
 use std::sync::{LazyLock, Mutex};
 
-use hns_bench_client::{Completions, ROUND, Request, Row};
+use hns_bench_client::{Completions, Request, Row, SPREAD};
 use hns_verbs::simulator::Control;
 use hns_verbs::{
     Api, Cq, CqSpec, End, Mr, Op, Path, Pd, QKEY, Qp, QpSpec, QpType, Rig, Srq, Status, Wr,
@@ -131,7 +131,8 @@ impl Bench {
     }
 }
 
-pub fn prepare(rig: &Rig, row: Row, lockless: bool) -> Round {
+/// A round has `count` operations, a multiple of [`SPREAD`].
+pub fn prepare(rig: &Rig, row: Row, lockless: bool, count: usize) -> Round {
     let extended = matches!(row, Row::Builder(_) | Row::StartPoll(..));
     let bench = Bench::new(
         rig,
@@ -141,7 +142,7 @@ pub fn prepare(rig: &Rig, row: Row, lockless: bool) -> Round {
             Api::CLASSIC
         },
         lockless,
-        ROUND,
+        count,
     );
     match row {
         Row::PostSend(shape) | Row::Builder(shape) => sends(bench, shape, extended),
@@ -153,6 +154,7 @@ pub fn prepare(rig: &Rig, row: Row, lockless: bool) -> Round {
 }
 
 fn sends(bench: Bench, shape: Request, extended: bool) -> Round {
+    let count = bench.depth as usize;
     let (cq, mut spec) = (bench.cq(), bench.sender_spec());
     match shape {
         Request::OneSge | Request::List => {}
@@ -177,46 +179,48 @@ fn sends(bench: Bench, shape: Request, extended: bool) -> Round {
     Box::new(move |meter| {
         let _still_needed = (&bench, &wr);
         if extended {
-            meter.measure(|| list.build(&qp, shape, ROUND));
+            meter.measure(|| list.build(&qp, shape, count));
         } else {
-            meter.measure(|| list.post(&qp, ROUND));
+            meter.measure(|| list.post(&qp, count));
         }
         ring();
-        drain(&cq, ROUND);
-        ROUND
+        drain(&cq, count);
+        count
     })
 }
 
 fn receives(bench: Bench, list: usize, shared: bool) -> Round {
+    let count = bench.depth as usize;
     let srq = shared.then(|| {
         bench
             .pd()
-            .create_srq(ROUND as u32, 1)
+            .create_srq(count as u32, 1)
             .expect("ibv_create_srq")
     });
     let end = bench.receiver(srq.as_ref());
     let mut list = List::receives(bench.mr.sge(1024, 64), list);
     Box::new(move |meter| {
         if let Some(srq) = &srq {
-            meter.measure(|| list.post_shared(srq, ROUND));
+            meter.measure(|| list.post_shared(srq, count));
             ring();
         } else {
-            meter.measure(|| list.post(&end.qp, ROUND));
+            meter.measure(|| list.post(&end.qp, count));
         }
         bench.deliver(&end);
-        drain(&end.recv_cq, ROUND);
-        ROUND
+        drain(&end.recv_cq, count);
+        count
     })
 }
 
 /// A CQ, and the way to fill it with a round of completions.
 fn source(bench: Bench, held: Completions) -> (Cq, Box<dyn FnMut()>) {
+    let count = bench.depth as usize;
     if held == Completions::Receives {
         let end = bench.receiver(None);
         let mut receive = List::receives(bench.mr.sge(1024, 64), 1);
         let cq = end.recv_cq.clone();
         let fill = move || {
-            receive.post(&end.qp, ROUND);
+            receive.post(&end.qp, count);
             bench.deliver(&end);
         };
         return (cq, Box::new(fill));
@@ -229,14 +233,15 @@ fn source(bench: Bench, held: Completions) -> (Cq, Box<dyn FnMut()>) {
                 send_wr: 64,
                 ..bench.sender_spec()
             };
-            (0..ROUND).map(|_| bench.looped(&shallow, &cq)).collect()
+            (0..SPREAD).map(|_| bench.looped(&shallow, &cq)).collect()
         }
         _ => Vec::new(),
     };
     let fill = move || {
         let mut write = List::sends(&bench.write(1, 64), 1);
-        for qp in &qps {
-            write.post(qp, ROUND / qps.len());
+        let each = if qps.len() == 1 { count } else { 1 };
+        for qp in qps.iter().cycle().take(count / each) {
+            write.post(qp, each);
             ring();
         }
     };
@@ -244,8 +249,9 @@ fn source(bench: Bench, held: Completions) -> (Cq, Box<dyn FnMut()>) {
 }
 
 fn polls(bench: Bench, held: Completions, most: usize, extended: bool) -> Round {
+    let count = bench.depth as usize;
     let (cq, mut fill) = source(bench, held);
-    let (calls, mut entries, mut found) = (ROUND / most, loops::entries(), 0);
+    let (calls, mut entries, mut found) = (count / most, loops::entries(), 0);
     Box::new(move |meter| {
         fill();
         match (extended, held) {
@@ -255,8 +261,8 @@ fn polls(bench: Bench, held: Completions, most: usize, extended: bool) -> Round 
             }
             (true, _) => meter.measure(|| found = loops::start_poll::<false>(&cq, most, calls)),
         }
-        assert_eq!(found, if held == Completions::None { 0 } else { ROUND });
-        ROUND
+        assert_eq!(found, if held == Completions::None { 0 } else { count });
+        count
     })
 }
 

@@ -33,7 +33,8 @@ pub fn bars(path: &Path, names: &[String], theirs: &[f64], ours: &[f64]) -> Resu
     chart
         .configure_mesh()
         .disable_y_mesh()
-        .max_light_lines(0)
+        .max_light_lines(1)
+        .light_line_style(TRANSPARENT)
         .label_style(FONT)
         .y_labels(rows)
         .y_label_formatter(&name)
@@ -78,7 +79,8 @@ pub fn memory(path: &Path, sweeps: &[Sweep]) -> Result<()> {
     let whole = |figure: &f64| format!("{figure:.0}");
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .max_light_lines(1)
+        .light_line_style(TRANSPARENT)
         .label_style(FONT)
         .x_label_formatter(&whole)
         .y_label_formatter(&whole)

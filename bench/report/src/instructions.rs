@@ -18,6 +18,9 @@ use crate::client::{self, Client, Lab, Provider};
 /// `hns-sim`'s options for measuring the provider alone.
 pub const PLAIN: &[&str] = &["--plain-doorbells"];
 
+/// The operations in a round whose instructions are counted.
+const COUNTED: usize = 1024;
+
 /// A row, with or without a thread domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Case {
@@ -40,14 +43,14 @@ impl Case {
         Ok(cases.concat())
     }
 
-    /// Runs one round. Returns its operations, nanoseconds and measured calls.
-    pub fn run(self, client: &mut Client) -> Result<[u64; 3]> {
+    /// Runs one round of `count`. Returns its operations, nanoseconds and measured calls.
+    pub fn run(self, client: &mut Client, count: usize) -> Result<[u64; 3]> {
         let index = Row::all()
             .iter()
             .position(|&row| row == self.row)
             .context("an unlisted row")?;
         client.ask(&format!(
-            "row {index} {}",
+            "row {index} {} {count}",
             if self.lockless { "lockless" } else { "locked" }
         ))
     }
@@ -68,7 +71,10 @@ fn per_operation(
 ) -> Result<Vec<f64>> {
     let mut rounds = Vec::new();
     for case in cases {
-        rounds.extend([case.run(&mut client)?, case.run(&mut client)?]);
+        rounds.extend([
+            case.run(&mut client, COUNTED)?,
+            case.run(&mut client, COUNTED)?,
+        ]);
     }
     client.finish()?;
     let totals = totals()?;

@@ -10,6 +10,10 @@ use crate::instructions::{self, Case, PLAIN};
 use crate::table::{self, judged, median};
 use crate::{Options, chart};
 
+/// The operations in a timed round. The model runs before each and leaves the caches and predictors
+/// cold, which costs either provider some 3 µs, as much as a thousand operations.
+const TIMED: usize = 8192;
+
 /// What a row is held to. An infinite share is no limit.
 struct Target {
     share_of_c65: f64,
@@ -61,7 +65,7 @@ fn times(lab: &Lab, cases: &[Case], rounds: u16) -> Result<Vec<Times>> {
     let mut times = Vec::new();
     for case in cases {
         let once = |client: &mut _| {
-            case.run(client)
+            case.run(client, TIMED)
                 .map(|[operations, time, _]| time as f64 / operations as f64)
         };
         let pairs = (0..=rounds)
