@@ -304,3 +304,22 @@ fn destroying_a_qp_and_closing_its_chunk_race_safely_with_reclaim() {
     println!("{schedules} schedules");
     assert!(schedules > 1);
 }
+
+#[test]
+fn a_chunk_is_either_withdrawn_or_lent() {
+    let (bench, outcomes) = (Bench::new(), Arc::new(Mutex::new(BTreeSet::new())));
+    let seen = Arc::clone(&outcomes);
+    explore(move || {
+        let (_chunk, owner, rival) = open(&bench);
+        let process = Arc::clone(&owner.process);
+        drop(owner);
+        let (withdrawn, (posted, rival)) = bench.racing(|| {
+            let poster = spawn(move || (rival.post(), rival));
+            let shrunk = process.context.dca_shrink(0).unwrap();
+            (shrunk.free_chunks != 0, poster.join().unwrap())
+        });
+        assert_eq!((posted, rival.completed()), (!withdrawn, !withdrawn));
+        seen.lock().unwrap().insert(withdrawn);
+    });
+    assert_eq!(outcomes.lock().unwrap().len(), 2);
+}

@@ -182,3 +182,16 @@ fn scribbling_over_the_dca_status_area_stalls_nothing_and_harms_nobody_else() {
         });
     });
 }
+
+#[test]
+fn a_status_area_of_several_pages_maps_whole_and_no_further() {
+    const QPS: usize = 1 << 20;
+    under_with(&hip09().option("--qps", QPS.to_string()), WITH_DCA, || {
+        const KEY: i64 = 1 << 16;
+        const BYTES: usize = QPS / 4;
+        let context = open();
+        let lengths = [BYTES - page_size(), BYTES, BYTES + page_size()];
+        let mappable = lengths.map(|length| raw::can_map(&context, KEY, length));
+        assert_eq!(mappable, [false, true, false]);
+    });
+}

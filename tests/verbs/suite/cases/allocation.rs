@@ -1,5 +1,7 @@
 //! Each allocation, mapping and kernel call of each creation fails in turn.
 
+use std::cell::RefCell;
+
 use super::prelude::*;
 use crate::interpose::{COMMAND_ERROR, Call, Plan, watch};
 
@@ -9,6 +11,7 @@ cases! {
     failed_open_leaks_nothing: Once,
     failed_destruction_leaves_the_object_usable,
     failed_transition_changes_nothing,
+    failed_changes_and_queries_give_their_cause: Once | BeyondC,
     data_path_neither_allocates_nor_calls_the_kernel,
 }
 
@@ -21,6 +24,10 @@ fn failing(call: Call, after: u64) -> Plan {
     }
 }
 
+fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
 /// Fails each call of `create` in turn, twice over: the first time a provider may fill a cache,
 /// the second time nothing may be left. A creation may also get by without the call.
 fn sweep(what: &str, create: &dyn Fn() -> Result<()>, judge: &dyn Fn(&str, Call, Errno)) {
@@ -28,10 +35,12 @@ fn sweep(what: &str, create: &dyn Fn() -> Result<()>, judge: &dyn Fn(&str, Call,
     for warm in [false, true] {
         for call in CALLS {
             for after in 0.. {
+                let descriptors = open_descriptors();
                 let (outcome, seen) = watch(failing(call, after), create);
                 if warm {
                     let left = (seen.blocks, seen.mapped);
                     assert_eq!(left, (0, 0), "{what} leaked after {call:?} {after} failed");
+                    assert_eq!(open_descriptors(), descriptors, "{what}: {call:?} {after}");
                 }
                 if !seen.failed_one {
                     outcome.unwrap();
@@ -144,6 +153,30 @@ fn failed_transition_changes_nothing() {
         a.send_cq.succeeds(id);
         transfer(&a, &b, id, 100);
     }
+}
+
+fn failed_changes_and_queries_give_their_cause() {
+    let rig = open();
+    let (a, b) = rig.pair(&QpSpec::default());
+    let (srq, spare) = (
+        rig.pd.create_srq(4, 1).unwrap(),
+        RefCell::new(rig.memory(4096)),
+    );
+    let verbs: [(&str, &dyn Fn() -> Result<()>); 5] = [
+        ("modify_cq", &|| a.send_cq.moderate(1, 1)),
+        ("modify_srq", &|| srq.set_limit(0)),
+        ("rereg_mr", &|| {
+            spare.borrow_mut().reregister(None, None, Some(Access::ALL))
+        }),
+        ("query_device", &|| rig.context.query_device().map(drop)),
+        ("query_port", &|| rig.context.query_port(1).map(drop)),
+    ];
+    for (what, verb) in verbs {
+        sweep(what, verb, &|what, _, errno| {
+            assert_eq!(errno, Errno(COMMAND_ERROR), "{what}")
+        });
+    }
+    transfer(&a, &b, 1, 100);
 }
 
 fn data_path_neither_allocates_nor_calls_the_kernel() {

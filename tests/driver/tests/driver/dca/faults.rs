@@ -102,3 +102,13 @@ fn a_chunk_that_is_closed_while_in_use_stays_pinned_for_as_long_as_the_device_ha
         rig.audit();
     }
 }
+
+#[test]
+fn a_receive_gets_no_ring_from_a_device_that_has_been_reset() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(3).unwrap());
+    let qp = rig.looped_qp(&cq, THREE_REGIONS);
+    rig.driver().stop();
+    rig.machine.card.reset();
+    assert_eq!(qp.attach(), Err(Errno::EIO));
+}
