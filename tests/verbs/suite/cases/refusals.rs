@@ -59,7 +59,9 @@ fn too_many_send_sges() {
     let rig = open();
     for asked in [1, 3] {
         let (a, b) = rig.pair(&with_sges(asked));
-        let sges = vec![a.mr.sge(SLOT, 1); a.qp.granted().max_send_sge as usize + 1];
+        // A WQE holds two, though on the stock driver the C provider reports the one asked for.
+        let room = a.qp.granted().max_send_sge.max(2) as usize;
+        let sges = vec![a.mr.sge(SLOT, 1); room + 1];
         only_the_first_runs(&rig, &a, &b, Wr::new(2, Op::Write(b.mr.at(0)), sges));
     }
 }
