@@ -163,6 +163,13 @@ impl Guest {
         );
     }
 
+    /// Our driver has them only on request.
+    pub fn offer_memory_windows(&mut self) {
+        if self.machine.driver == Driver::Rust {
+            self.run("rmmod hns_roce_rs; modprobe hns_roce_rs memory_windows=1; start-hns");
+        }
+    }
+
     /// Panics if the kernel or the model objects to the way that things were left.
     pub fn shut_down(mut self) {
         let status = self.vm.wait().expect("our own child");

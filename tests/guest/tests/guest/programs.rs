@@ -32,6 +32,7 @@ pub fn the_c_provider_moves_data_when_ours_stands_aside(guest: &mut Guest) {
 }
 
 pub fn the_verbs_suite_passes(guest: &mut Guest) {
+    guest.offer_memory_windows();
     suite(guest, "");
 }
 

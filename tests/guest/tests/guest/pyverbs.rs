@@ -5,6 +5,7 @@ use hns_test_support::pyverbs::{RUNNER, Results};
 use crate::guest::Guest;
 
 pub fn we_pass_what_the_c_provider_passes(guest: &mut Guest) {
+    guest.offer_memory_windows();
     let [theirs, ours] = ["export HNS_PROVIDER=system", "remove_c_provider"].map(|choice| {
         Results::parse(&guest.run(&format!("{choice}\npython3 - <<'END'\n{RUNNER}END")))
     });
