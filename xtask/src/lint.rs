@@ -9,7 +9,10 @@ use crate::shell::{self, Run};
 /// Debian 12 has no ruff, so both come from PyPI.
 const PYTHON_TOOLS: [&str; 2] = ["mypy==2.5.0", "ruff==0.17.8"];
 
-/// The workspace. The kernel module, which Kbuild compiles, is checked with its build.
+/// Each is a workspace of its own.
+const FUZZ_CRATES: [&str; 2] = ["provider/fuzz", "tests/driver/fuzz"];
+
+/// The workspace and the fuzz targets. The kernel module, which Kbuild compiles, is checked with its build.
 pub fn rust() -> Result<()> {
     shell::cargo("fmt").args(["--all", "--check"]).run()?;
     shell::cargo("check")
@@ -17,6 +20,20 @@ pub fn rust() -> Result<()> {
         .run()?;
     shell::cargo("clippy")
         .args(["--workspace", "--all-targets", "--", "--deny=warnings"])
+        .run()?;
+    FUZZ_CRATES.into_iter().try_for_each(fuzz_crate)
+}
+
+fn fuzz_crate(folder: &str) -> Result<()> {
+    let cargo = |command| {
+        let mut cargo = shell::cargo(command);
+        cargo.current_dir(shell::root().join(folder));
+        cargo.env("CARGO_TARGET_DIR", shell::target());
+        cargo
+    };
+    cargo("fmt").arg("--check").run()?;
+    cargo("clippy")
+        .args(["--no-default-features", "--", "--deny=warnings"])
         .run()
 }
 
