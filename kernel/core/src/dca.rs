@@ -82,7 +82,8 @@ impl<P: Platform> Dca<P> {
     /// `slots` asks for a status area for that many QPs, or with 0 for all.
     pub(crate) fn open(core: &Arc<Core<P>, P>, slots: Option<u32>) -> Result<Arc<Self, P>> {
         let status = StatusArea::new(core.platform(), slots, core.caps.qps.total)?;
-        let lender = Mutex::new(Lender::new(&core.caps, status.slots())?)?;
+        let contiguous_rings = core.caps.qp_hops.contains(&0);
+        let lender = Mutex::new(Lender::new(contiguous_rings, status.slots())?)?;
         let serial = core.dca_pools.opened.fetch_add(1, Ordering::Relaxed);
         let dca = Arc::new(Self {
             lender,

@@ -13,7 +13,6 @@ use super::borrower::{Borrower, Offer, Run};
 use super::pool::Pool;
 use super::{Dca, DcaAttached, DcaOffsets, DcaRun};
 use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
-use crate::device::Caps;
 use crate::memory::{Geometry, Tree};
 use crate::platform::{DmaMemory, Platform, Worker};
 use crate::qp::{QpLayout, RingView};
@@ -62,9 +61,9 @@ pub(super) struct Lender<P: Platform> {
 }
 
 impl<P: Platform> Lender<P> {
-    pub(super) fn new(caps: &Caps, status_slots: u32) -> Result<Self> {
+    pub(super) fn new(contiguous_rings: bool, status_slots: u32) -> Result<Self> {
         Ok(Self {
-            pool: Pool::new(caps.qp_hops.contains(&0))?,
+            pool: Pool::new(contiguous_rings)?,
             seats: Seats(Vec::new()),
             seat_ids: IdPool::new(0..u32::MAX),
             status_slots: IdPool::new(0..status_slots),
@@ -406,5 +405,25 @@ impl<P: Platform> fmt::Display for Lender<P> {
             "qps={} attached={attached} attaches={attaches} reclaims={reclaims}",
             self.seat_ids.in_use()
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Fake;
+
+    /// The model has too few QPs to show this through the verbs.
+    #[test]
+    fn qp_numbers_that_agree_in_their_low_22_bits_are_distinct_borrowers() {
+        let mut lender = Lender::<Fake>::new(false, 0).unwrap();
+        let ring = Geometry::shallowest(4, PAGE_SHIFT, PAGE_SHIFT).unwrap();
+        let numbers = [5, (1 << 22) + 5];
+        let seats = numbers.map(|qpn| {
+            lender
+                .enrol(&Fake(PAGE_SHIFT), qpn, &QpLayout::default(), ring)
+                .unwrap()
+        });
+        assert_eq!(seats.map(|id| lender.seats.get(id).unwrap().qpn), numbers);
     }
 }

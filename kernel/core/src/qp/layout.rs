@@ -97,6 +97,7 @@ impl ReceiveLayout {
 }
 
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct QpLayout {
     pub(crate) send_depth: u32,
     pub(super) max_send_sge: u32,
