@@ -30,7 +30,6 @@ impl AddressHandle {
     pub fn create(domain: &Domain, attr: &AhAttr) -> Result<Box<Self>> {
         let context = domain.context;
         let (library, log) = (context.library, &context.log);
-        context.needs_hip09("address handles")?;
         log.within(
             "the address's sl",
             attr.sl.into(),
@@ -38,6 +37,7 @@ impl AddressHandle {
             Doorbell::SL.max() as u32,
         )?;
         log.required("the address's GRH", (attr.is_global != 0).then_some(()))?;
+        context.needs_hip09("address handles")?;
         let route = &attr.grh;
         let kind = library
             .gid_type(&context, attr.port_num, route.sgid_index)

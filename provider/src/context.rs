@@ -155,7 +155,7 @@ impl Context {
         self.opened
     }
 
-    /// Refuses what only HIP09 has.
+    /// Refuses what only HIP09 has. Call it after checking the arguments: what no chip would take is EINVAL.
     pub fn needs_hip09(&self, what: &str) -> Result<()> {
         match self.limits.chip {
             Chip::Hip09 => Ok(()),

@@ -81,8 +81,7 @@ fn validate(context: &Context, attr: &QpInitEx) -> Result<QpInitEx> {
         qp_init_mask::PD | qp_init_mask::XRCD | qp_init_mask::SEND_OPS_FLAGS,
     )?;
     match kind {
-        qp_type::RC | qp_type::XRC_SEND | qp_type::XRC_RECV => {}
-        qp_type::UD => context.needs_hip09("UD QPs")?,
+        qp_type::RC | qp_type::UD | qp_type::XRC_SEND | qp_type::XRC_RECV => {}
         _ => {
             return Err(log.refuse(
                 Errno::EOPNOTSUPP,
@@ -141,6 +140,9 @@ impl QueuePair {
             asked.srq.is_some(),
             &attr.cap,
         )?;
+        if asked.qp_type == qp_type::UD {
+            context.needs_hip09("UD QPs")?;
+        }
         let borrows = matches!(asked.qp_type, qp_type::RC | qp_type::XRC_SEND)
             && context.pool.as_ref().is_some_and(|pool| {
                 extras.dca || pool.takes_unasked(geometry.bytes(), &context.log)

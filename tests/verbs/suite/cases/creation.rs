@@ -19,6 +19,7 @@ cases! {
     tag_matching_is_unsupported: Once | CDefect,
     datagram_qps_are_unsupported_on_hip08: Once | CDefect,
     address_handles_are_unsupported_on_hip08: Once | CDefect,
+    bad_datagram_arguments_are_invalid_on_either_chip: Once | CDefect,
     cq_ignores_a_parent_domain_without_its_mask_bit: Once | CDefect,
     xrc_target_ignores_a_domain_without_its_mask_bit: Once | CDefect,
 }
@@ -288,6 +289,19 @@ fn address_handles_are_unsupported_on_hip08() {
         rig.pd.create_ah(rig.context.own_address()).err(),
         datagram_errno(&rig)
     );
+}
+
+fn bad_datagram_arguments_are_invalid_on_either_chip() {
+    let rig = open();
+    let too_deep = QpSpec {
+        kind: QpType::UD,
+        send_wr: u32::MAX,
+        ..QpSpec::default()
+    };
+    assert_eq!(try_qp(&rig, &too_deep).err(), Some(Errno::EINVAL));
+    let mut no_grh = rig.context.own_address();
+    no_grh.is_global = 0;
+    assert_eq!(rig.pd.create_ah(no_grh).err(), Some(Errno::EINVAL));
 }
 
 fn cq_ignores_a_parent_domain_without_its_mask_bit() {
