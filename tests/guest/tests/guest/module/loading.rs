@@ -30,14 +30,15 @@ pub fn memory_windows_come_only_with_their_parameter(guest: &mut Guest) {
 pub fn a_change_of_the_link_is_one_event(guest: &mut Guest) {
     let output = guest.run(
         "
-        ibv_asyncwatch >/tmp/events &
+        ibv_asyncwatch >/tmp/events 2>&1 &
+        watcher=$!
         eventually grep -q 'async event FD' /tmp/events
         set-link down
         eventually grep -q PORT_ERR /tmp/events
         set-link up
         eventually grep -q PORT_ACTIVE /tmp/events
         device_works
-        kill $!
+        kill $watcher
         grep -o 'IBV_EVENT_PORT[A-Z_]*' /tmp/events
         ",
     );
@@ -64,10 +65,12 @@ pub fn the_stack_keeps_a_quarter_free(guest: &mut Guest) {
     let output = guest.run(
         "
         mount -t tracefs trace /sys/kernel/tracing
-        rmmod hns_roce_rs
-        echo 'glue_*:mod:hns_roce_rs' 'alloc_*pages*' 'get_page_from_freelist' '*iommu_map*' \\
+        echo 'glue_*' 'alloc_*pages*' 'get_page_from_freelist' '*iommu_map*' \\
             >/sys/kernel/tracing/stack_trace_filter
         echo 1 >/proc/sys/kernel/stack_tracer_enabled
+        # The filter holds only while the module stays, so the device goes instead.
+        echo 1 >/sys/class/net/eth0/device/remove
+        echo 1 >/sys/bus/pci/rescan
         device_works
         hns-objects >/dev/null
         echo 0 >/proc/sys/kernel/stack_tracer_enabled
