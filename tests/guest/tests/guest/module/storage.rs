@@ -29,7 +29,9 @@ cmp /dev/shm/written /dev/shm/read
 
 # A failed request would have been hidden by a new connection and a retry.
 if dmesg | grep -E 'nvme.*(error recovery|failed)'; then exit 1; fi
-# The target is still listening, and the host connected, when their device goes.
+# The target is still listening when its device goes, and on our driver the host is still connected.
+# The stock driver would refuse the request that drains the host's queue, at which ib_core may warn.
+if [ "$HNS_DRIVER" = hns_roce_hw_v2 ]; then echo 1 >/sys/class/nvme/nvme0/delete_controller; fi
 rmmod "$HNS_DRIVER"
 "#;
 
