@@ -199,6 +199,14 @@ impl Link {
         }
     }
 
+    fn receive(&self, recv: Recv) {
+        match (&self.srq, &self.route) {
+            (Some(srq), _) => srq.post_recv(&[recv]).unwrap(),
+            (None, Route::Connected(b) | Route::Datagram(b, _)) => b.post_recv(&[recv]).unwrap(),
+            (None, Route::Xrc { .. }) => unreachable!("XRC has an SRQ"),
+        }
+    }
+
     /// Valid requests with their receives posted, and how many completions each side will get.
     fn prepare(&self, rng: &mut Rng, count: usize) -> (Vec<Wr>, usize, usize) {
         let (mut list, mut sends, mut receives) = (Vec::new(), 0, 0);
@@ -206,17 +214,10 @@ impl Link {
             let (wr, takes_a_receive) = self.request(rng, lane);
             if takes_a_receive {
                 let room = self.remote.sge(lane * LANE + rng.usize(..100), 3500);
-                let recv = [Recv::new(
+                self.receive(Recv::new(
                     rng.u64(..),
                     split(rng, room, self.asked.recv_sge),
-                )];
-                match (&self.srq, &self.route) {
-                    (Some(srq), _) => srq.post_recv(&recv).unwrap(),
-                    (None, Route::Connected(b) | Route::Datagram(b, _)) => {
-                        b.post_recv(&recv).unwrap()
-                    }
-                    (None, Route::Xrc { .. }) => unreachable!("XRC has an SRQ"),
-                }
+                ));
                 receives += 1;
             }
             let signalled = lane == count - 1 || rng.bool();
@@ -281,6 +282,10 @@ impl Link {
         self.a.qp.force(State::RESET);
         b.force(State::RESET);
         self.a.qp.join(b, &Path::default());
+        // Until its next receive, C's doorbell record holds the index from before the reset.
+        self.receive(Recv::new(3, [self.remote.sge(0, 8)]));
+        self.a.qp.post(&[Wr::new(3, Op::Send, [local])]).unwrap();
+        self.report(1, 1);
     }
 
     /// Prints the fields that verbs defines for each completion, and the state of memory.

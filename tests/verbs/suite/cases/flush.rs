@@ -8,6 +8,7 @@ cases! {
     after_a_failed_request,
     failed_receive_flushes_the_rest,
     reset_brings_the_qp_back,
+    nothing_from_before_a_reset: CDefect,
     marker_after_the_peers_bad_access: CDefect,
     inline_send_on_a_qp_that_never_had_a_path: CDefect,
 }
@@ -79,6 +80,18 @@ fn reset_brings_the_qp_back() {
         reconnect(&a, &b);
     }
     transfer(&b, &a, 1, 50);
+}
+
+/// The kernel tells the device how far to flush by the doorbell records, which a reset must clear.
+fn nothing_from_before_a_reset() {
+    let (a, b) = open().pair(&QpSpec::default());
+    (0..5).for_each(|id| transfer(&a, &b, id, SLOT));
+    reconnect(&a, &b);
+    for end in [&a, &b] {
+        end.qp.force(State::ERR);
+        end.send_cq.expect_none();
+        end.recv_cq.expect_none();
+    }
 }
 
 /// Only flushed completions tell this side that the kernel has moved it. Ceph closes QPs so.
