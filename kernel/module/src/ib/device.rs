@@ -22,6 +22,8 @@ pub fn query(adapter: &Adapter, out: &mut c::ib_device_attr, _: Udata<'_>) -> Re
     // The counts are signed in some kernels and unsigned in others.
     *out = c::ib_device_attr {
         fw_ver: attr.fw_ver,
+        // SAFETY: the device is alive, and its GUID was set before it was registered.
+        sys_image_guid: unsafe { (*adapter.ib()).node_guid },
         hw_ver: attr.hw_ver,
         vendor_id: attr.vendor_id,
         vendor_part_id: attr.vendor_part_id,

@@ -20,6 +20,24 @@ pub fn neither_driver_loads_beside_the_other(guest: &mut Guest) {
     );
 }
 
+pub fn programs_are_told_what_the_stock_driver_tells_them(guest: &mut Guest) {
+    guest.run(
+        "
+        describe() {
+            HNS_DRIVER=$1 start-hns
+            (ibv_devinfo -v; cd /sys/class/infiniband/hns_0; grep . node_* sys_* fw_ver) >/tmp/$1
+            rmmod $1
+        }
+        rmmod hns_roce_rs
+        describe hns_roce_hw_v2
+        if grep -q MEM_WINDOW /tmp/hns_roce_hw_v2; then modprobe hns_roce_rs memory_windows=1; fi
+        describe hns_roce_rs
+        diff /tmp/hns_roce_hw_v2 /tmp/hns_roce_rs
+        start-hns
+        ",
+    );
+}
+
 pub fn memory_windows_come_only_with_their_parameter(guest: &mut Guest) {
     guest.expect("hns-objects", "a memory window: Err(EOPNOTSUPP)");
     guest.run("rmmod hns_roce_rs; modprobe hns_roce_rs memory_windows=1; start-hns");

@@ -15,12 +15,16 @@ use crate::{Check, trial, trials_on};
 
 const LOADING: &[Check] = functions![
     loading::neither_driver_loads_beside_the_other,
+    loading::programs_are_told_what_the_stock_driver_tells_them,
     loading::memory_windows_come_only_with_their_parameter,
     loading::a_change_of_the_link_is_one_event,
     loading::unloading_under_traffic_gives_the_fatal_event,
 ];
 
-const STACK: &[Check] = functions![loading::the_stack_keeps_a_quarter_free];
+const ON_HIP08: &[Check] = functions![
+    loading::programs_are_told_what_the_stock_driver_tells_them,
+    loading::the_stack_keeps_a_quarter_free,
+];
 
 const ROUNDS: &[Check] = functions![loading::a_hundred_loads_leave_no_memory_behind];
 
@@ -97,7 +101,7 @@ pub fn trials() -> Vec<Trial> {
     }
     trials.extend(trials_on(
         machine(Driver::Rust, Chip::Hip08, KERNELS[0]),
-        &[STACK],
+        &[ON_HIP08],
     ));
     trials.extend(trials_on(
         machine(Driver::Rust, Chip::Hip09, ("iommu", &["--iommu"])),
