@@ -106,14 +106,20 @@ fn node_guid(mac: [u8; 6]) -> u64 {
     ])
 }
 
-/// # Safety
-/// The device has not been registered, and will be unregistered before its driver is dropped.
-#[inline(never)] // The table takes a kilobyte of stack, which the probe before it should not pay.
-pub unsafe fn register(adapter: &Adapter) -> Result {
-    let (ib, nic, attr) = (adapter.ib(), adapter.nic(), adapter.driver().attr());
+// Building the table takes kilobytes of stack, which the probe and ib_core's clients should not pay.
+#[inline(never)]
+fn table(attr: &DeviceAttr) -> Result<KBox<c::ib_device_ops>> {
     let mut ops = KBox::new(c::ib_device_ops::default())?;
     add_common(&mut ops);
-    add_optional(&mut ops, &attr);
+    add_optional(&mut ops, attr);
+    Ok(ops)
+}
+
+/// # Safety
+/// The device has not been registered, and will be unregistered before its driver is dropped.
+pub unsafe fn register(adapter: &Adapter) -> Result {
+    let (ib, nic, attr) = (adapter.ib(), adapter.nic(), adapter.driver().attr());
+    let ops = table(&attr)?;
 
     // SAFETY: until it is registered the device is ours alone. ib_core copies the tables of operations.
     unsafe {
