@@ -135,11 +135,29 @@ pub fn device(input: &[u8]) -> usize {
             world.step();
         }
     }
+    // Requests that wait for a retry go on after the script, until their QPs are destroyed.
+    rig.machine.advance(Duration::from_secs(1));
+    let succeeded = world.succeeded;
+    drop(world);
+    check_complaints(&rig);
     assert!(
         before == outside(&rig),
         "the device wrote outside the open region"
     );
-    world.succeeded
+    succeeded
+}
+
+/// A program may earn complaints about what it writes itself, but none about the driver's work.
+fn check_complaints(rig: &Rig) {
+    for complaint in rig.machine.card.take_complaints() {
+        assert!(
+            !matches!(
+                complaint.kind,
+                ComplaintKind::Dma | ComplaintKind::Table | ComplaintKind::Command
+            ),
+            "{complaint}"
+        );
+    }
 }
 
 fn outside(rig: &Rig) -> [Vec<u8>; 2] {
@@ -187,15 +205,7 @@ impl World<'_> {
                 .count();
         }
         rig.events();
-        for complaint in rig.machine.card.take_complaints() {
-            assert!(
-                !matches!(
-                    complaint.kind,
-                    ComplaintKind::Dma | ComplaintKind::Table | ComplaintKind::Command
-                ),
-                "{complaint}"
-            );
-        }
+        check_complaints(rig);
     }
 
     fn reconnect(&mut self, index: usize) {

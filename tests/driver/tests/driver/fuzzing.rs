@@ -34,3 +34,10 @@ fn the_model_survives_random_wqes_and_doorbells() {
         "only {succeeded} requests of a script succeed"
     );
 }
+
+#[test]
+fn a_bad_request_may_still_wait_for_its_retry_when_a_script_ends() {
+    let mut script = [0; 99];
+    (script[84], script[85], script[94]) = (123, 128, 171);
+    assert_eq!(fuzz::device(&script), 0);
+}
