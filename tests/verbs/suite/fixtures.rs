@@ -109,6 +109,14 @@ pub fn reconnect(a: &End, b: &End) {
     a.qp.join(&b.qp, &Path::default());
 }
 
+/// [`reconnect`], after `b` has refused an access. The driver moves `b` to ERR before it reports
+/// that, and the stock one does so even if the QP has been reset meanwhile.
+#[track_caller]
+pub fn reconnect_after_refusal(a: &End, b: &End) {
+    b.qp.expect_event(EventKind::QP_ACCESS_ERR);
+    reconnect(a, b);
+}
+
 /// A default QP whose receives come from `srq`.
 pub fn on_srq(srq: &Srq) -> QpSpec<'_> {
     QpSpec {

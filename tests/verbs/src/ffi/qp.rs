@@ -7,7 +7,7 @@ use rdma_sys::*;
 
 use super::context::PORT;
 use super::{Owned, Parent, check, dv, extended, handle, zeroed};
-use crate::{Access, Context, Cq, Mtu, Pd, PostApi, QpType, Result, Srq, State, Xrcd};
+use crate::{Access, Context, Cq, EventKind, Mtu, Pd, PostApi, QpType, Result, Srq, State, Xrcd};
 
 /// The Q_Key of every UD QP.
 pub const QKEY: u32 = 0x1122_3344;
@@ -251,6 +251,12 @@ impl Qp {
     /// The state, by [`Qp::query`].
     pub fn state(&self) -> State {
         State(self.query().0.qp_state)
+    }
+
+    /// Waits for an asynchronous event of `kind`, which must be this QP's.
+    #[track_caller]
+    pub fn expect_event(&self, kind: EventKind) {
+        assert_eq!(self.context.wait_for(kind), self.raw().addr());
     }
 
     /// Moves to RESET or ERR, which need no attributes.

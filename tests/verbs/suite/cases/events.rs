@@ -119,10 +119,7 @@ fn responder_learns_of_a_bad_access() {
     let rig = open();
     let (a, b) = rig.pair(&QpSpec::default());
     a.qp.post(&[forbidden_write(&a, &b, 1)]).unwrap();
-    assert_eq!(
-        rig.context.wait_for(EventKind::QP_ACCESS_ERR),
-        b.qp.raw().addr()
-    );
+    b.qp.expect_event(EventKind::QP_ACCESS_ERR);
     assert_eq!(b.qp.state(), State::ERR);
 }
 
@@ -134,5 +131,5 @@ fn first_message_in_rtr_establishes() {
         b.qp.step(state, a.qp.number(), &Path::default());
     }
     transfer(&a, &b, 1, 100);
-    assert_eq!(rig.context.wait_for(EventKind::COMM_EST), b.qp.raw().addr());
+    b.qp.expect_event(EventKind::COMM_EST);
 }

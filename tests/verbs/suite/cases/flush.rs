@@ -77,7 +77,7 @@ fn reset_brings_the_qp_back() {
         a.qp.post(&[forbidden_write(&a, &b, 1), write(&a, &b, 2)])
             .unwrap();
         a.send_cq.ends(1, Status::REM_ACCESS_ERR);
-        reconnect(&a, &b);
+        reconnect_after_refusal(&a, &b);
     }
     transfer(&b, &a, 1, 50);
 }

@@ -24,7 +24,11 @@ fn fails(a: &End, b: &End, op: Op, sge: Sge, status: Status) {
     a.qp.post(&[Wr::new(1, op, [sge])]).unwrap();
     assert_eq!(a.send_cq.ends(1, status).qp_num, a.qp.number());
     assert_eq!(a.qp.state(), State::ERR);
-    reconnect(a, b);
+    if status == Status::REM_ACCESS_ERR {
+        reconnect_after_refusal(a, b);
+    } else {
+        reconnect(a, b);
+    }
 }
 
 /// A pair whose sender has data in all of its memory.

@@ -181,10 +181,7 @@ fn qp_in_error_reports_its_last_wqe() {
     let ((_, failed), (a, b)) = (pair_on(&rig, &srq), pair_on(&rig, &srq));
     srq.post_recv(&each(0..4, |id| receive(&b.mr, id))).unwrap();
     failed.qp.force(State::ERR);
-    assert_eq!(
-        rig.context.wait_for(EventKind::QP_LAST_WQE_REACHED),
-        failed.qp.raw().addr()
-    );
+    failed.qp.expect_event(EventKind::QP_LAST_WQE_REACHED);
     failed.recv_cq.expect_none();
     deliver(&a, 0..4);
     b.recv_cq.all_succeed(0..4);

@@ -291,6 +291,6 @@ fn poster_retries_under_a_busy_poller() {
             a.send_cq.ends(FAILS, Status::REM_ACCESS_ERR);
             a.send_cq.all_end(FAILS + 1..COUNT, Status::WR_FLUSH_ERR);
         });
-        reconnect(&a, &b);
+        reconnect_after_refusal(&a, &b);
     }
 }
