@@ -96,7 +96,11 @@ impl Source {
         let root = Root::new(suite).with(&self.0).foreign(arch);
         let options = env::var("DEB_BUILD_OPTIONS").unwrap_or_default();
         let arguments = [arch.name(), &options];
-        root.run(include_str!("scripts/build-debs"), &arguments, &output)?;
+        root.run(
+            include_str!("package/scripts/build-debs"),
+            &arguments,
+            &output,
+        )?;
         Ok(output)
     }
 
@@ -104,7 +108,7 @@ impl Source {
     pub fn rpms(&self) -> Result<PathBuf> {
         let output = empty_directory("rpm")?;
         let root = Root::new(Suite::Trixie).with(&self.0);
-        root.run(include_str!("scripts/build-rpms"), &[], &output)?;
+        root.run(include_str!("package/scripts/build-rpms"), &[], &output)?;
         Ok(output)
     }
 }
