@@ -14,7 +14,7 @@ use crate::collections::Arc;
 use crate::device::Installed;
 use crate::events::{Listener, Subscription};
 use crate::firmware::Edit;
-use crate::memory::{Buffer, Record};
+use crate::memory::{Mtr, Record};
 use crate::numbers::{Banks, Kind, Number, SharedNumber};
 use crate::platform::Platform;
 use crate::verbs::Cookie;
@@ -34,7 +34,7 @@ pub struct CqInit {
     pub cookie: Cookie,
 }
 
-type Parts<P> = (Buffer<P>, Record<P>, SharedNumber<P>);
+type Parts<P> = (Mtr<P>, Record<P>, SharedNumber<P>);
 
 /// A completion queue.
 pub struct Cq<P: Platform> {
@@ -72,13 +72,13 @@ impl<P: Platform> Device<P> {
         let geometry = caps.cq_shape.of(u64::from(depth) * u64::from(cqe_bytes))?;
 
         let recorded = caps.has(Feature::CQ_RECORD_DB);
-        let (buffer, record, ring) = if let Some(user) = &user {
-            let buffer = Buffer::user_ring(platform, user.caller, user.request.buf_addr, geometry)?;
-            (buffer, user.record(recorded, user.request.db_addr)?, None)
+        let (mtr, record, ring) = if let Some(user) = &user {
+            let mtr = Mtr::user_ring(platform, user.caller, user.request.buf_addr, geometry)?;
+            (mtr, user.record(recorded, user.request.db_addr)?, None)
         } else {
-            let (buffer, pages) = Buffer::kernel_ring(platform, geometry)?;
+            let (mtr, pages) = Mtr::kernel_ring(platform, geometry)?;
             let (record, ours) = Record::kernel(platform, recorded)?;
-            (buffer, record, Some((pages, ours)))
+            (mtr, record, Some((pages, ours)))
         };
         let preferred = match caps.chip {
             Chip::Hip08 => u8::MAX,
@@ -101,7 +101,7 @@ impl<P: Platform> Device<P> {
             })
             .transpose()?;
 
-        let tree = &buffer.tree;
+        let mtt = &mtr.mtt;
         let cqc = Cqc::ZERO
             .with(Cqc::CQ_ST, STATE_VALID)
             .with(Cqc::CQN, cqn.into())
@@ -109,15 +109,15 @@ impl<P: Platform> Device<P> {
             .with(Cqc::SHIFT, depth.ilog2().into())
             .with(Cqc::CQE_SIZE, (cqe_bytes > SHORT_CQE_BYTES).into())
             .with(Cqc::STASH, caps.has(Feature::STASH).into())
-            .with(Cqc::CQE_HOP_NUM, tree.hops(0))
-            .with(Cqc::CQE_BA, tree.root())
-            .with(Cqc::CQE_BAR_PG_SZ, tree.table_size_field())
-            .with(Cqc::CQE_BUF_PG_SZ, tree.page_size_field())
-            .with(Cqc::CQE_CUR_BLK_ADDR, tree.page(0, 0))
-            .with(Cqc::CQE_NEX_BLK_ADDR, tree.page(0, 1))
+            .with(Cqc::CQE_HOP_NUM, mtt.hops(0))
+            .with(Cqc::CQE_BA, mtt.root())
+            .with(Cqc::CQE_BAR_PG_SZ, mtt.table_size_field())
+            .with(Cqc::CQE_BUF_PG_SZ, mtt.page_size_field())
+            .with(Cqc::CQE_CUR_BLK_ADDR, mtt.page(0, 0))
+            .with(Cqc::CQE_NEX_BLK_ADDR, mtt.page(0, 1))
             .with(Cqc::DB_RECORD_EN, recorded.into())
             .with(Cqc::CQE_DB_RECORD_ADDR, record.addr());
-        let context = Installed::new(core, OPS, cqn, &cqc, (buffer, record, number.clone()))?;
+        let context = Installed::new(core, OPS, cqn, &cqc, (mtr, record, number.clone()))?;
         let reply = CreateCqResp {
             cqn: cqn.into(),
             cap_flags: if recorded { CQ_RECORD_DB } else { 0 },

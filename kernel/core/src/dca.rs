@@ -23,13 +23,13 @@ use status::StatusArea;
 
 use crate::collections::{Arc, Mutex, Vec};
 use crate::device::Core;
-use crate::memory::{Geometry, blocks, pin, window};
+use crate::memory::{Geometry, blocks, clip, pin};
 use crate::platform::{PinnedMemory, Platform};
 use crate::qp::{QpLayout, RingView};
 use crate::verbs::QpState;
 use crate::{Context, Device, Errno, Qp, Result};
 
-/// Where a QP's producers stand, in bytes from the start of each region of its ring.
+/// Where a QP's producers stand, in bytes from the start of each section of its ring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DcaOffsets {
     /// In the SQ.
@@ -179,7 +179,7 @@ impl<P: Platform> Context<P> {
         let pages = len.div_ceil(PAGE_SIZE as u32);
         let len = u64::from(pages) << PAGE_SHIFT;
         let pinned = pin(platform, caller, addr, len, true)?;
-        let runs = window(pinned.runs(), addr % (1 << platform.page_shift()), len);
+        let runs = clip(pinned.runs(), addr % (1 << platform.page_shift()), len);
         let pages = pool::Pages::collect(pages, blocks(runs, PAGE_SHIFT))?;
         let chunk = dca.lender.lock().pool.add(key, pages, pinned)?;
         Ok(DcaMem {

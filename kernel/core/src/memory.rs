@@ -2,22 +2,22 @@
 //!
 //! `docs/memory-translation.md` describes the tables.
 
-mod buffer;
 mod geometry;
 mod hem;
+mod mtr;
+mod mtt;
 mod record;
 mod runs;
-mod tree;
 
 use core::sync::atomic::Ordering;
 
-pub(crate) use buffer::{Buffer, KernelPages, pin};
-pub(crate) use geometry::{Geometry, Region, Shape};
+pub(crate) use geometry::{Geometry, Section, Shape};
 pub(crate) use hem::{Hem, HemLayout, Protocol};
 use hns_hw::Layout;
+pub(crate) use mtr::{KernelPages, Mtr, pin};
+pub(crate) use mtt::Mtt;
 pub(crate) use record::{Record, RecordPages};
-pub(crate) use runs::{blocks, window};
-pub(crate) use tree::Tree;
+pub(crate) use runs::{blocks, clip};
 
 use crate::platform::DmaMemory;
 

@@ -13,17 +13,17 @@ use hns_hw::context::{Mpt, MptState};
 use crate::collections::Arc;
 use crate::device::{Core, Installed};
 use crate::error::ensure;
-use crate::memory::{Buffer, page_size_field};
+use crate::memory::{Mtr, page_size_field};
 use crate::numbers::{Banks, Kind, Number, SharedNumber};
 use crate::platform::Platform;
-use crate::verbs::{Access, UserRange, WindowType};
+use crate::verbs::{Access, MwType, UserRange};
 use crate::{Device, Errno, Pd, Result};
 
 const OPS: [MailboxOp; 2] = [MailboxOp::CREATE_MPT, MailboxOp::DESTROY_MPT];
 /// A key is its entry's index above a byte that changes whenever the index is reused.
 const KEY_TAG_BITS: u32 = u8::BITS;
 /// What the vendor puts in a window's entry, though a window has no table of its own.
-const WINDOW_HOPS: u64 = 2;
+const MW_HOPS: u64 = 2;
 
 /// A memory region.
 pub struct Mr<P: Platform> {
@@ -50,7 +50,7 @@ enum Backing<P: Platform> {
 }
 
 struct UserPages<P: Platform> {
-    buffer: Buffer<P>,
+    mtr: Mtr<P>,
     range: UserRange,
     access: Access,
     pinned_writable: bool,
@@ -59,7 +59,7 @@ struct UserPages<P: Platform> {
 impl<P: Platform> UserPages<P> {
     fn pin(core: &Core<P>, caller: &P::Caller, range: UserRange, access: Access) -> Result<Self> {
         let pinned_writable = may_be_written(access);
-        let buffer = Buffer::region(
+        let mtr = Mtr::user_mr(
             core.platform(),
             caller,
             range,
@@ -67,7 +67,7 @@ impl<P: Platform> UserPages<P> {
             core.caps.page_sizes,
         )?;
         Ok(Self {
-            buffer,
+            mtr,
             range,
             access,
             pinned_writable,
@@ -75,18 +75,18 @@ impl<P: Platform> UserPages<P> {
     }
 
     fn describe(&self, access: Access) -> Mpt {
-        let tree = &self.buffer.tree;
+        let mtt = &self.mtr.mtt;
         valid_entry(access)
             .with(Mpt::VA, self.range.iova)
             .with(Mpt::LEN, self.range.len)
-            .with(Mpt::PBL_HOP_NUM, tree.hops(0))
-            .with(Mpt::PBL_BA, tree.root())
-            .with(Mpt::PBL_BA_PG_SZ, tree.table_size_field())
-            .with(Mpt::PBL_BUF_PG_SZ, tree.page_size_field())
-            .with(Mpt::PBL_SIZE, tree.geometry().pages().into())
+            .with(Mpt::PBL_HOP_NUM, mtt.hops(0))
+            .with(Mpt::PBL_BA, mtt.root())
+            .with(Mpt::PBL_BA_PG_SZ, mtt.table_size_field())
+            .with(Mpt::PBL_BUF_PG_SZ, mtt.page_size_field())
+            .with(Mpt::PBL_SIZE, mtt.geometry().pages().into())
             .with(Mpt::INNER_PA_VLD, 1)
-            .with(Mpt::PA0, tree.page(0, 0))
-            .with(Mpt::PA1, tree.page(0, 1))
+            .with(Mpt::PA0, mtt.page(0, 0))
+            .with(Mpt::PA1, mtt.page(0, 1))
     }
 }
 
@@ -135,19 +135,19 @@ impl<P: Platform> Device<P> {
     }
 
     /// Makes a window that is bound to nothing. Sleeps.
-    pub fn alloc_mw(&self, pd: &Pd<P>, kind: WindowType) -> Result<Mw<P>> {
+    pub fn alloc_mw(&self, pd: &Pd<P>, kind: MwType) -> Result<Mw<P>> {
         self.core.caps.need(Feature::MW)?;
         let entry = Mpt::ZERO
             .with(Mpt::ST, MptState::FREE.bits())
             .with(Mpt::MR_MW, 1)
-            .with(Mpt::BQP, u64::from(kind == WindowType::Two))
+            .with(Mpt::BQP, u64::from(kind == MwType::Two))
             .with(Mpt::BPD, 1)
             .with(Mpt::R_INV_EN, 1)
             .with(Mpt::LW_EN, 1)
-            .with(Mpt::PBL_HOP_NUM, WINDOW_HOPS)
+            .with(Mpt::PBL_HOP_NUM, MW_HOPS)
             .with(
                 Mpt::PBL_BA_PG_SZ,
-                page_size_field(Buffer::region_table_shift(self.platform())),
+                page_size_field(Mtr::mr_table_shift(self.platform())),
             )
             .with(
                 Mpt::PBL_BUF_PG_SZ,

@@ -31,7 +31,7 @@ use crate::dca::BorrowedRing;
 use crate::device::Core;
 use crate::error::ensure;
 use crate::events::Listener;
-use crate::memory::{Buffer, Record};
+use crate::memory::{Mtr, Record};
 use crate::numbers::{Banks, CQ_BANKS, Kind, Number, SharedNumber};
 use crate::platform::Platform;
 use crate::verbs::{Cookie, QpCap, QpState, QpType};
@@ -69,18 +69,18 @@ pub struct QpInit<'a, P: Platform> {
 /// A queue pair.
 pub struct Qp<P: Platform>(Arc<QpShared<P>, P>);
 
-/// Leave to map a QP's direct-WQE window. Keep it until the last mapping is gone, which can be long
-/// after the QP: no other QP gets the number, and with it the window, meanwhile. Dropping it sleeps.
+/// Leave to map a QP's direct-WQE page. Keep it until the last mapping is gone, which can be long
+/// after the QP: no other QP gets the number, and with it the page, meanwhile. Dropping it sleeps.
 pub struct DirectWqe<P: Platform>(SharedNumber<P>);
 
 impl<P: Platform> DirectWqe<P> {
     /// Where in [`Bar::DirectWqe`](crate::platform::Bar) its 64 KiB are.
     pub fn offset(&self) -> u64 {
-        window_of(self.0.get())
+        direct_wqe_offset(self.0.get())
     }
 }
 
-fn window_of(qpn: u32) -> u64 {
+fn direct_wqe_offset(qpn: u32) -> u64 {
     u64::from(qpn) * registers::DIRECT_WQE_STRIDE
 }
 
@@ -120,7 +120,7 @@ struct Control<P: Platform> {
 }
 
 enum Ring<P: Platform> {
-    Own(Buffer<P>),
+    Own(Mtr<P>),
     Borrowed(BorrowedRing<P>),
 }
 
@@ -219,7 +219,7 @@ impl<P: Platform> Rings<P> {
             }
             (addr, _) => {
                 core.require(addr != 0, "a QP has a ring, unless its context has DCA")?;
-                Ring::Own(Buffer::user_ring(platform, user.caller, addr, geometry)?)
+                Ring::Own(Mtr::user_ring(platform, user.caller, addr, geometry)?)
             }
         };
         let recorded = core.caps.has(Feature::QP_RECORD_DB);
@@ -238,9 +238,9 @@ impl<P: Platform> Rings<P> {
     fn of_kernel(core: &Core<P>, init: &QpInit<'_, P>, layout: &QpLayout) -> Result<Self> {
         let platform = core.platform();
         let geometry = layout.geometry(&core.caps, platform.page_shift())?;
-        let (buffer, pages) = match init.kind {
-            QpType::XrcTarget => Buffer::repeating_ring(platform, geometry, XRC_TARGET_BYTES)?,
-            _ => Buffer::kernel_ring(platform, geometry)?,
+        let (mtr, pages) = match init.kind {
+            QpType::XrcTarget => Mtr::repeating_ring(platform, geometry, XRC_TARGET_BYTES)?,
+            _ => Mtr::kernel_ring(platform, geometry)?,
         };
         let recorded = core.caps.has(Feature::QP_RECORD_DB) && layout.receive.depth > 0;
         let (receive_record, ours) = Record::kernel(platform, recorded)?;
@@ -248,7 +248,7 @@ impl<P: Platform> Rings<P> {
             .then(|| KernelQp::new(init, layout, pages, ours))
             .transpose()?;
         Ok(Self {
-            ring: Ring::Own(buffer),
+            ring: Ring::Own(mtr),
             send_record: Record::None,
             receive_record,
             kernel,
@@ -370,7 +370,7 @@ impl<P: Platform> Qp<P> {
         self.0.state()
     }
 
-    /// Its direct-WQE window, if its process may map it. Sleeps.
+    /// Its direct-WQE page, if its process may map it. Sleeps.
     pub fn direct_wqe(&self) -> Option<DirectWqe<P>> {
         let control = self.0.control.lock();
         let control = control
@@ -432,8 +432,8 @@ impl<P: Platform> QpShared<P> {
         self.state.store(state as u8, Ordering::SeqCst);
     }
 
-    fn window(&self) -> u64 {
-        window_of(self.number)
+    fn direct_wqe_offset(&self) -> u64 {
+        direct_wqe_offset(self.number)
     }
 
     fn is_datagram(&self) -> bool {

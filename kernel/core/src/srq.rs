@@ -13,7 +13,7 @@ use crate::collections::Arc;
 use crate::device::Installed;
 use crate::events::Subscription;
 use crate::firmware::Edit;
-use crate::memory::{Buffer, Record};
+use crate::memory::{Mtr, Record};
 use crate::numbers::{Banks, Kind, Number, SharedNumber};
 use crate::platform::Platform;
 use crate::qp::ReceiveLayout;
@@ -46,9 +46,9 @@ pub struct Srq<P: Platform> {
 }
 
 struct Parts<P: Platform> {
-    wqes: Buffer<P>,
+    wqes: Mtr<P>,
     /// The numbers of the posted WQEs, in order.
-    indexes: Buffer<P>,
+    indexes: Mtr<P>,
     record: Record<P>,
     number: SharedNumber<P>,
     pd: SharedNumber<P>,
@@ -58,7 +58,7 @@ struct Parts<P: Platform> {
 
 impl<P: Platform> Parts<P> {
     fn describe(&self, layout: &ReceiveLayout) -> Srqc {
-        let (wqes, indexes) = (&self.wqes.tree, &self.indexes.tree);
+        let (wqes, indexes) = (&self.wqes.mtt, &self.indexes.mtt);
         let [xrcd, cqn] = self.xrc.as_ref().map_or([0; 2], |numbers| {
             numbers.each_ref().map(|number| number.get())
         });
@@ -118,9 +118,8 @@ impl<P: Platform> Device<P> {
         let (srqn, recorded) = (number.get(), caps.has(Feature::SRQ_RECORD_DB));
         let (wqes, indexes, record, kernel) = if let Some(user) = user {
             let request = user.request;
-            let wqes = Buffer::user_ring(platform, user.caller, request.buf_addr, wqe_geometry)?;
-            let indexes =
-                Buffer::user_ring(platform, user.caller, request.que_addr, index_geometry)?;
+            let wqes = Mtr::user_ring(platform, user.caller, request.buf_addr, wqe_geometry)?;
+            let indexes = Mtr::user_ring(platform, user.caller, request.que_addr, index_geometry)?;
             (
                 wqes,
                 indexes,
@@ -131,8 +130,8 @@ impl<P: Platform> Device<P> {
                 None,
             )
         } else {
-            let (wqes, wqe_pages) = Buffer::kernel_ring(platform, wqe_geometry)?;
-            let (indexes, index_pages) = Buffer::kernel_ring(platform, index_geometry)?;
+            let (wqes, wqe_pages) = Mtr::kernel_ring(platform, wqe_geometry)?;
+            let (indexes, index_pages) = Mtr::kernel_ring(platform, index_geometry)?;
             let (record, ours) = Record::kernel(platform, recorded)?;
             (
                 wqes,

@@ -11,7 +11,7 @@ use super::pool::{Extent, Pool};
 use crate::collections::{Arc, Vec};
 use crate::device::Core;
 use crate::firmware::Edit;
-use crate::memory::Tree;
+use crate::memory::Mtt;
 use crate::platform::{DmaMemory, Platform};
 use crate::qp::{QpLayout, RingView};
 use crate::{Errno, Result};
@@ -32,7 +32,7 @@ pub(super) struct Offer {
 pub(super) struct Borrower<P: Platform> {
     pub(super) qpn: u32,
     pub(super) layout: QpLayout,
-    pub(super) tree: Tree<P>,
+    pub(super) mtt: Mtt<P>,
     pub(super) dummy: Arc<P::Dma, P>,
     /// Its pages, in ring order. None, while it is not attached.
     pub(super) runs: Vec<Run, P>,
@@ -54,7 +54,7 @@ impl<P: Platform> Borrower<P> {
             (size_of_val(self.dummy.words()) / PAGE_SIZE) as u64,
         );
         self.mapped = false;
-        self.tree.fill(
+        self.mtt.fill(
             platform,
             (0..pages)
                 .cycle()
@@ -63,7 +63,7 @@ impl<P: Platform> Borrower<P> {
     }
 
     pub(super) fn point_at_runs(&mut self, platform: &P, pool: &Pool<P::Pinned, P>) -> Result {
-        self.tree.fill(
+        self.mtt.fill(
             platform,
             self.runs.iter().flat_map(|run| pool.addresses(run.extent)),
         )
@@ -71,7 +71,7 @@ impl<P: Platform> Borrower<P> {
 
     pub(super) fn view(&self) -> RingView<'_, P> {
         RingView {
-            tree: &self.tree,
+            mtt: &self.mtt,
             offsets: self.offsets,
         }
     }
@@ -80,7 +80,7 @@ impl<P: Platform> Borrower<P> {
     pub(super) fn announce(&mut self, core: &Core<P>) -> Result {
         // Without a table, the device finds a ring from its own position and the page that it is told
         // holds it. A process that lied about the position would move the ring off its pages.
-        if self.tree.geometry().needs_contiguity() {
+        if self.mtt.geometry().needs_contiguity() {
             // Nothing has changed yet, whatever became of the query.
             self.offsets = self.device_offsets(core).map_err(|_| Errno::EIO)?;
         }
@@ -96,7 +96,7 @@ impl<P: Platform> Borrower<P> {
                 .unwrap_or(0)
                 * bytes
         };
-        let [send, extended, receive] = self.layout.regions();
+        let [send, extended, receive] = self.layout.sections();
         Ok(DcaOffsets {
             sq: offset(Qpc::SQ_CONSUMER_IDX, send),
             sge: offset(Qpc::CUR_SGE_IDX, extended),
@@ -113,14 +113,14 @@ impl<P: Platform> Borrower<P> {
             .modify_at_once(MailboxOp::MODIFY_QPC, self.qpn, &edit)
     }
 
-    /// Whether each offset is that of an entry of its own region. One that the QP lacks has no offset.
+    /// Whether each offset is that of an entry of its own section. One that the QP lacks has no offset.
     pub(super) fn admits(&self, offsets: DcaOffsets) -> bool {
         let fits = |(offset, (entries, bytes)): (u32, (u32, u32))| {
             entries == 0 || (offset % bytes == 0 && offset / bytes < entries)
         };
         [offsets.sq, offsets.sge, offsets.rq]
             .into_iter()
-            .zip(self.layout.regions())
+            .zip(self.layout.sections())
             .all(fits)
     }
 

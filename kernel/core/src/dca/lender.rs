@@ -13,7 +13,7 @@ use super::borrower::{Borrower, Offer, Run};
 use super::pool::Pool;
 use super::{Dca, DcaAttached, DcaOffsets, DcaRun};
 use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
-use crate::memory::{Geometry, Tree};
+use crate::memory::{Geometry, Mtt};
 use crate::platform::{DmaMemory, Platform, Worker};
 use crate::qp::{QpLayout, RingView};
 use crate::verbs::QpState;
@@ -98,7 +98,7 @@ impl<P: Platform> Lender<P> {
         let mut borrower = Borrower {
             qpn,
             layout: *layout,
-            tree: Tree::new(platform, geometry)?,
+            mtt: Mtt::new(platform, geometry)?,
             dummy,
             runs: Vec::new(),
             mapped: false,
@@ -185,9 +185,9 @@ impl<P: Platform> Lender<P> {
         let borrower = self.seats.get(id)?;
         core.require(
             borrower.admits(offsets),
-            "each DCA offset is that of an entry of its region",
+            "each DCA offset is that of an entry of its section",
         )?;
-        let (geometry, has_pages) = (*borrower.tree.geometry(), !borrower.runs.is_empty());
+        let (geometry, has_pages) = (*borrower.mtt.geometry(), !borrower.runs.is_empty());
         self.cancel_offer(id);
         if !has_pages && !self.gather(dca, id, &geometry)? {
             return Ok((

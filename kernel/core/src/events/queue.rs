@@ -10,14 +10,14 @@ use crate::Result;
 use crate::collections::{Arc, SpinLock, Vec};
 use crate::device::{Caps, Core};
 use crate::firmware::Firmware;
-use crate::memory::{Buffer, KernelPages, Shape};
+use crate::memory::{KernelPages, Mtr, Shape};
 use crate::platform::{Bar, Platform};
 
 const HIP09_ENTRY_BYTES: usize = 64;
 const HIP08_CEQE_BYTES: usize = 4;
 
 struct EventQueue<P: Platform> {
-    buffer: Buffer<P>,
+    mtr: Mtr<P>,
     pages: Arc<KernelPages<P>, P>,
     depth: u32,
     entry_bytes: usize,
@@ -35,10 +35,10 @@ impl<P: Platform> EventQueue<P> {
             table_shift: platform.page_shift(),
             hops,
         };
-        let (buffer, pages) =
-            Buffer::kernel_ring(platform, shape.of(u64::from(depth) * entry_bytes as u64)?)?;
+        let (mtr, pages) =
+            Mtr::kernel_ring(platform, shape.of(u64::from(depth) * entry_bytes as u64)?)?;
         Ok(Self {
-            buffer,
+            mtr,
             pages,
             depth,
             entry_bytes,
@@ -47,7 +47,7 @@ impl<P: Platform> EventQueue<P> {
     }
 
     fn context(&self, number: u32) -> Eqc {
-        let tree = &self.buffer.tree;
+        let mtt = &self.mtr.mtt;
         Eqc::ZERO
             .with(Eqc::EQ_ST, STATE_VALID)
             .with(Eqc::ARM_ST, EqArmState::ALWAYS_ARMED.bits())
@@ -57,12 +57,12 @@ impl<P: Platform> EventQueue<P> {
                 Eqc::EQE_SIZE,
                 (self.entry_bytes == HIP09_ENTRY_BYTES).into(),
             )
-            .with(Eqc::EQE_HOP_NUM, tree.hops(0))
-            .with(Eqc::EQE_BA, tree.root())
-            .with(Eqc::EQE_BA_PG_SZ, tree.table_size_field())
-            .with(Eqc::EQE_BUF_PG_SZ, tree.page_size_field())
-            .with(Eqc::CUR_EQE_BA, tree.page(0, 0))
-            .with(Eqc::NEX_EQE_BA, tree.page(0, 1))
+            .with(Eqc::EQE_HOP_NUM, mtt.hops(0))
+            .with(Eqc::EQE_BA, mtt.root())
+            .with(Eqc::EQE_BA_PG_SZ, mtt.table_size_field())
+            .with(Eqc::EQE_BUF_PG_SZ, mtt.page_size_field())
+            .with(Eqc::CUR_EQE_BA, mtt.page(0, 0))
+            .with(Eqc::NEX_EQE_BA, mtt.page(0, 1))
     }
 
     /// The offset of the entry at `index`, if the device has written it.

@@ -3,7 +3,7 @@
 use crate::platform::{DmaAddr, DmaRun};
 
 /// The `len` bytes from `skip` bytes into `runs` on, with neighbouring runs merged.
-pub(crate) fn window(
+pub(crate) fn clip(
     runs: impl Iterator<Item = DmaRun>,
     mut skip: u64,
     mut len: u64,
@@ -40,7 +40,7 @@ pub(crate) fn blocks(
     })
 }
 
-/// The best of `sizes`, one bit each, for a [`window`] of `len` bytes that is known by `iova`.
+/// The best of `sizes`, one bit each, for the `len` bytes that [`clip`] left, known by `iova`.
 ///
 /// A page size fits if each byte has the same offset in its page on both sides, and runs meet only at
 /// page boundaries. The largest wins, up to the first that holds the whole range in one page.
@@ -81,14 +81,14 @@ mod tests {
     }
 
     #[test]
-    fn a_window_clips_both_ends_and_merges_neighbours() {
+    fn clipping_cuts_both_ends_and_merges_neighbours() {
         let pinned = runs(&[
             (0x1000, 0x1000),
             (0x8000, 0x1000),
             (0x9000, 0x1000),
             (0x3000, 0x1000),
         ]);
-        assert!(window(pinned, 0x1010, 0x2000).eq(runs(&[(0x8010, 0x1ff0), (0x3000, 0x10)])));
+        assert!(clip(pinned, 0x1010, 0x2000).eq(runs(&[(0x8010, 0x1ff0), (0x3000, 0x10)])));
     }
 
     #[test]
@@ -130,16 +130,15 @@ mod tests {
             let len = 1 + random.below(total - skip);
             let iova = (random.below(1024) << (12 + random.below(8))) + skip;
 
-            let shift =
-                best_page_shift(window(runs(&pinned), skip, len), iova, len, SIZES).unwrap();
-            let pages: Vec<_> = blocks(window(runs(&pinned), skip, len), shift).collect();
+            let shift = best_page_shift(clip(runs(&pinned), skip, len), iova, len, SIZES).unwrap();
+            let pages: Vec<_> = blocks(clip(runs(&pinned), skip, len), shift).collect();
             assert_eq!(
                 pages.len() as u64,
                 ((iova + len - 1) >> shift) - (iova >> shift) + 1
             );
             for byte in [0, random.below(len), len - 1] {
                 let page = pages[(((iova + byte) >> shift) - (iova >> shift)) as usize];
-                let expected = window(runs(&pinned), skip + byte, 1).next().unwrap().addr;
+                let expected = clip(runs(&pinned), skip + byte, 1).next().unwrap().addr;
                 assert_eq!(page.offset((iova + byte) % (1 << shift)), expected);
             }
         }

@@ -6,7 +6,7 @@ use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
 
 use super::{Backing, Mr};
 use crate::error::ensure;
-use crate::memory::{Buffer, ENTRY_SHIFT, page_size_field, store};
+use crate::memory::{ENTRY_SHIFT, Mtr, page_size_field, store};
 use crate::platform::{DmaMemory, DmaRun, Platform};
 use crate::verbs::PageList;
 use crate::{Device, Errno, Pd, Result};
@@ -102,7 +102,7 @@ impl<P: Platform> Device<P> {
             .with(Mpt::PBL_BA, P::Dma::addr(&list.table).0)
             .with(
                 Mpt::PBL_BA_PG_SZ,
-                page_size_field(Buffer::region_table_shift(platform)),
+                page_size_field(Mtr::mr_table_shift(platform)),
             )
             .with(Mpt::PBL_BUF_PG_SZ, page_size_field(platform.page_shift()))
             .with(Mpt::PBL_SIZE, max_pages.into());

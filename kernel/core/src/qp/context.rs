@@ -5,13 +5,13 @@ use hns_hw::context::{Qpc, Transport};
 use hns_hw::{Chip, Field, PAGE_SHIFT};
 use hns_kernel_abi::hns::{context_config, qp_cap};
 
-use super::layout::{EXTENDED_REGION, RECEIVE_REGION, SEND_REGION};
+use super::layout::{EXTENDED_SECTION, RECEIVE_SECTION, SEND_SECTION};
 use super::modify::Change;
 use super::{Control, QpShared, congestion};
 use crate::dca::DcaOffsets;
 use crate::device::{gid_words, mac_word};
 use crate::firmware::Edit;
-use crate::memory::Tree;
+use crate::memory::Mtt;
 use crate::numbers::SharedNumber;
 use crate::platform::Platform;
 use crate::verbs::{Access, GidType, QpMask, QpState, QpType};
@@ -28,46 +28,46 @@ pub(super) const MTU_CODE_OFFSET: u32 = 7;
 const TURN_BYTES_SHIFT: u32 = 10;
 const TURN_SGES_SHIFT: u8 = 3;
 
-/// A QP's page tables, and where in each region the producer stands.
+/// A QP's page tables, and where in each section the producer stands.
 pub(crate) struct RingView<'a, P: Platform> {
-    pub(crate) tree: &'a Tree<P>,
+    pub(crate) mtt: &'a Mtt<P>,
     pub(crate) offsets: DcaOffsets,
 }
 
 impl<P: Platform> RingView<'_, P> {
     /// The page that is `ahead` of the one at `offset`.
-    fn page(&self, region: usize, offset: u32, ahead: u32) -> u64 {
-        self.tree.page(region, (offset >> PAGE_SHIFT) + ahead)
+    fn page(&self, section: usize, offset: u32, ahead: u32) -> u64 {
+        self.mtt.page(section, (offset >> PAGE_SHIFT) + ahead)
     }
 
     /// The tables, and the RQ's place in them.
     pub(crate) fn describe_tables(&self, edit: &mut Edit<Qpc>, chip: Chip) {
-        edit.set(Qpc::WQE_SGE_BA, self.tree.root());
-        edit.set(Qpc::WQE_SGE_BA_PG_SZ, self.tree.table_size_field());
-        edit.set(Qpc::WQE_SGE_BUF_PG_SZ, self.tree.page_size_field());
-        edit.set(Qpc::SQ_HOP_NUM, self.tree.hops(SEND_REGION));
-        edit.set(Qpc::SGE_HOP_NUM, self.tree.hops(EXTENDED_REGION));
-        edit.set(Qpc::RQ_HOP_NUM, self.tree.hops(RECEIVE_REGION));
+        edit.set(Qpc::WQE_SGE_BA, self.mtt.root());
+        edit.set(Qpc::WQE_SGE_BA_PG_SZ, self.mtt.table_size_field());
+        edit.set(Qpc::WQE_SGE_BUF_PG_SZ, self.mtt.page_size_field());
+        edit.set(Qpc::SQ_HOP_NUM, self.mtt.hops(SEND_SECTION));
+        edit.set(Qpc::SGE_HOP_NUM, self.mtt.hops(EXTENDED_SECTION));
+        edit.set(Qpc::RQ_HOP_NUM, self.mtt.hops(RECEIVE_SECTION));
         edit.set(
             Qpc::RQ_CUR_BLK_ADDR,
-            self.page(RECEIVE_REGION, self.offsets.rq, 0),
+            self.page(RECEIVE_SECTION, self.offsets.rq, 0),
         );
         if chip == Chip::Hip08 {
             edit.set(
                 Qpc::RQ_NXT_BLK_ADDR,
-                self.page(RECEIVE_REGION, self.offsets.rq, 1),
+                self.page(RECEIVE_SECTION, self.offsets.rq, 1),
             );
         }
     }
 
     /// The SQ's place in the tables.
     pub(crate) fn describe_send_pages(&self, edit: &mut Edit<Qpc>) {
-        let current = self.page(SEND_REGION, self.offsets.sq, 0);
+        let current = self.page(SEND_SECTION, self.offsets.sq, 0);
         edit.set(Qpc::SQ_CUR_BLK_ADDR, current);
         edit.set(Qpc::RX_SQ_CUR_BLK_ADDR, current);
         edit.set(
             Qpc::SQ_CUR_SGE_BLK_ADDR,
-            self.page(EXTENDED_REGION, self.offsets.sge, 0),
+            self.page(EXTENDED_SECTION, self.offsets.sge, 0),
         );
     }
 }
@@ -184,7 +184,7 @@ impl<P: Platform> QpShared<P> {
         }
         let mtu_shift = u32::from(mtu) + MTU_CODE_OFFSET;
         let turn_shift = mtu_shift.max(TURN_BYTES_SHIFT);
-        // A window opens only on acknowledgements, so those algorithms need one for every turn.
+        // A congestion window opens only on acknowledgements, so these need one for every turn.
         let between_acks = match self.core.caps.ack_request_bytes.checked_ilog2() {
             Some(shift) if !congestion::is_window_based(self.algorithm) => shift.max(turn_shift),
             _ => turn_shift,

@@ -1,6 +1,6 @@
 //! The sizes of a QP's queues, which the driver and every provider work out by the same rules.
 //!
-//! One buffer holds three regions, each of whole 4 KiB pages: the SQ, the extended SGEs and the RQ.
+//! One MTR holds three sections, each of whole 4 KiB pages: the SQ, the extended SGEs and the RQ.
 
 use hns_hw::wqe::{HIP08_LAST_SGE_LEN, RC_WQE_SGES, SEND_WQE_BYTES, Sge as DeviceSge};
 use hns_hw::{Chip, Layout, PAGE_SHIFT, PAGE_SIZE};
@@ -9,16 +9,16 @@ use hns_kernel_abi::hns::{CreateQp, context_config};
 use super::QpInit;
 use crate::Result;
 use crate::device::{Caps, Core};
-use crate::memory::{Geometry, KernelPages, Region};
+use crate::memory::{Geometry, KernelPages, Section};
 use crate::platform::Platform;
 use crate::verbs::{QpCap, QpType, Sge};
 
 const SGE_BYTES: u32 = DeviceSge::BYTES as u32;
 /// An XRC target never sends, and a deeper ring would need tables that no limit covers.
 const XRC_TARGET_DEPTH: u32 = 1024;
-pub(super) const SEND_REGION: usize = 0;
-pub(super) const EXTENDED_REGION: usize = 1;
-pub(super) const RECEIVE_REGION: usize = 2;
+pub(super) const SEND_SECTION: usize = 0;
+pub(super) const EXTENDED_SECTION: usize = 1;
+pub(super) const RECEIVE_SECTION: usize = 2;
 
 pub(super) fn encode(sge: &Sge) -> DeviceSge {
     DeviceSge::ZERO
@@ -234,8 +234,8 @@ impl QpLayout {
         }
     }
 
-    /// Each region's number of entries, and their size.
-    pub(crate) fn regions(&self) -> [(u32, u32); 3] {
+    /// Each section's number of entries, and their size.
+    pub(crate) fn sections(&self) -> [(u32, u32); 3] {
         [
             (self.send_depth, SEND_WQE_BYTES as u32),
             (self.extended_sges, SGE_BYTES),
@@ -244,21 +244,21 @@ impl QpLayout {
     }
 
     fn pages(&self) -> [u32; 3] {
-        self.regions()
+        self.sections()
             .map(|(entries, bytes)| (entries * bytes).div_ceil(PAGE_SIZE as u32))
     }
 
-    /// Where a region starts in the buffer.
-    pub(super) fn start(&self, region: usize) -> usize {
-        self.pages()[..region].iter().sum::<u32>() as usize * PAGE_SIZE
+    /// Where a section starts in the MTR.
+    pub(super) fn start(&self, section: usize) -> usize {
+        self.pages()[..section].iter().sum::<u32>() as usize * PAGE_SIZE
     }
 
     pub(super) fn geometry(&self, caps: &Caps, table_shift: u32) -> Result<Geometry> {
         let pages = self.pages();
-        let regions: [_; 3] = core::array::from_fn(|region| Region {
-            pages: pages[region],
-            hops: caps.qp_hops[region],
+        let sections: [_; 3] = core::array::from_fn(|section| Section {
+            pages: pages[section],
+            hops: caps.qp_hops[section],
         });
-        Geometry::new(&regions, PAGE_SHIFT, table_shift)
+        Geometry::new(&sections, PAGE_SHIFT, table_shift)
     }
 }

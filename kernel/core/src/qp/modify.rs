@@ -285,8 +285,8 @@ impl<P: Platform> QpShared<P> {
             )
         };
         let outcome = match &control.ring {
-            Ring::Own(buffer) => send(&RingView {
-                tree: &buffer.tree,
+            Ring::Own(mtr) => send(&RingView {
+                mtt: &mtr.mtt,
                 offsets: DcaOffsets::default(),
             }),
             Ring::Borrowed(ring) => ring.view(send),

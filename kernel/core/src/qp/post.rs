@@ -8,7 +8,7 @@ use hns_hw::wqe::{
 use hns_hw::{Chip, Layout};
 
 use super::context::MTU_CODE_OFFSET;
-use super::layout::{EXTENDED_REGION, RECEIVE_REGION, encode};
+use super::layout::{EXTENDED_SECTION, RECEIVE_SECTION, encode};
 use super::queues::Sender;
 use super::{KernelQp, Qp, QpShared};
 use crate::collections::SpinGuard;
@@ -66,7 +66,7 @@ impl<P: Platform> Qp<P> {
         ensure(!kernel.receive.is_full(), Errno::ENOMEM)?;
         layout.write(
             &kernel.pages,
-            qp.layout.start(RECEIVE_REGION),
+            qp.layout.start(RECEIVE_SECTION),
             kernel.receive.head() % layout.depth,
             sges,
         );
@@ -281,7 +281,7 @@ impl<P: Platform> SendBatch<'_, P> {
     }
 
     fn extend(&mut self, entry: DeviceSge) {
-        let offset = self.qp.layout.start(EXTENDED_REGION)
+        let offset = self.qp.layout.start(EXTENDED_SECTION)
             + self.extended_index() as usize * DeviceSge::BYTES;
         self.kernel.pages.store(offset, &entry.0);
         self.sender.next_sge = self.sender.next_sge.wrapping_add(1);
@@ -323,7 +323,9 @@ impl<P: Platform> Drop for SendBatch<'_, P> {
         match qp.core.caps.chip {
             _ if qp.only_flushes() => qp.request_flush(),
             Chip::Hip08 => qp.core.ring(doorbell),
-            Chip::Hip09 => qp.core.ring_at(Bar::DirectWqe, qp.window(), doorbell.0[0]),
+            Chip::Hip09 => qp
+                .core
+                .ring_at(Bar::DirectWqe, qp.direct_wqe_offset(), doorbell.0[0]),
         }
     }
 }

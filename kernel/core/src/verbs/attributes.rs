@@ -189,14 +189,14 @@ impl TryFrom<u32> for QpType {
 
 /// The type of a memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WindowType {
+pub enum MwType {
     /// Serves its whole domain, and may be bound again at any time.
     One,
     /// Serves only the QP that bound it, until that QP's peer invalidates it.
     Two,
 }
 
-impl TryFrom<u32> for WindowType {
+impl TryFrom<u32> for MwType {
     type Error = crate::Errno;
 
     fn try_from(number: u32) -> crate::Result<Self> {

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use hns_core::verbs::{Access, QpMask, QpState, QpType, Remote, Sge, UserRange, WindowType};
+use hns_core::verbs::{Access, MwType, QpMask, QpState, QpType, Remote, Sge, UserRange};
 use hns_core::{Mr, QpInit};
 use hns_device::{Bar, Chip, ComplaintKind};
 use hns_hw::Layout;
@@ -83,7 +83,7 @@ pub fn device(input: &[u8]) -> usize {
             EVERY_ACCESS,
         )
         .unwrap();
-    let window = driver.alloc_mw(&rig.pd, WindowType::One).unwrap();
+    let window = driver.alloc_mw(&rig.pd, MwType::One).unwrap();
     let (cq, xrcd) = (rig.user_cq(64).unwrap(), driver.alloc_xrcd().unwrap());
     let srqs = [None, Some((&xrcd, &cq.cq))].map(|xrc| rig.user_srq(SHAPE.rq, xrc).unwrap());
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hns_core::platform::{DmaAddr, DmaRun, SharedMemory};
 use hns_core::verbs::{
-    Access, Cookie, QpAttr, QpCap, QpMask, QpState, QpType, SrqAttr, UserRange, WindowType,
+    Access, Cookie, MwType, QpAttr, QpCap, QpMask, QpState, QpType, SrqAttr, UserRange,
 };
 use hns_core::{
     Context, Cq, CqInit, DcaMem, DcaOffsets, Errno, Mr, Mw, Pd, Qp, QpInit, Srq, SrqInit, User,
@@ -127,7 +127,7 @@ impl World<'_> {
             0 => self.open(),
             1 => keep(&mut self.pds, driver.alloc_pd()),
             2 => keep(&mut self.xrcds, driver.alloc_xrcd()),
-            3 => keep(&mut self.mws, driver.alloc_mw(&rig.pd, WindowType::One)),
+            3 => keep(&mut self.mws, driver.alloc_mw(&rig.pd, MwType::One)),
             4 | 5 => self.work_on_region(),
             6 => self.create_cq(),
             7 => self.create_srq(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hns_core::verbs::{Cookie, Operation, QpState, QpType, SrqAttr, UserRange, WindowType};
+use hns_core::verbs::{Cookie, MwType, Operation, QpState, QpType, SrqAttr, UserRange};
 use hns_core::{Errno, QpInit, Result, SrqInit};
 use hns_device::{Chip, Config};
 use hns_driver_tests::memory::{LABELLED, PAGE};
@@ -261,7 +261,7 @@ fn alloc_mr() {
 #[test]
 fn alloc_mw() {
     sweep(&both(), |rig, trial| {
-        drop(trial.reports(|| rig.driver().alloc_mw(&rig.pd, WindowType::One)))
+        drop(trial.reports(|| rig.driver().alloc_mw(&rig.pd, MwType::One)))
     });
 }
 
@@ -303,7 +303,7 @@ fn dereg_mr() {
 #[test]
 fn dealloc_mw() {
     sweep(&both(), |rig, trial| {
-        let window = rig.driver().alloc_mw(&rig.pd, WindowType::One).unwrap();
+        let window = rig.driver().alloc_mw(&rig.pd, MwType::One).unwrap();
         trial.absorbs(|| drop(window));
     });
 }

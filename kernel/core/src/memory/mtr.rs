@@ -1,20 +1,21 @@
-//! Memory together with the tables that lead the device to it.
+//! A memory translate region (MTR): a ring or an MR's pages, with the tables that lead the device there.
 
 use hns_hw::Layout;
 
 use super::runs::best_page_shift;
-use super::{Geometry, Tree, blocks, load, load_word, store, window};
+use super::{Geometry, Mtt, blocks, clip, load, load_word, store};
 use crate::collections::{Arc, Vec};
 use crate::error::ensure;
 use crate::platform::{DmaMemory, DmaRun, PinnedMemory, Platform};
 use crate::verbs::UserRange;
 use crate::{Errno, Result};
 
-/// A region's table pages are this many times, as a shift, the system's.
-const REGION_TABLE_ORDER: u32 = 2;
+/// An MR's table pages are this many times, as a shift, the system's.
+const MR_TABLE_ORDER: u32 = 2;
 
-pub(crate) struct Buffer<P: Platform> {
-    pub(crate) tree: Tree<P>,
+/// Memory that is held for the device, and its [`Mtt`].
+pub(crate) struct Mtr<P: Platform> {
+    pub(crate) mtt: Mtt<P>,
     _memory: Memory<P>,
 }
 
@@ -24,7 +25,7 @@ enum Memory<P: Platform> {
     Kernel(Arc<KernelPages<P>, P>),
 }
 
-impl<P: Platform> Buffer<P> {
+impl<P: Platform> Mtr<P> {
     /// Maps a ring that a process has at `addr`.
     pub(crate) fn user_ring(
         platform: &P,
@@ -35,11 +36,11 @@ impl<P: Platform> Buffer<P> {
         ensure(addr % (1 << geometry.page_shift) == 0, Errno::EINVAL)?;
         let len = geometry.bytes();
         let pinned = pin(platform, caller, addr, len, true)?;
-        let mut tree = Tree::new(platform, geometry)?;
-        let runs = window(pinned.runs(), addr % (1 << platform.page_shift()), len);
-        tree.fill(platform, blocks(runs, geometry.page_shift))?;
+        let mut mtt = Mtt::new(platform, geometry)?;
+        let runs = clip(pinned.runs(), addr % (1 << platform.page_shift()), len);
+        mtt.fill(platform, blocks(runs, geometry.page_shift))?;
         Ok(Self {
-            tree,
+            mtt,
             _memory: Memory::User(pinned),
         })
     }
@@ -60,11 +61,11 @@ impl<P: Platform> Buffer<P> {
         most: u64,
     ) -> Result<(Self, Arc<KernelPages<P>, P>)> {
         let pages = Arc::new(KernelPages::new(platform, &geometry, most)?)?;
-        let mut tree = Tree::new(platform, geometry)?;
-        tree.fill(platform, blocks(pages.runs().cycle(), geometry.page_shift))?;
+        let mut mtt = Mtt::new(platform, geometry)?;
+        mtt.fill(platform, blocks(pages.runs().cycle(), geometry.page_shift))?;
         Ok((
             Self {
-                tree,
+                mtt,
                 _memory: Memory::Kernel(pages.clone()),
             },
             pages,
@@ -72,7 +73,7 @@ impl<P: Platform> Buffer<P> {
     }
 
     /// Maps a memory region, with the best of `page_sizes` and as few hops as it takes.
-    pub(crate) fn region(
+    pub(crate) fn user_mr(
         platform: &P,
         caller: &P::Caller,
         range: UserRange,
@@ -86,21 +87,21 @@ impl<P: Platform> Buffer<P> {
             .ok_or(Errno::EINVAL)?;
         // Pinning comes first, so that tables are only ever as large as memory that was accounted for.
         let pinned = pin(platform, caller, start, len, writable)?;
-        let runs = || window(pinned.runs(), start % (1 << platform.page_shift()), len);
+        let runs = || clip(pinned.runs(), start % (1 << platform.page_shift()), len);
 
         let shift = best_page_shift(runs(), iova, len, page_sizes).ok_or(Errno::EINVAL)?;
         let pages = (last >> shift) - (iova >> shift) + 1;
-        let geometry = Geometry::shallowest(pages, shift, Self::region_table_shift(platform))?;
-        let mut tree = Tree::new(platform, geometry)?;
-        tree.fill(platform, blocks(runs(), shift))?;
+        let geometry = Geometry::shallowest(pages, shift, Self::mr_table_shift(platform))?;
+        let mut mtt = Mtt::new(platform, geometry)?;
+        mtt.fill(platform, blocks(runs(), shift))?;
         Ok(Self {
-            tree,
+            mtt,
             _memory: Memory::User(pinned),
         })
     }
 
-    pub(crate) fn region_table_shift(platform: &P) -> u32 {
-        platform.page_shift() + REGION_TABLE_ORDER
+    pub(crate) fn mr_table_shift(platform: &P) -> u32 {
+        platform.page_shift() + MR_TABLE_ORDER
     }
 }
 

@@ -1,4 +1,4 @@
-//! A buffer's page tables, which the vendor calls an MTR.
+//! The memory translate table (MTT): an MTR's page tables, without the memory that they name.
 //!
 //! Tables are allocated level by level, so a page's entry is found by division, and filling them
 //! is one pass.
@@ -17,65 +17,67 @@ use crate::{Errno, Result};
 /// How many tables are allocated or filled before other tasks get a turn.
 const TABLES_PER_TURN: usize = 64;
 
-pub(crate) struct Tree<P: Platform> {
+/// Part of an [`Mtr`](super::Mtr), or alone for a DCA ring, whose pages come and go.
+pub(crate) struct Mtt<P: Platform> {
     geometry: Geometry,
-    /// The root, and then each region's levels from the top down.
+    /// The root, and then each section's levels from the top down.
     tables: Vec<P::Dma, P>,
-    /// Where in `tables` each region's last level starts: at the root, for one hop.
+    /// Where in `tables` each section's last level starts: at the root, for one hop.
     first_leaf: [usize; 3],
-    /// The first page of each region of zero hops.
+    /// The first page of each section of zero hops.
     bases: [DmaAddr; 3],
 }
 
-impl<P: Platform> Tree<P> {
+impl<P: Platform> Mtt<P> {
     /// Allocates and links the tables. They name no page yet.
     pub(crate) fn new(platform: &P, geometry: Geometry) -> Result<Self> {
-        let mut tree = Self {
+        let mut mtt = Self {
             geometry,
             tables: Vec::new(),
             first_leaf: [0; 3],
             bases: [DmaAddr(0); 3],
         };
         if geometry.is_direct() {
-            return Ok(tree);
+            return Ok(mtt);
         }
-        let levels =
-            |region: usize| (1..geometry.regions[region].hops).map(move |level| (region, level));
-        let levels = || (0..geometry.regions.len()).flat_map(levels);
-        tree.tables.reserve(
+        let levels = |section: usize| {
+            (1..geometry.sections[section].hops).map(move |level| (section, level))
+        };
+        let levels = || (0..geometry.sections.len()).flat_map(levels);
+        mtt.tables.reserve(
             1 + levels()
-                .map(|(region, level)| geometry.width(region, level))
+                .map(|(section, level)| geometry.width(section, level))
                 .sum::<usize>(),
         )?;
 
         let root_bytes = (geometry.root_slots() << ENTRY_SHIFT)
             .next_power_of_two()
             .max(PAGE_SIZE);
-        tree.tables.push(platform.alloc_dma(root_bytes)?)?;
-        for (region, level) in levels() {
-            let first = tree.tables.len();
-            for index in 0..geometry.width(region, level) {
+        mtt.tables.push(platform.alloc_dma(root_bytes)?)?;
+        for (section, level) in levels() {
+            let first = mtt.tables.len();
+            for index in 0..geometry.width(section, level) {
                 let table = platform.alloc_dma(1 << geometry.table_shift)?;
-                // So far, the level above is the region's last.
-                tree.entries(region, index)[0].store(table.addr().0.to_le(), Ordering::Relaxed);
-                tree.tables.push(table)?;
+                // So far, the level above is the section's last.
+                mtt.entries(section, index)[0].store(table.addr().0.to_le(), Ordering::Relaxed);
+                mtt.tables.push(table)?;
                 take_turns(platform, index);
             }
-            tree.first_leaf[region] = first;
+            mtt.first_leaf[section] = first;
         }
-        Ok(tree)
+        Ok(mtt)
     }
 
-    /// The entries of a region's last level, from `index` to the end of that table.
-    fn entries(&self, region: usize, index: usize) -> &[AtomicU64] {
+    /// The entries of a section's last level, from `index` to the end of that table.
+    fn entries(&self, section: usize, index: usize) -> &[AtomicU64] {
         let fan_out = self.geometry.fan_out();
-        match self.first_leaf[region] {
-            0 => &self.tables[0].words()[self.geometry.root_slot(region) + index..],
+        match self.first_leaf[section] {
+            0 => &self.tables[0].words()[self.geometry.root_slot(section) + index..],
             first => &self.tables[first + index / fan_out].words()[index % fan_out..],
         }
     }
 
-    /// Enters the buffer's pages, in order. Fails with `ENOBUFS` if they run out, or are not
+    /// Enters the MTR's pages, in order. Fails with `ENOBUFS` if they run out, or are not
     /// contiguous where they have to be.
     pub(crate) fn fill(
         &mut self,
@@ -85,16 +87,16 @@ impl<P: Platform> Tree<P> {
         let geometry = self.geometry;
         let mut next_page = || pages.next().ok_or(Errno::ENOBUFS);
         let mut expected = None;
-        for (index, region) in geometry.regions.into_iter().enumerate() {
-            if region.hops > 0 {
-                for (leaf, first) in (0..region.pages as usize)
+        for (index, section) in geometry.sections.into_iter().enumerate() {
+            if section.hops > 0 {
+                for (leaf, first) in (0..section.pages as usize)
                     .step_by(geometry.fan_out())
                     .enumerate()
                 {
                     for entry in self
                         .entries(index, first)
                         .iter()
-                        .take(region.pages as usize - first)
+                        .take(section.pages as usize - first)
                     {
                         entry.store(next_page()?.0.to_le(), Ordering::Relaxed);
                     }
@@ -103,7 +105,7 @@ impl<P: Platform> Tree<P> {
                 continue;
             }
             expected = expected.filter(|_| geometry.is_direct());
-            for page in 0..region.pages {
+            for page in 0..section.pages {
                 let addr = next_page()?;
                 ensure(
                     expected.is_none_or(|expected| addr == expected),
@@ -122,27 +124,27 @@ impl<P: Platform> Tree<P> {
         &self.geometry
     }
 
-    /// The address of a region's page, or 0, as contexts have it, if there is no such page.
-    pub(crate) fn page(&self, region: usize, page: u32) -> u64 {
-        let shape = self.geometry.regions[region];
+    /// The address of a section's page, or 0, as contexts have it, if there is no such page.
+    pub(crate) fn page(&self, section: usize, page: u32) -> u64 {
+        let shape = self.geometry.sections[section];
         if page >= shape.pages {
             0
         } else if shape.hops == 0 {
-            self.bases[region]
+            self.bases[section]
                 .offset(u64::from(page) << self.geometry.page_shift)
                 .0
         } else {
-            u64::from_le(self.entries(region, page as usize)[0].load(Ordering::Relaxed))
+            u64::from_le(self.entries(section, page as usize)[0].load(Ordering::Relaxed))
         }
     }
 
-    /// The address of the root table or, if there is none, of the buffer.
+    /// The address of the root table or, if there is none, of the first page.
     pub(crate) fn root(&self) -> u64 {
         self.tables.first().map_or(self.bases[0], DmaMemory::addr).0
     }
 
-    pub(crate) fn hops(&self, region: usize) -> u64 {
-        self.geometry.regions[region].hops.into()
+    pub(crate) fn hops(&self, section: usize) -> u64 {
+        self.geometry.sections[section].hops.into()
     }
 
     /// The value for a context's `BUF_PG_SZ` field.
