@@ -7,11 +7,11 @@ use hns_hw::caps::Feature;
 use hns_kernel_abi::hns::{AllocContext, AllocContextResp, context_config};
 
 use crate::collections::Arc;
+use crate::constants::CQ_BANKS;
 use crate::dca::Dca;
 use crate::device::Core;
 use crate::error::ensure;
 use crate::memory::{Record, RecordPages};
-use crate::numbers::CQ_BANKS;
 use crate::platform::Platform;
 use crate::{Device, Errno, Result};
 

@@ -19,11 +19,12 @@ pub use port::COUNTER_NAMES;
 pub(crate) use port::{gid_words, mac_word};
 
 use crate::collections::{Arc, Mutex, PendingSet, Registry};
+use crate::constants::CQ_BANKS;
 use crate::dca::Pools;
 use crate::events::{EventQueues, Listener};
 use crate::firmware::Firmware;
 use crate::mr::Drain;
-use crate::numbers::{CQ_BANKS, Numbers};
+use crate::numbers::Numbers;
 use crate::platform::{Bar, Health, Level, Platform, Worker};
 use crate::qp::{Congestion, QpShared};
 use crate::verbs::DeviceAttr;

@@ -18,6 +18,7 @@ extern crate std;
 
 mod ah;
 mod collections;
+mod constants;
 mod context;
 mod cq;
 mod dca;

@@ -5,7 +5,6 @@ mod fast;
 
 pub(crate) use drain::Drain;
 use fast::FastList;
-pub(crate) use fast::MAX_FAST_PAGES;
 use hns_hw::caps::Feature;
 use hns_hw::command::MailboxOp;
 use hns_hw::context::{Mpt, MptState};

@@ -3,19 +3,15 @@
 use hns_hw::command::MailboxOp as Op;
 
 use crate::collections::{Arc, IdPool, Mutex, Vec};
+use crate::constants::{CQ_BANKS, GSI_QPN, QP_BANKS};
 use crate::device::{Caps, Core, Count};
 use crate::error::ensure;
 use crate::memory::{Hem, HemLayout, Protocol};
 use crate::platform::{DmaAddr, Platform};
 use crate::{Errno, Result};
 
-/// The device caches QPs and CQs in banks, which the low bits of their numbers select.
-pub(crate) const QP_BANKS: u32 = 8;
-pub(crate) const CQ_BANKS: u32 = 4;
 /// How many numbers each QP bank keeps out of use, so that a late packet meets no new QP.
 const QP_REST: u32 = 16;
-/// QP 1, the only reserved number that is ever used.
-pub(crate) const GSI_QPN: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {

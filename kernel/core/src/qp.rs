@@ -15,24 +15,24 @@ use core::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 pub(crate) use congestion::Congestion;
 use congestion::Destination;
-pub(crate) use context::{MTU_4096, RingView};
+pub(crate) use context::RingView;
 use hns_hw::caps::Feature;
 use hns_hw::{Chip, registers};
 use hns_kernel_abi::dca::LARGEST_RING;
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 pub(crate) use layout::{QpLayout, ReceiveLayout};
 use modify::Settings;
-pub(crate) use post::MAX_MESSAGE;
 pub use post::SendBatch;
 pub(crate) use queues::{KernelQp, Side};
 
 use crate::collections::{Arc, Mutex};
+use crate::constants::CQ_BANKS;
 use crate::dca::BorrowedRing;
 use crate::device::Core;
 use crate::error::ensure;
 use crate::events::Listener;
 use crate::memory::{Mtr, Record};
-use crate::numbers::{Banks, CQ_BANKS, Kind, Number, SharedNumber};
+use crate::numbers::{Banks, Kind, Number, SharedNumber};
 use crate::platform::Platform;
 use crate::verbs::{Cookie, QpCap, QpState, QpType};
 use crate::{Cq, Device, Errno, Pd, Result, Srq, User, Xrcd};

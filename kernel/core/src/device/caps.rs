@@ -7,11 +7,9 @@ use hns_hw::wqe::{SEND_WQE_BYTES, Sge};
 use hns_hw::{Chip, Layout, PAGE_SHIFT, PCI_DEVICE_IDS};
 
 use super::Function;
+use crate::constants::{CQ_BANKS, GSI_QPN, MAX_FAST_PAGES, MAX_MESSAGE, MTU_4096};
 use crate::error::ensure;
 use crate::memory::{ENTRY_SHIFT, HemLayout, Shape};
-use crate::mr::MAX_FAST_PAGES;
-use crate::numbers::{CQ_BANKS, GSI_QPN};
-use crate::qp::{MAX_MESSAGE, MTU_4096};
 use crate::verbs::DeviceAttr;
 use crate::{Errno, Result};
 

@@ -5,14 +5,13 @@ use hns_hw::context::{Mpt, MptState};
 use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
 
 use super::{Backing, Mr};
+use crate::constants::MAX_FAST_PAGES;
 use crate::error::ensure;
 use crate::memory::{ENTRY_SHIFT, Mtr, page_size_field, store};
 use crate::platform::{DmaMemory, DmaRun, Platform};
 use crate::verbs::PageList;
 use crate::{Device, Errno, Pd, Result};
 
-/// The device takes one table of one hop.
-pub(crate) const MAX_FAST_PAGES: u32 = (PAGE_SIZE >> ENTRY_SHIFT) as u32;
 const OFFSET_ALIGNMENT: u32 = 128;
 const PAGE_SHIFTS: core::ops::RangeInclusive<u32> = PAGE_SHIFT..=27;
 

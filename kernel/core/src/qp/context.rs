@@ -8,6 +8,7 @@ use hns_kernel_abi::hns::{context_config, qp_cap};
 use super::layout::{EXTENDED_SECTION, RECEIVE_SECTION, SEND_SECTION};
 use super::modify::Change;
 use super::{Control, QpShared, congestion};
+use crate::constants::MTU_4096;
 use crate::dca::DcaOffsets;
 use crate::device::{gid_words, mac_word};
 use crate::firmware::Edit;
@@ -21,7 +22,6 @@ pub(super) const HIP08_TIMEOUT_OFFSET: u8 = 10;
 const HIP08_MAX_TIMEOUT: u8 = 20;
 /// HIP08's RNR timer works with this code alone.
 const HIP08_RNR_TIMER: u8 = 1;
-pub(crate) const MTU_4096: u8 = 5;
 /// An MTU's code is its logarithm less this.
 pub(super) const MTU_CODE_OFFSET: u32 = 7;
 /// Log2 of the least bytes, and of the SGEs, that a QP sends in one turn.

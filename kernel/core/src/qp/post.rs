@@ -12,14 +12,13 @@ use super::layout::{EXTENDED_SECTION, RECEIVE_SECTION, encode};
 use super::queues::Sender;
 use super::{KernelQp, Qp, QpShared};
 use crate::collections::SpinGuard;
+use crate::constants::MAX_MESSAGE;
 use crate::error::ensure;
 use crate::memory::page_size_field;
 use crate::platform::{Bar, Platform};
 use crate::verbs::{Access, Operation, PageList, Payload, QpState, SendFlags, SendRequest, Sge};
 use crate::{Errno, Result};
 
-/// The longest message, in bytes.
-pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
 /// A request's queue key with this bit set stands for the QP's own.
 const OWN_QKEY: u32 = 1 << 31;
 const ATOMIC_BYTES: u32 = size_of::<u64>() as u32;
