@@ -29,6 +29,20 @@ pub(super) struct Offer {
     pub(super) deadline: Duration,
 }
 
+/// A QP that borrows its ring. Between calls to the lender it is in one of these states:
+///
+/// | State | `runs` | `mapped` | `reported` | Its MTT names | Reached by |
+/// |---|---|---|---|---|---|
+/// | Bare | none | no | no | the dummy | creation, or a release |
+/// | Mapped | all | yes | no | its pages | an attach |
+/// | Attached | all | yes | yes | its pages | the attach's answer reaching the process |
+/// | In doubt | all | no | no | the dummy | an attach that timed out, or a release that failed |
+///
+/// Only when it is attached is its status bit set, which lets the process post without asking. In
+/// doubt, the context may still name the pages, so it keeps them until an attach or a release succeeds.
+///
+/// A QP with pages may also have an `offer`, from a detach until the next attach or release. Its ring
+/// is released once the offer is due or the pool is short, if it is idle; and at RESET and ERR.
 pub(super) struct Borrower<P: Platform> {
     pub(super) qpn: u32,
     pub(super) layout: QpLayout,
