@@ -17,6 +17,7 @@ const PORT_BITS: u32 = 14;
 
 /// A path that has been checked, and what the port makes of it.
 #[derive(Clone, Copy, Debug, Default)]
+#[doc(alias = "hns_roce_av")]
 pub(crate) struct Route {
     pub(crate) path: Path,
     /// The device takes a DSCP for RoCE v2, and a whole traffic class for v1.
@@ -76,6 +77,7 @@ impl Route {
 
 /// A route for datagrams. It holds nothing of the device's.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "hns_roce_ah")]
 pub struct Ah(pub(crate) Route);
 
 impl Ah {
@@ -114,6 +116,7 @@ impl Ah {
 
 impl<P: Platform> Device<P> {
     /// Makes an address handle, for a process if `user` is set. Never sleeps.
+    #[doc(alias = "hns_roce_create_ah")]
     pub fn create_ah(&self, path: &Path, user: bool) -> Result<(Ah, CreateAhResp)> {
         ensure(
             !user || self.core.caps.chip != Chip::Hip08,

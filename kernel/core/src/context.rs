@@ -16,6 +16,7 @@ use crate::platform::Platform;
 use crate::{Device, Errno, Result};
 
 /// What a process and the driver have agreed on, and what its objects share.
+#[doc(alias = "hns_roce_ucontext")]
 pub struct Context<P: Platform> {
     pub(crate) core: Arc<Core<P>, P>,
     /// The [`context_config`] bits that were granted.
@@ -51,6 +52,7 @@ impl<P: Platform, R> User<'_, P, R> {
 
 impl<P: Platform> Device<P> {
     /// Opens a context. The caller fills in the reply's mmap keys. Sleeps.
+    #[doc(alias = "hns_roce_alloc_ucontext")]
     pub fn alloc_context(&self, request: &AllocContext) -> Result<(Context<P>, AllocContextResp)> {
         let (core, caps) = (&self.core, &self.core.caps);
         ensure(core.is_running(), Errno::EAGAIN)?;

@@ -37,6 +37,7 @@ pub struct CqInit {
 type Parts<P> = (Mtr<P>, Record<P>, SharedNumber<P>);
 
 /// A completion queue.
+#[doc(alias = "hns_roce_cq")]
 pub struct Cq<P: Platform> {
     subscription: Subscription<P>,
     context: Installed<P, Parts<P>>,
@@ -48,6 +49,7 @@ pub struct Cq<P: Platform> {
 
 impl<P: Platform> Device<P> {
     /// Makes a CQ, for a process or else for the kernel. Sleeps.
+    #[doc(alias = "hns_roce_create_cq")]
     pub fn create_cq(
         &self,
         init: CqInit,
@@ -143,6 +145,7 @@ impl<P: Platform> Cq<P> {
 
     /// Delays events until `count` completions have gathered, or for `period` microseconds, which is
     /// cut to the chip's limit. Sleeps.
+    #[doc(alias = "hns_roce_v2_modify_cq")]
     pub fn moderate(&self, count: u16, period: u16) -> Result {
         let core = self.context.core();
         let ticks = core.caps.ticks_per_microsecond();

@@ -70,6 +70,7 @@ pub struct DcaShrunk {
 }
 
 /// A context's pool.
+#[doc(alias = "hns_roce_dca_ctx")]
 pub(crate) struct Dca<P: Platform> {
     lender: Mutex<Lender<P>, P>,
     status: StatusArea<P>,
@@ -134,6 +135,7 @@ impl<P: Platform> Pools<P> {
 }
 
 /// A chunk of a pool. If it is dropped while in use, it goes once its last page is back.
+#[doc(alias = "dca_mem")]
 pub struct DcaMem<P: Platform> {
     dca: Arc<Dca<P>, P>,
     chunk: u32,
@@ -240,6 +242,7 @@ impl<P: Platform> Drop for BorrowedRing<P> {
 impl<P: Platform> Qp<P> {
     /// Gives the QP a ring unless it has one, and cancels any detach. If `reply` fails, the ring
     /// stays, and the next attach reports it as new again. Sleeps.
+    #[doc(alias = "attach_dca_mem")]
     pub fn dca_attach(
         &self,
         offsets: DcaOffsets,

@@ -46,6 +46,7 @@ pub struct Function {
 }
 
 /// A RoCE function in service. Dropping it removes the function, and frees what it held.
+#[doc(alias = "hns_roce_dev")]
 pub struct Device<P: Platform> {
     pub(crate) core: Arc<Core<P>, P>,
 }
@@ -78,6 +79,7 @@ pub(crate) struct Core<P: Platform> {
 
 impl<P: Platform> Device<P> {
     /// Brings a function into service. Request its interrupts afterwards. Sleeps.
+    #[doc(alias = "hns_roce_init")]
     pub fn probe(platform: P, function: Function) -> Result<Self> {
         let firmware = Firmware::new(platform)?;
         let caps = match setup::profile(&firmware, function) {
@@ -106,6 +108,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Its limits and features.
+    #[doc(alias = "hns_roce_query_device")]
     pub fn attr(&self) -> DeviceAttr {
         self.core.caps.attr()
     }

@@ -8,9 +8,11 @@ use crate::platform::Platform;
 use crate::{Device, Result};
 
 /// A protection domain.
+#[doc(alias = "hns_roce_pd")]
 pub struct Pd<P: Platform>(pub(crate) SharedNumber<P>);
 
 /// An XRC domain.
+#[doc(alias = "hns_roce_xrcd")]
 pub struct Xrcd<P: Platform>(pub(crate) SharedNumber<P>);
 
 impl<P: Platform> Pd<P> {
@@ -22,11 +24,13 @@ impl<P: Platform> Pd<P> {
 
 impl<P: Platform> Device<P> {
     /// Makes a protection domain. Sleeps.
+    #[doc(alias = "hns_roce_alloc_pd")]
     pub fn alloc_pd(&self) -> Result<Pd<P>> {
         Arc::new(Number::take(&self.core, Kind::Pd, Banks::ANY)?).map(Pd)
     }
 
     /// Makes an XRC domain. Sleeps.
+    #[doc(alias = "hns_roce_alloc_xrcd")]
     pub fn alloc_xrcd(&self) -> Result<Xrcd<P>> {
         self.core.caps.need(Feature::XRC)?;
         Arc::new(Number::take(&self.core, Kind::Xrcd, Banks::ANY)?).map(Xrcd)

@@ -93,6 +93,7 @@ impl<P: Platform> Device<P> {
 
     /// Serves an interrupt, and says whether it had a cause. Takes one ring's worth of events at
     /// most: the device interrupts again for any that come meanwhile.
+    #[doc(alias("hns_roce_v2_msix_interrupt_eq", "hns_roce_v2_msix_interrupt_abn"))]
     pub fn interrupt(&self, vector: u32) -> bool {
         let core = &*self.core;
         match vector {

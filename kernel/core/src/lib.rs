@@ -3,6 +3,8 @@
 //! [`Device`] and the objects that it makes mirror Linux's `ib_device_ops`. What `ib_core` does is
 //! left to the caller: handles, use counts, the table of attributes for each QP transition, the port.
 //!
+//! An item with a counterpart in the vendor's driver has that name as a `doc(alias)`, for grep and rustdoc.
+//!
 //! To destroy an object, drop it. That sleeps and cannot fail: what the device does not confirm that
 //! it has let go of is held until the device is reset or removed.
 //!

@@ -25,6 +25,7 @@ const KEY_TAG_BITS: u32 = u8::BITS;
 const MW_HOPS: u64 = 2;
 
 /// A memory region.
+#[doc(alias = "hns_roce_mr")]
 pub struct Mr<P: Platform> {
     entry: Installed<P, Parts<P>>,
     key: u32,
@@ -33,6 +34,7 @@ pub struct Mr<P: Platform> {
 }
 
 /// A memory window.
+#[doc(alias = "hns_roce_mw")]
 pub struct Mw<P: Platform>(Mr<P>);
 
 struct Parts<P: Platform> {
@@ -110,6 +112,7 @@ fn valid_entry(access: Access) -> Mpt {
 
 impl<P: Platform> Device<P> {
     /// Registers a range of a process's memory. Sleeps.
+    #[doc(alias = "hns_roce_reg_user_mr")]
     pub fn reg_user_mr(
         &self,
         caller: &P::Caller,
@@ -123,6 +126,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Makes a region for all memory, by its bus addresses. Sleeps.
+    #[doc(alias = "hns_roce_get_dma_mr")]
     pub fn get_dma_mr(&self, pd: &Pd<P>, access: Access) -> Result<Mr<P>> {
         check_access(access)?;
         Mr::install(
@@ -134,6 +138,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Makes a window that is bound to nothing. Sleeps.
+    #[doc(alias = "hns_roce_alloc_mw")]
     pub fn alloc_mw(&self, pd: &Pd<P>, kind: MwType) -> Result<Mw<P>> {
         self.core.caps.need(Feature::MW)?;
         let entry = Mpt::ZERO
@@ -189,6 +194,7 @@ impl<P: Platform> Mr<P> {
 
     /// Changes a process's region and keeps its key. On failure the region is as it was, unless the
     /// device stopped answering halfway; it can then still be changed again or dropped. Sleeps.
+    #[doc(alias = "hns_roce_rereg_user_mr")]
     pub fn rereg(
         &mut self,
         caller: &P::Caller,

@@ -152,6 +152,7 @@ impl<P: Platform> Space<P> {
 }
 
 /// Every number space of a device.
+#[doc(alias("hns_roce_ida", "hns_roce_bank"))]
 pub(crate) struct Numbers<P: Platform>(Vec<Mutex<Space<P>, P>, P>);
 
 impl<P: Platform> Numbers<P> {

@@ -67,6 +67,7 @@ pub struct QpInit<'a, P: Platform> {
 }
 
 /// A queue pair.
+#[doc(alias = "hns_roce_qp")]
 pub struct Qp<P: Platform>(Arc<QpShared<P>, P>);
 
 /// Leave to map a QP's direct-WQE page. Keep it until the last mapping is gone, which can be long
@@ -282,6 +283,7 @@ impl<P: Platform> Rings<P> {
 
 impl<P: Platform> Device<P> {
     /// Makes a QP, for a process or else for the kernel. The caller fills in the reply's mmap key. Sleeps.
+    #[doc(alias = "hns_roce_create_qp")]
     pub fn create_qp(
         &self,
         init: QpInit<'_, P>,

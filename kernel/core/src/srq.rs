@@ -36,6 +36,7 @@ pub struct SrqInit<'a, P: Platform> {
 }
 
 /// A shared receive queue.
+#[doc(alias = "hns_roce_srq")]
 pub struct Srq<P: Platform> {
     _subscription: Subscription<P>,
     context: Installed<P, Parts<P>>,
@@ -88,6 +89,7 @@ impl<P: Platform> Parts<P> {
 
 impl<P: Platform> Device<P> {
     /// Makes an SRQ, for a process or else for the kernel. Sleeps.
+    #[doc(alias = "hns_roce_create_srq")]
     pub fn create_srq(
         &self,
         init: SrqInit<'_, P>,
@@ -187,6 +189,7 @@ impl<P: Platform> Srq<P> {
     }
 
     /// Its sizes and its limit. Sleeps.
+    #[doc(alias = "hns_roce_v2_query_srq")]
     pub fn query(&self) -> Result<SrqAttr> {
         let context: Srqc = self
             .context
@@ -200,6 +203,7 @@ impl<P: Platform> Srq<P> {
     }
 
     /// Asks for one event when fewer than `limit` requests are left. Sleeps.
+    #[doc(alias = "hns_roce_v2_modify_srq")]
     pub fn set_limit(&self, limit: u32) -> Result {
         let core = self.context.core();
         core.require(

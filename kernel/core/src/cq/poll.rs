@@ -303,6 +303,7 @@ fn received(cqe: &Cqe) -> Option<Completion> {
 impl<P: Platform> Cq<P> {
     /// Reports up to `max` completions of a kernel CQ, and returns how many. `report` runs under a
     /// spin lock. Never sleeps.
+    #[doc(alias = "hns_roce_v2_poll_cq")]
     pub fn poll(&self, max: usize, report: impl FnMut(&Completion)) -> Result<usize> {
         Ok(self
             .kernel
@@ -313,6 +314,7 @@ impl<P: Platform> Cq<P> {
 
     /// Asks for an event at a kernel CQ's next completion, and says whether any is waiting already.
     /// Never sleeps.
+    #[doc(alias = "hns_roce_v2_req_notify_cq")]
     pub fn arm(&self, solicited_only: bool) -> bool {
         self.kernel
             .as_ref()

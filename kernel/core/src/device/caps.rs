@@ -105,6 +105,7 @@ pub(super) struct Replies {
     pub(super) timers: TimerRes,
 }
 
+#[doc(alias = "hns_roce_caps")]
 pub(crate) struct Caps {
     pub(crate) function: Function,
     pub(crate) chip: Chip,

@@ -17,6 +17,7 @@ pub(crate) struct Installed<P: Platform, T: Send + 'static> {
 }
 
 impl<P: Platform, T: Send + 'static> Installed<P, T> {
+    #[doc(alias = "hns_roce_create_hw_ctx")]
     pub(crate) fn new(
         core: &Arc<Core<P>, P>,
         [create, destroy]: [MailboxOp; 2],

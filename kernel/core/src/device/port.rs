@@ -67,6 +67,7 @@ fn framing(entry: &GidEntry) -> Framing {
 
 impl<P: Platform> Device<P> {
     /// Writes an entry of the GID table, or clears it. Sleeps.
+    #[doc(alias = "hns_roce_v2_set_gid")]
     pub fn set_gid(&self, index: u32, entry: Option<&GidEntry>) -> Result {
         let (core, firmware) = (&self.core, &self.core.firmware);
         core.require(index < core.caps.gids, "the GID index is within the table")?;
@@ -102,6 +103,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Follows a change of the port's MAC address. HIP09 has it from each GID instead. Sleeps.
+    #[doc(alias = "hns_roce_v2_set_mac")]
     pub fn set_mac(&self, mac: [u8; 6]) -> Result {
         match self.core.caps.chip {
             Chip::Hip08 => self.core.firmware.write(
@@ -113,6 +115,7 @@ impl<P: Platform> Device<P> {
     }
 
     /// Reads the counters that [`COUNTER_NAMES`] names. Those that the firmware lacks are 0. Sleeps.
+    #[doc(alias = "hns_roce_hw_v2_query_counter")]
     pub fn counters(&self) -> Result<[u64; COUNTER_NAMES.len()]> {
         ensure(self.attr().has_counters, Errno::EOPNOTSUPP)?;
         let mut replies = [Descriptor::read(Opcode::QUERY_COUNTER);

@@ -23,6 +23,7 @@ impl<P: Platform> Device<P> {
 
     /// The device will complete nothing more: from now on the kernel's CQs report what is
     /// outstanding as flushed. Sleeps.
+    #[doc(alias = "hns_roce_handle_device_err")]
     pub fn fail(&self) {
         self.stop();
         self.core.failed.store(true, Ordering::SeqCst);

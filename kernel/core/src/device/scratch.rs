@@ -18,6 +18,7 @@ const SPARE_LINK_PAGES: usize = 2;
 
 type Pages<P> = Vec<<P as Platform>::Dma, P>;
 
+#[doc(alias = "hns_roce_link_table")]
 pub(super) struct Scratch<P: Platform> {
     /// HIP09's GID table.
     gmv: Pages<P>,

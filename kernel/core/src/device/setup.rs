@@ -20,6 +20,7 @@ const ROCE_V2_UDP_PORT: u64 = 4791;
 const HIP09_CYCLES_PER_TICK: u64 = 1000;
 
 /// Reads the function's capabilities, and configures it to match.
+#[doc(alias = "hns_roce_v2_profile")]
 pub(super) fn profile<P: Platform>(firmware: &Firmware<P>, function: Function) -> Result<Caps> {
     let chip = Chip::from_pci_revision(function.revision);
     let physical = !is_virtual(&function);

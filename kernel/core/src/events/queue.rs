@@ -16,6 +16,7 @@ use crate::platform::{Bar, Platform};
 const HIP09_ENTRY_BYTES: usize = 64;
 const HIP08_CEQE_BYTES: usize = 4;
 
+#[doc(alias = "hns_roce_eq")]
 struct EventQueue<P: Platform> {
     mtr: Mtr<P>,
     pages: Arc<KernelPages<P>, P>,
@@ -98,6 +99,7 @@ impl<P: Platform> EventQueue<P> {
 }
 
 /// Indexed by the queues' numbers, so the AEQ is last.
+#[doc(alias = "hns_roce_eq_table")]
 pub(crate) struct EventQueues<P: Platform>(Vec<EventQueue<P>, P>);
 
 impl<P: Platform> EventQueues<P> {

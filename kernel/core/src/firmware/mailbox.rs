@@ -25,6 +25,7 @@ const POST_PAUSE: Duration = Duration::from_millis(5);
 /// The token that marks a command as polled.
 const POLL_TOKEN: u64 = 0xffff;
 
+#[doc(alias("hns_roce_cmd_mailbox", "hns_roce_cmd_mbox"))]
 pub(super) struct Mailbox<P: Platform> {
     page: P::Dma,
     /// The last command was seen to end, so the page is ours.

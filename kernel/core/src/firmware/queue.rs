@@ -13,6 +13,7 @@ use crate::{Errno, Result};
 const DEPTH: usize = 1024;
 const TIMEOUT: Duration = Duration::from_millis(500);
 
+#[doc(alias = "hns_roce_v2_cmq_ring")]
 pub(super) struct Ring<P: Platform> {
     memory: P::Dma,
     head: usize,
@@ -61,6 +62,7 @@ impl<P: Platform> Firmware<P> {
     }
 
     /// Chains the descriptors into one command, runs it, and replaces them with the reply.
+    #[doc(alias = "hns_roce_cmq_send")]
     pub(crate) fn execute(&self, command: &mut [Descriptor]) -> Result {
         let status = self.exchange(command)?;
         if status != CommandStatus::EXEC_SUCCESS {

@@ -12,6 +12,7 @@ const MAX_PAGE_SHIFT: u32 = PAGE_SHIFT + 15;
 
 /// A part of an MTR with a table depth of its own. At zero hops it is contiguous.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(alias = "hns_roce_buf_region")]
 pub(crate) struct Section {
     pub(crate) pages: u32,
     pub(crate) hops: u32,
@@ -44,6 +45,7 @@ impl Shape {
 
 /// Up to three sections, one after the other in the MTR, that share one root table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias("hns_roce_buf_attr", "hns_roce_hem_cfg"))]
 pub(crate) struct Geometry {
     /// An absent section has no pages and no hops.
     pub(crate) sections: [Section; 3],

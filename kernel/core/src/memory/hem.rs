@@ -17,6 +17,7 @@ use crate::{Errno, Result};
 const MAX_CHUNK_SHIFT: u32 = 22;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "hns_roce_hem_mhop")]
 pub(crate) struct HemLayout {
     pub(crate) objects: u32,
     pub(crate) entry_bytes: u32,
@@ -80,6 +81,7 @@ struct Page<P: Platform> {
     users: u32,
 }
 
+#[doc(alias = "hns_roce_hem_table")]
 pub(crate) struct Hem<P: Platform> {
     layout: HemLayout,
     protocol: Protocol,
@@ -96,6 +98,7 @@ impl<P: Platform> Hem<P> {
     }
 
     /// Sees to it that an object's entry exists, and returns its address.
+    #[doc(alias = "hns_roce_table_get")]
     pub(crate) fn get(&mut self, firmware: &Firmware<P>, object: u32) -> Result<DmaAddr> {
         ensure(object < self.layout.objects, Errno::EINVAL)?;
         let chunk = self.acquire(firmware, object, self.layout.hops)?;
@@ -103,6 +106,7 @@ impl<P: Platform> Hem<P> {
     }
 
     /// Undoes one [`Self::get`].
+    #[doc(alias = "hns_roce_table_put")]
     pub(crate) fn put(&mut self, firmware: &Firmware<P>, object: u32) {
         self.release(firmware, object, self.layout.hops);
     }

@@ -14,6 +14,7 @@ use crate::{Errno, Result};
 const MR_TABLE_ORDER: u32 = 2;
 
 /// Memory that is held for the device, and its [`Mtt`].
+#[doc(alias("hns_roce_mtr", "hns_roce_mtr_create"))]
 pub(crate) struct Mtr<P: Platform> {
     pub(crate) mtt: Mtt<P>,
     _memory: Memory<P>,
@@ -121,6 +122,7 @@ pub(crate) fn pin<P: Platform>(
 }
 
 /// A ring of the driver's own, in equal pieces. No access crosses a 4 KiB boundary.
+#[doc(alias = "hns_roce_buf")]
 pub(crate) struct KernelPages<P: Platform> {
     pieces: Vec<P::Dma, P>,
     piece_bytes: usize,

@@ -18,6 +18,7 @@ use crate::{Errno, Result};
 const TABLES_PER_TURN: usize = 64;
 
 /// Part of an [`Mtr`](super::Mtr), or alone for a DCA ring, whose pages come and go.
+#[doc(alias = "hns_roce_hem_list")]
 pub(crate) struct Mtt<P: Platform> {
     geometry: Geometry,
     /// The root, and then each section's levels from the top down.
@@ -30,6 +31,7 @@ pub(crate) struct Mtt<P: Platform> {
 
 impl<P: Platform> Mtt<P> {
     /// Allocates and links the tables. They name no page yet.
+    #[doc(alias = "hns_roce_hem_list_request")]
     pub(crate) fn new(platform: &P, geometry: Geometry) -> Result<Self> {
         let mut mtt = Self {
             geometry,
@@ -79,6 +81,7 @@ impl<P: Platform> Mtt<P> {
 
     /// Enters the MTR's pages, in order. Fails with `ENOBUFS` if they run out, or are not
     /// contiguous where they have to be.
+    #[doc(alias = "hns_roce_mtr_map")]
     pub(crate) fn fill(
         &mut self,
         platform: &P,
@@ -125,6 +128,7 @@ impl<P: Platform> Mtt<P> {
     }
 
     /// The address of a section's page, or 0, as contexts have it, if there is no such page.
+    #[doc(alias = "hns_roce_mtr_find")]
     pub(crate) fn page(&self, section: usize, page: u32) -> u64 {
         let shape = self.geometry.sections[section];
         if page >= shape.pages {

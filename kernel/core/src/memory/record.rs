@@ -23,6 +23,7 @@ impl<P: Platform> RecordPages<P> {
         Arc::new(Mutex::new(Map::new())?).map(Self)
     }
 
+    #[doc(alias = "hns_roce_db_map_user")]
     pub(crate) fn pin(&self, platform: &P, caller: &P::Caller, addr: u64) -> Result<Record<P>> {
         ensure(addr % size_of::<u32>() as u64 == 0, Errno::EINVAL)?;
         let page_size = 1 << platform.page_shift();
@@ -69,6 +70,7 @@ impl<P: Platform> Drop for UserRecord<P> {
     }
 }
 
+#[doc(alias = "hns_roce_db")]
 pub(crate) enum Record<P: Platform> {
     /// The queue rings a register instead.
     None,

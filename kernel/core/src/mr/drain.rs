@@ -38,6 +38,7 @@ const EMPTY_WRITE: SendRequest<'static> = SendRequest {
     destination: None,
 };
 
+#[doc(alias = "hns_roce_v2_free_mr")]
 pub(crate) struct Drain<P: Platform> {
     qps: Vec<Qp<P>, P>,
     cq: Cq<P>,
@@ -81,6 +82,7 @@ impl<P: Platform> Drain<P> {
     }
 
     /// Waits until the device has finished with what it had begun. Does nothing on other chips.
+    #[doc(alias = "free_mr_send_cmd_to_hw")]
     pub(crate) fn run(core: &Core<P>) -> Result {
         let mut drain = core.drain.lock();
         let Some(Self {

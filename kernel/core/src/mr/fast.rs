@@ -79,6 +79,7 @@ impl<P: Platform> FastList<P> {
 
 impl<P: Platform> Device<P> {
     /// Makes a region for fast registrations of up to `max_pages`. Sleeps.
+    #[doc(alias = "hns_roce_alloc_mr")]
     pub fn alloc_mr(&self, pd: &Pd<P>, max_pages: u32) -> Result<Mr<P>> {
         let (core, platform) = (&self.core, self.platform());
         core.caps.need(Feature::FRMR)?;
@@ -114,6 +115,7 @@ impl<P: Platform> Mr<P> {
     ///
     /// Returns how many entries it took whole, and leaves in `offset` how much it took of the next.
     /// Fails with `ENOBUFS` if even the first does not fit. Never sleeps.
+    #[doc(alias = "hns_roce_map_mr_sg")]
     pub fn map_sg(
         &mut self,
         entries: impl Iterator<Item = DmaRun>,

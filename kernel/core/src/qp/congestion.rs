@@ -46,6 +46,7 @@ impl<P: Platform> Congestion<P> {
 }
 
 /// A QP's share in a destination's SCC context.
+#[doc(alias = "hns_roce_dip")]
 pub(super) struct Destination<P: Platform> {
     core: Arc<Core<P>, P>,
     gid: Ipv6Addr,

@@ -64,6 +64,7 @@ fn is_possible(from: QpState, to: QpState) -> bool {
 impl<P: Platform> Qp<P> {
     /// Changes the QP's state and attributes. On failure they are as they were, except that a QP
     /// that was told to fail stays failed. Sleeps.
+    #[doc(alias("hns_roce_modify_qp", "hns_roce_v2_modify_qp"))]
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<ModifyQpResp> {
         let mut control = self.0.control.lock();
         let control = control.as_mut().ok_or(Errno::EINVAL)?;

@@ -36,6 +36,7 @@ pub struct SendBatch<'a, P: Platform> {
 
 impl<P: Platform> Qp<P> {
     /// Starts posting sends to a kernel QP. Never sleeps.
+    #[doc(alias = "hns_roce_v2_post_send")]
     pub fn send_batch(&self) -> Result<SendBatch<'_, P>> {
         let kernel = self.0.kernel().ok_or(Errno::EINVAL)?;
         let sender = kernel.sender.lock();
@@ -52,6 +53,7 @@ impl<P: Platform> Qp<P> {
     }
 
     /// Posts a receive request to a kernel QP. Never sleeps.
+    #[doc(alias = "hns_roce_v2_post_recv")]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result {
         let (qp, layout) = (&self.0, &self.0.layout.receive);
         let kernel = qp.kernel().ok_or(Errno::EINVAL)?;

@@ -12,6 +12,7 @@ use crate::{Errno, Result};
 
 impl<P: Platform> Qp<P> {
     /// Its state and attributes, as the device has them now. Sleeps.
+    #[doc(alias = "hns_roce_v2_query_qp")]
     pub fn query(&self) -> Result<QpAttr> {
         let (qp, core) = (&self.0, &self.0.core);
         let control = qp.control.lock();

@@ -22,6 +22,7 @@ pub(crate) enum Side {
     Receive,
 }
 
+#[doc(alias = "hns_roce_wq")]
 pub(super) struct WorkQueue<P: Platform> {
     wr_ids: Vec<AtomicU64, P>,
     head: AtomicU32,

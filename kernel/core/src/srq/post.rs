@@ -64,6 +64,7 @@ impl<P: Platform> KernelSrq<P> {
 
 impl<P: Platform> Srq<P> {
     /// Posts a receive request to a kernel SRQ. Never sleeps.
+    #[doc(alias = "hns_roce_v2_post_srq_recv")]
     pub fn post_recv(&self, wr_id: u64, sges: &[Sge]) -> Result {
         let (core, srq) = (
             self.context.core(),
