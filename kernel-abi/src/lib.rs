@@ -21,6 +21,8 @@ macro_rules! plain {
         #[allow(missing_docs)]
         pub struct $name { $($(#[$field_doc])* pub $field: $type,)* }
 
+        impl $crate::sealed::Sealed for $name {}
+
         impl $crate::Plain for $name {
             const FIELDS: &'static [$crate::Member] = &[$($crate::Member {
                 name: stringify!($field),
@@ -37,8 +39,14 @@ pub mod dca;
 pub mod hns;
 pub mod uverbs;
 
+mod sealed {
+    pub trait Sealed {}
+}
+
 /// A structure of integers with no implicit padding, of which every bit pattern is a value.
-pub trait Plain: Copy + Default {
+///
+/// The kernel module copies these to and from a process as bytes, so only this crate can name one.
+pub trait Plain: Copy + Default + sealed::Sealed {
     /// Where each field lies, for checking against the C headers.
     const FIELDS: &'static [Member];
 }
