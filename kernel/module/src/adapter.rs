@@ -4,14 +4,17 @@
 
 use core::cell::UnsafeCell;
 use core::ffi::{c_int, c_ulong, c_void};
+use core::fmt;
 use core::mem::{MaybeUninit, offset_of};
+use core::pin::Pin;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering};
 use core::time::Duration;
 
 use bindings as c;
 use hns_core::platform::{Health, Level, Platform, Worker};
-use hns_core::{Device, Errno, Result};
+use hns_core::verbs::{DeviceAttr, GidEntry};
+use hns_core::{COUNTER_NAMES, Device, Errno, Result};
 
 use crate::ffi::{FromC, check, check_pointer};
 use crate::ib;
@@ -57,45 +60,69 @@ impl Adapter {
         self.ib.get()
     }
 
-    pub fn driver(&self) -> &Device<Linux> {
+    fn device(&self) -> &Device<Linux> {
         // SAFETY: outside this module an `Adapter` is reached only through a hook.
         unsafe { (*self.driver.get()).assume_init_ref() }
     }
 
-    pub fn nic(&self) -> &Nic {
-        self.driver().platform().nic()
+    /// The driver, for making objects.
+    ///
+    /// # Safety
+    /// Nothing is asked of its platform. Whatever comes of it is dropped during the callback or given
+    /// to an object of ib_core's on this device, so that it is gone before the adapter. A CQ, QP or SRQ
+    /// is made with the cookie of the object that it goes to, since events are delivered to that address.
+    pub unsafe fn driver(&self) -> &Device<Linux> {
+        self.device()
     }
 
-    /// Keeps the kernel and every process off the registers, ahead of a reset.
-    pub fn stop(&self) {
-        self.is_stopped.store(true, Ordering::Relaxed);
-        self.driver().stop();
-        // SAFETY: the device is registered. This excludes `mmap`, which from then on sees the flag.
-        unsafe { c::rdma_user_mmap_disassociate(self.ib()) };
+    pub fn nic(&self) -> &Nic {
+        self.device().platform().nic()
+    }
+
+    pub fn attr(&self) -> DeviceAttr {
+        self.device().attr()
+    }
+
+    pub fn counters(&self) -> Result<[u64; COUNTER_NAMES.len()]> {
+        self.device().counters()
+    }
+
+    pub fn set_gid(&self, index: u32, entry: Option<&GidEntry>) -> Result {
+        self.device().set_gid(index, entry)
+    }
+
+    pub fn dca_report(&self, out: &mut impl fmt::Write) -> fmt::Result {
+        self.device().dca_report(out)
     }
 
     pub fn is_stopped(&self) -> bool {
         self.is_stopped.load(Ordering::Relaxed)
     }
 
+    /// # Safety
+    /// `adapter` is an `Adapter` whose driver is running.
     unsafe fn work(adapter: *const c_void, worker: Worker) -> Option<Duration> {
-        // SAFETY: the work is enabled only while the driver runs.
-        unsafe { &*adapter.cast::<Self>() }.driver().work(worker)
+        // SAFETY: the caller's promise.
+        unsafe { &*adapter.cast::<Self>() }.device().work(worker)
     }
 
+    /// # Safety
+    /// It is called as the handler that [`Interrupts::request`] installed.
     unsafe extern "C" fn interrupt(_irq: c_int, vector: *mut c_void) -> c::irqreturn_t {
         // SAFETY: this is the `Vector` that the handler was installed with, while the driver runs.
         let (vector, adapter) = unsafe {
             let vector = &*vector.cast::<Vector>();
             (vector, &*vector.adapter)
         };
-        if adapter.driver().interrupt(vector.index) {
+        if adapter.device().interrupt(vector.index) {
             c::IRQ_HANDLED
         } else {
             c::IRQ_NONE
         }
     }
 
+    /// # Safety
+    /// It is called as the notifier that [`Instance::start`] installed.
     unsafe extern "C" fn netdev_event(
         block: *mut c::notifier_block,
         event: c_ulong,
@@ -109,7 +136,10 @@ impl Adapter {
         if netdev == adapter.nic().netdev() {
             match event as c::netdev_cmd {
                 c::NETDEV_REGISTER | c::NETDEV_CHANGEADDR => adapter.follow_mac(),
-                c::NETDEV_UP | c::NETDEV_DOWN | c::NETDEV_CHANGE => adapter.follow_link(),
+                // SAFETY: the notifier is installed only while the device is registered.
+                c::NETDEV_UP | c::NETDEV_DOWN | c::NETDEV_CHANGE => unsafe {
+                    adapter.follow_link()
+                },
                 _ => {}
             }
         }
@@ -117,18 +147,21 @@ impl Adapter {
     }
 
     fn follow_mac(&self) {
-        if let Err(error) = self.driver().set_mac(self.nic().link().mac) {
-            self.driver().platform().log(
+        if let Err(error) = self.device().set_mac(self.nic().link().mac) {
+            self.device().platform().log(
                 Level::Error,
                 format_args!("cannot set the MAC address: {error}"),
             );
         }
     }
 
-    fn follow_link(&self) {
+    /// # Safety
+    /// The device is registered.
+    unsafe fn follow_link(&self) {
         let is_up = self.nic().link().up;
         if self.is_link_up.swap(is_up, Ordering::Relaxed) != is_up {
-            ib::events::report_port_state(self, is_up);
+            // SAFETY: the caller's promise.
+            unsafe { ib::events::report_port_state(self, is_up) };
         }
     }
 }
@@ -136,9 +169,17 @@ impl Adapter {
 /// Undoes one step of [`Instance::start`] when dropped.
 struct Undo<T>(T, unsafe fn(&T));
 
+impl<T> Undo<T> {
+    /// # Safety
+    /// `undo` may be called with `value` when the result is dropped.
+    unsafe fn new(value: T, undo: unsafe fn(&T)) -> Self {
+        Self(value, undo)
+    }
+}
+
 impl<T> Drop for Undo<T> {
     fn drop(&mut self) {
-        // SAFETY: each is made right after its step, and `Instance` drops them in the opposite order.
+        // SAFETY: `new`'s caller allows it.
         unsafe { self.1(&self.0) }
     }
 }
@@ -155,7 +196,7 @@ impl Interrupts {
     unsafe fn request(adapter: &Adapter) -> Result<Self> {
         let vectors = adapter
             .vectors
-            .get(..adapter.driver().vectors() as usize)
+            .get(..adapter.device().vectors() as usize)
             .ok_or(Errno::EINVAL)?;
         let mut requested = Self {
             adapter: adapter.into(),
@@ -204,7 +245,7 @@ pub struct Instance {
     _interrupts: Interrupts,
     _workers: [Undo<NonNull<Work>>; 2],
     _driver: Undo<*mut Device<Linux>>,
-    _works: [KBox<Work>; 2],
+    _works: [Pin<KBox<Work>>; 2],
     memory: Undo<NonNull<Adapter>>,
 }
 
@@ -213,38 +254,42 @@ impl Instance {
     pub fn start(nic: Nic) -> Result<KBox<Self>> {
         // SAFETY: each step needs only the ones before it, which are undone after it: by the order
         // of the locals on failure, and by that of the fields otherwise. Zero suits an `Adapter`.
+        // Only `Adapter::driver` lets the platform out, on conditions that include `Linux::new`'s.
         unsafe {
             let raw = check_pointer(c::glue_alloc_device(size_of::<Adapter>(), nic.device()))?
                 .cast::<Adapter>();
-            let memory = Undo(raw, |adapter| c::ib_dealloc_device(adapter.as_ref().ib()));
+            let memory = Undo::new(raw, |adapter| c::ib_dealloc_device(adapter.as_ref().ib()));
             let adapter = raw.as_ref();
 
             let work = |worker| Work::new(worker, Adapter::work, ptr::from_ref(adapter).cast());
             let works = [work(Worker::Kernel)?, work(Worker::Processes)?];
             let pointers = works.each_ref().map(|work| NonNull::from(&**work));
             let slot = adapter.driver.get().cast::<Device<Linux>>();
+            let function = nic.function();
             slot.write(Device::probe(
                 Linux::new(nic, adapter.ib(), pointers),
-                nic.function(),
+                function,
             )?);
-            let driver = Undo(slot, |driver| driver.drop_in_place());
+            let driver = Undo::new(slot, |driver| driver.drop_in_place());
 
             let workers = pointers.map(|work| {
                 work.as_ref().enable();
-                Undo(work, |work| work.as_ref().disable())
+                Undo::new(work, |work| work.as_ref().disable())
             });
             let interrupts = Interrupts::request(adapter)?;
 
-            adapter.is_link_up.store(nic.link().up, Ordering::Relaxed);
+            adapter
+                .is_link_up
+                .store(adapter.nic().link().up, Ordering::Relaxed);
             ib::register(adapter)?;
-            let registration = Undo(raw, |adapter| Self::unregister(adapter.as_ref()));
+            let registration = Undo::new(raw, |adapter| Self::unregister(adapter.as_ref()));
 
             let block = adapter.notifier.get();
             (*block).notifier_call = Some(Adapter::netdev_event);
             check(c::register_netdevice_notifier(block))?;
-            let notifier = Undo(block, |&block| _ = c::unregister_netdevice_notifier(block));
+            let notifier = Undo::new(block, |&block| _ = c::unregister_netdevice_notifier(block));
 
-            let debugfs = Undo(c::glue_create_debugfs(adapter.ib()), |&directory| {
+            let debugfs = Undo::new(c::glue_create_debugfs(adapter.ib()), |&directory| {
                 c::debugfs_remove(directory)
             });
             KBox::new(Self {
@@ -267,14 +312,19 @@ impl Instance {
     unsafe fn unregister(adapter: &Adapter) {
         // Consumers wait for their requests to be flushed, which a device in reset will never do.
         if adapter.is_stopped() || adapter.nic().health() != Health::Running {
-            adapter.driver().fail();
+            adapter.device().fail();
         }
         // SAFETY: the caller's promise.
         unsafe { c::ib_unregister_device(adapter.ib()) }
     }
 
-    pub fn adapter(&self) -> &Adapter {
+    /// Keeps the kernel and every process off the registers, ahead of a reset.
+    pub fn stop(&self) {
         // SAFETY: we own it.
-        unsafe { self.memory.0.as_ref() }
+        let adapter = unsafe { self.memory.0.as_ref() };
+        adapter.is_stopped.store(true, Ordering::Relaxed);
+        adapter.device().stop();
+        // SAFETY: an instance is registered. This excludes `mmap`, which from then on sees the flag.
+        unsafe { c::rdma_user_mmap_disassociate(adapter.ib()) };
     }
 }

@@ -32,8 +32,10 @@ impl FromC for Handle {
 }
 
 impl Handle {
-    fn nic(&self) -> Result<Nic> {
-        // SAFETY: only the instance keeps the result, and `uninit` drops the instance.
+    /// # Safety
+    /// Only [`Self::start`] keeps the result beyond the callback.
+    unsafe fn nic(&self) -> Result<Nic> {
+        // SAFETY: `start` gives it to the instance, which `uninit` drops.
         unsafe { Nic::new(self.0) }.ok_or(ENODEV)
     }
 
@@ -57,7 +59,9 @@ impl Handle {
         if self.instance().is_some() || !nic.has_roce() {
             return Ok(());
         }
-        let instance = Instance::start(nic).inspect_err(|error| {
+        // SAFETY: this one goes to the instance, and the other is gone when we return.
+        let lent = unsafe { nic.duplicate() };
+        let instance = Instance::start(lent).inspect_err(|error| {
             log::write(
                 &nic,
                 Level::Error,
@@ -71,7 +75,8 @@ impl Handle {
 }
 
 pub fn init(mut handle: Handle) -> Result {
-    let nic = handle.nic()?;
+    // SAFETY: it goes to `start`, or nowhere.
+    let nic = unsafe { handle.nic() }?;
     if nic.is_resetting() {
         log::write(
             &nic,
@@ -91,7 +96,7 @@ pub fn reset(mut handle: Handle, step: c::hnae3_reset_notify_type) -> Result {
     match step {
         c::HNAE3_DOWN_CLIENT => {
             if let Some(instance) = handle.instance() {
-                instance.adapter().stop();
+                instance.stop();
             }
         }
         c::HNAE3_UNINIT_CLIENT => {
@@ -99,7 +104,11 @@ pub fn reset(mut handle: Handle, step: c::hnae3_reset_notify_type) -> Result {
             unsafe { c::glue_sleep_us(RESET_SETTLE_US) };
             drop(handle.take());
         }
-        c::HNAE3_INIT_CLIENT => handle.start(handle.nic()?)?,
+        c::HNAE3_INIT_CLIENT => {
+            // SAFETY: it goes to `start`.
+            let nic = unsafe { handle.nic() }?;
+            handle.start(nic)?;
+        }
         _ => {}
     }
     Ok(())

@@ -2,11 +2,18 @@
 //! Turns safe functions into the callbacks that the kernel's tables hold.
 //!
 //! A parameter's Rust type states what the kernel promises of that argument, and the compiler checks
-//! the resulting C signature against the table's.
+//! the resulting C signature against the table's. Whoever gives the kernel a table vouches for those
+//! promises, their lifetimes included, and for what the functions return.
+//!
+//! No such function takes a raw pointer. Safe code can make any of the kernel's structures, with any
+//! pointers in it, so those are followed only in one that came as [`Lent`] or the like. Where one
+//! argument says what another holds, as a count does, the entry is an `unsafe extern "C" fn` instead.
 #![allow(unsafe_code)]
 
 use core::ffi::{c_int, c_long};
-use core::mem;
+use core::marker::PhantomData;
+use core::mem::{self, MaybeUninit};
+use core::ops::Deref;
 use core::ptr::NonNull;
 
 use bindings as c;
@@ -63,40 +70,79 @@ macro_rules! by_value {
 
 by_value!(bool, u16, i32, u32, u64);
 
-/// A pointer that a callback only hands back to the kernel, or ignores.
-impl<T> FromC for *mut T {
-    type C = Self;
+/// A pointer that a callback ignores. It may be anything.
+pub struct Unused<T>(PhantomData<T>);
 
-    unsafe fn from_c(raw: Self) -> Self {
-        raw
+impl<T> FromC for Unused<T> {
+    type C = *mut T;
+
+    unsafe fn from_c(_: *mut T) -> Self {
+        Self(PhantomData)
     }
 }
 
-/// A structure that the caller lends for the call.
-impl<T> FromC for &mut T {
+/// A structure of the kernel's, valid for `'a` with all that it points to. Safe code cannot change it.
+pub struct Lent<'a, T>(*mut T, PhantomData<&'a mut T>);
+
+impl<T> FromC for Lent<'_, T> {
+    type C = *mut T;
+
+    unsafe fn from_c(raw: *mut T) -> Self {
+        Self(raw, PhantomData)
+    }
+}
+
+impl<T> Lent<'_, T> {
+    pub fn as_ptr(&mut self) -> *mut T {
+        self.0
+    }
+}
+
+impl<T> Deref for Lent<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: `from_c`'s caller lends it.
+        unsafe { &*self.0 }
+    }
+}
+
+/// Room for a result, which the caller need not have initialised.
+pub type Out<'a, T> = &'a mut MaybeUninit<T>;
+
+impl<T> FromC for Out<'_, T> {
     type C = *mut T;
 
     unsafe fn from_c(raw: *mut T) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { &mut *raw }
+        unsafe { &mut *raw.cast() }
     }
 }
 
-/// Structures that the caller lends for reading.
-macro_rules! by_reference {
+/// Structures of plain numbers that the caller has filled in or zeroed, and lends for the call.
+macro_rules! by_mutable_reference {
     ($($type:ty),*) => {$(
-        impl FromC for &$type {
-            type C = *const $type;
+        impl FromC for &mut $type {
+            type C = *mut $type;
 
             unsafe fn from_c(raw: Self::C) -> Self {
                 // SAFETY: the caller's promise.
-                unsafe { &*raw }
+                unsafe { &mut *raw }
             }
         }
     )*};
 }
 
-by_reference!(c::ib_cq_init_attr, c::ib_gid_attr);
+by_mutable_reference!(c::ib_port_attr, c::ib_port_immutable);
+
+impl FromC for &c::ib_cq_init_attr {
+    type C = *const c::ib_cq_init_attr;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller lends it for reading.
+        unsafe { &*raw }
+    }
+}
 
 /// The result of a callback.
 pub trait IntoC {
@@ -174,7 +220,7 @@ macro_rules! callbacks {
                     $($name: $P::C),*
                 ) -> R::C {
                     // SAFETY: `callback` was given a value of `F`, which is `Copy` and has no bytes.
-                    // The kernel's contract for the table's entry is the promise that `from_c` needs.
+                    // Whoever installed the entry has vouched for what `from_c` needs.
                     unsafe { mem::zeroed::<F>()($($P::from_c($name)),*).into_c() }
                 }
                 entry::<F, R, $($P),*>

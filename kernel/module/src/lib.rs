@@ -2,7 +2,10 @@
 //! `hns_roce_rs.ko`: `hns_core` on Linux.
 //!
 //! [`linux`] is the platform under the driver, and [`ib`] the `ib_device` above it. [`client`] answers
-//! the NIC driver, and gives each function an [`adapter`]. Calls from C all pass through [`ffi`].
+//! the NIC driver, and gives each function an [`adapter`]. [`ffi`] makes the entries that C calls.
+//!
+//! A function with a condition for memory safety is an `unsafe fn`. As elsewhere in the kernel, types
+//! do not say where a task may sleep, nor what the device does with the addresses that it is given.
 #![no_std]
 #![deny(unsafe_code, unsafe_op_in_unsafe_fn)]
 #![warn(clippy::undocumented_unsafe_blocks)]
@@ -19,6 +22,7 @@ use bindings as c;
 use crate::ffi::callback;
 
 /// All that the C half can see of this one.
+// SAFETY: nothing else has the name, and the glue passes each entry what its parameters' types state.
 #[allow(unsafe_code)]
 #[unsafe(export_name = "hns_rs")]
 static CALLS: c::hns_rs_calls = c::hns_rs_calls {

@@ -36,7 +36,8 @@ unsafe impl Sync for Linux {}
 
 impl Linux {
     /// # Safety
-    /// `ib` and `works` outlive the result and all that it allocates or pins.
+    /// `nic`'s function, `ib` and `works` outlive the result and all that it allocates or pins. It pins
+    /// only for a process's verb, and is given only the cookies of live objects of ib_core's to deliver to.
     pub unsafe fn new(nic: Nic, ib: *mut c::ib_device, works: [NonNull<Work>; 2]) -> Self {
         Self { nic, ib, works }
     }
@@ -74,7 +75,7 @@ impl Platform for Linux {
     }
 
     fn alloc_dma(&self, len: usize) -> Result<Self::Dma> {
-        // SAFETY: the driver frees all its memory before the adapter lets go of the function.
+        // SAFETY: `new`'s caller keeps the function for longer than the memory.
         unsafe { memory::Coherent::new(self.nic.device(), len) }
     }
 
@@ -87,7 +88,7 @@ impl Platform for Linux {
         unsafe { memory::Pinned::new(self.ib, addr, len, writable) }
     }
 
-    // Past the end of a region, as on the bus, reads give all ones and writes are lost.
+    // Outside a BAR's registers, as on the bus, reads give all ones and writes are lost.
 
     fn read32(&self, offset: usize) -> u32 {
         let register = self.nic.register::<u32>(Bar::Registers, offset);
@@ -134,7 +135,7 @@ impl Platform for Linux {
     }
 
     fn deliver(&self, object: Cookie, event: Event) {
-        // SAFETY: the driver returns the cookie that the object was created with, until it is dropped.
+        // SAFETY: `new`'s caller vouches for the cookie, which the driver uses until the object is dropped.
         unsafe { ib::events::deliver(object, event) }
     }
 

@@ -14,22 +14,21 @@ use crate::ffi::check;
 const VF_DEVICE_ID: u16 = 0xa22f;
 const HIP08_REVISION: u8 = 0x21;
 
-/// A PCI region that the NIC driver has mapped.
+/// A BAR that the NIC driver has mapped.
 #[derive(Clone, Copy)]
-struct Region {
+struct MappedBar {
     mapping: *mut c_void,
     bar: c::glue_bar,
 }
 
-/// A function between two resets.
-#[derive(Clone, Copy)]
+/// A function between two resets. It is not `Clone`, since a copy could outlive the function.
 pub struct Nic {
     handle: NonNull<c::hnae3_handle>,
     pci: *mut c::pci_dev,
     ops: &'static c::hnae3_ae_ops,
     info: c::hnae3_roce_private_info,
-    registers: Region,
-    direct_wqe: Region,
+    registers: MappedBar,
+    direct_wqe: MappedBar,
     resets: c_ulong,
 }
 
@@ -47,11 +46,11 @@ impl Nic {
             if !c::glue_hnae3_ops_match(ops) {
                 return None;
             }
-            let registers = Region {
+            let registers = MappedBar {
                 mapping: info.roce_io_base,
                 bar: c::glue_pci_bar(pci, 2),
             };
-            let direct_wqe = Region {
+            let direct_wqe = MappedBar {
                 mapping: info.roce_mem_base,
                 bar: c::glue_pci_bar(pci, 4),
             };
@@ -66,6 +65,12 @@ impl Nic {
                 resets,
             })
         }
+    }
+
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn duplicate(&self) -> Self {
+        Self { ..*self }
     }
 
     pub fn device(&self) -> *mut c::device {
@@ -109,38 +114,43 @@ impl Nic {
         check(irq).map(|()| irq as u32)
     }
 
-    fn region(&self, bar: Bar) -> &Region {
+    fn bar(&self, bar: Bar) -> &MappedBar {
         match bar {
             Bar::Registers => &self.registers,
             Bar::DirectWqe => &self.direct_wqe,
         }
     }
 
-    /// The physical address of `len` bytes at `offset`, if the region has them.
+    /// The physical address of `len` bytes at `offset`, if the BAR has them.
     pub fn physical(&self, bar: Bar, offset: u64, len: u64) -> Option<u64> {
-        let region = self.region(bar);
-        let is_within = !region.mapping.is_null() && offset.checked_add(len)? <= region.bar.len;
-        is_within.then(|| region.bar.start + offset)
+        let mapped = self.bar(bar);
+        let is_within = !mapped.mapping.is_null() && offset.checked_add(len)? <= mapped.bar.len;
+        is_within.then(|| mapped.bar.start + offset)
     }
 
-    /// The kernel's address of a register of type `T`, if the region has it.
+    /// The kernel's address of an aligned register of type `T`, if the BAR has it.
     pub fn register<T>(&self, bar: Bar, offset: usize) -> Option<*mut c_void> {
         self.physical(bar, offset as u64, size_of::<T>() as u64)?;
-        Some(self.region(bar).mapping.wrapping_byte_add(offset))
+        (offset % align_of::<T>() == 0).then(|| self.bar(bar).mapping.wrapping_byte_add(offset))
     }
 
-    fn ask<T: Default>(
+    /// # Safety
+    /// `question` is one of `self.ops` that only reads a flag, a counter or a register.
+    unsafe fn ask<T: Default>(
         &self,
         question: Option<unsafe extern "C" fn(*mut c::hnae3_handle) -> T>,
     ) -> T {
-        // SAFETY: the handle is alive, and these operations only read a flag, a counter or a register.
+        // SAFETY: the handle is alive, and the operation needs nothing else.
         question.map_or(T::default(), |ask| unsafe { ask(self.handle.as_ptr()) })
     }
 
     pub fn health(&self) -> Health {
-        if self.ask(self.ops.ae_dev_reset_cnt) != self.resets {
-            Health::Reset
-        } else if self.ask(self.ops.get_cmdq_stat) {
+        // SAFETY: it reads a counter.
+        if unsafe { self.ask(self.ops.ae_dev_reset_cnt) } != self.resets {
+            return Health::Reset;
+        }
+        // SAFETY: it reads a flag.
+        if unsafe { self.ask(self.ops.get_cmdq_stat) } {
             Health::Resetting
         } else {
             Health::Running
@@ -148,12 +158,15 @@ impl Nic {
     }
 
     pub fn is_hardware_resetting(&self) -> bool {
-        self.ask(self.ops.get_hw_reset_stat)
+        // SAFETY: it reads registers.
+        unsafe { self.ask(self.ops.get_hw_reset_stat) }
     }
 
     /// Whether the NIC driver is at any step of a reset.
     pub fn is_resetting(&self) -> bool {
-        self.ask(self.ops.ae_dev_resetting) || self.is_hardware_resetting()
+        // SAFETY: it reads a flag.
+        let has_heard = unsafe { self.ask(self.ops.ae_dev_resetting) };
+        has_heard || self.is_hardware_resetting()
     }
 
     pub fn request_reset(&self) {

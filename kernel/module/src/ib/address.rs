@@ -12,12 +12,24 @@ use super::PORT;
 use super::object::{Dying, Live, New, release};
 use super::udata::Udata;
 use crate::adapter::Adapter;
-use crate::ffi::{FromC, check, ensure};
+use crate::ffi::{FromC, Lent, Out, Unused, check, ensure};
 
 /// ib_core reports a larger number where there is no VLAN.
 const VLAN_IDS: u16 = 4096;
 
-fn gid_entry(attr: &c::ib_gid_attr) -> Result<GidEntry> {
+/// An entry of the GID table of one of our devices, which ib_core holds for `'a`.
+pub struct Gid<'a>(&'a c::ib_gid_attr);
+
+impl FromC for Gid<'_> {
+    type C = *const c::ib_gid_attr;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { &*raw })
+    }
+}
+
+fn gid_entry(&Gid(attr): &Gid<'_>) -> Result<GidEntry> {
     let (mut vlan, mut mac) = (u16::MAX, [0; 6]);
     // SAFETY: the attribute is an entry of ib_core's table, and a GID is 16 bytes however it is seen.
     let gid = unsafe {
@@ -41,28 +53,29 @@ fn gid_entry(attr: &c::ib_gid_attr) -> Result<GidEntry> {
     })
 }
 
-fn set_gid(attr: &c::ib_gid_attr, entry: Option<&GidEntry>) -> Result {
-    // SAFETY: ib_core calls only the driver of the entry's device.
+fn set_gid(&Gid(attr): &Gid<'_>, entry: Option<&GidEntry>) -> Result {
+    // SAFETY: the entry's device is ours.
     let adapter = unsafe { <&Adapter>::from_c(attr.device) };
-    adapter.driver().set_gid(attr.index.into(), entry)
+    adapter.set_gid(attr.index.into(), entry)
 }
 
-pub fn add_gid(attr: &c::ib_gid_attr, _context: *mut *mut c_void) -> Result {
-    set_gid(attr, Some(&gid_entry(attr)?))
+pub fn add_gid(gid: Gid<'_>, _context: Unused<*mut c_void>) -> Result {
+    set_gid(&gid, Some(&gid_entry(&gid)?))
 }
 
-pub fn del_gid(attr: &c::ib_gid_attr, _context: *mut *mut c_void) -> Result {
-    set_gid(attr, None)
+pub fn del_gid(gid: Gid<'_>, _context: Unused<*mut c_void>) -> Result {
+    set_gid(&gid, None)
 }
 
-/// Reads a route that ib_core has resolved.
-pub fn read_path(attr: &c::rdma_ah_attr) -> Result<Path> {
+/// # Safety
+/// ib_core has resolved the route for one of our devices, and holds its source's entry.
+pub unsafe fn read_path(attr: &c::rdma_ah_attr) -> Result<Path> {
     ensure(attr.type_ == c::RDMA_AH_ATTR_TYPE_ROCE, Errno::EINVAL)?;
     let grh = &attr.grh;
-    // SAFETY: ib_core holds the source's entry during the call, and the type selects the union's member.
+    // SAFETY: the caller's promise, and the type selects the union's member.
     let (source, dgid, dmac) = unsafe {
         (
-            grh.sgid_attr.as_ref(),
+            grh.sgid_attr.as_ref().map(Gid),
             grh.dgid.raw,
             attr.__bindgen_anon_1.roce.dmac,
         )
@@ -71,7 +84,7 @@ pub fn read_path(attr: &c::rdma_ah_attr) -> Result<Path> {
         dgid,
         dmac,
         sgid_index: grh.sgid_index,
-        source: gid_entry(source.ok_or(Errno::EINVAL)?)?,
+        source: gid_entry(&source.ok_or(Errno::EINVAL)?)?,
         flow_label: grh.flow_label,
         hop_limit: grh.hop_limit,
         traffic_class: grh.traffic_class,
@@ -103,18 +116,20 @@ pub fn write_path(path: &Path) -> c::rdma_ah_attr {
 
 pub fn create_ah(
     new: New<'_, c::ib_ah>,
-    init: &mut c::rdma_ah_init_attr,
+    init: Lent<'_, c::rdma_ah_init_attr>,
     udata: Udata<'_>,
 ) -> Result {
-    // SAFETY: ib_core lends the route along with `init`.
-    let path = read_path(unsafe { &*init.ah_attr })?;
-    let (ah, response) = new.driver().create_ah(&path, udata.is_user())?;
+    // SAFETY: ib_core lends the resolved route along with `init`.
+    let path = unsafe { read_path(&*init.ah_attr) }?;
+    // SAFETY: the AH goes to `new`.
+    let driver = unsafe { new.adapter().driver() };
+    let (ah, response) = driver.create_ah(&path, udata.is_user())?;
     udata.respond(&response)?;
     new.install(ah)
 }
 
-pub fn query_ah(ah: Live<'_, c::ib_ah>, out: &mut c::rdma_ah_attr) -> Result {
-    *out = write_path(&ah.path());
+pub fn query_ah(ah: Live<'_, c::ib_ah>, out: Out<'_, c::rdma_ah_attr>) -> Result {
+    out.write(write_path(&ah.path()));
     Ok(())
 }
 

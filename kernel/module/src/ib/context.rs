@@ -1,29 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0-only
 //! A process's context.
+#![allow(unsafe_code)]
 
 use bindings as c;
 use hns_core::platform::SharedMemory;
 use hns_core::{Context, Result};
 
-use super::mmap::Window;
+use super::mmap::MmapOffset;
 use super::object::{Live, New};
 use super::udata::Udata;
 use crate::linux::Linux;
 
 pub struct UserContext {
-    _doorbells: Window,
-    _dca_status: Option<Window>,
+    _doorbells: MmapOffset,
+    _dca_status: Option<MmapOffset>,
     pub context: Context<Linux>,
 }
 
 pub fn alloc(new: New<'_, c::ib_ucontext>, udata: Udata<'_>) -> Result {
-    let (context, mut response) = new.driver().alloc_context(&udata.read()?)?;
-    let doorbells = Window::doorbells(&new)?;
-    let status = context
-        .dca_status()
-        .map(|status| Window::dca_status(&new, size_of_val(status.words())));
+    // SAFETY: the context goes to `new`.
+    let driver = unsafe { new.adapter().driver() };
+    let (context, mut response) = driver.alloc_context(&udata.read()?)?;
+    // SAFETY: it goes to `new`, or is dropped here.
+    let doorbells = unsafe { MmapOffset::doorbells(&new) }?;
+    let status = context.dca_status().map(|status| {
+        // SAFETY: as for the doorbells.
+        unsafe { MmapOffset::dca_status(&new, size_of_val(status.words())) }
+    });
     let status = status.transpose()?;
-    response.dca_mmap_key = status.as_ref().map_or(0, Window::key);
+    response.dca_mmap_key = status.as_ref().map_or(0, MmapOffset::key);
     udata.respond(&response)?;
     new.install(UserContext {
         _doorbells: doorbells,

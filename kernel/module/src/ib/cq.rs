@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 //! Completion queues.
+#![allow(unsafe_code)]
+
+use core::ffi::c_int;
 
 use bindings as c;
 use hns_core::verbs::{Completion, CompletionFlags};
@@ -7,27 +10,23 @@ use hns_core::{CqInit, Errno, Result};
 
 use super::PORT;
 use super::object::{Live, New};
-use super::udata::{Attributes, Request};
-use crate::ffi::ensure;
+use super::udata::{Bundle, Request};
+use crate::ffi::{FromC, IntoC, ensure};
 
-pub fn create(
-    mut new: New<'_, c::ib_cq>,
-    attr: &c::ib_cq_init_attr,
-    attributes: Attributes<'_>,
-) -> Result {
+pub fn create(mut new: New<'_, c::ib_cq>, attr: &c::ib_cq_init_attr, bundle: Bundle<'_>) -> Result {
     ensure(attr.flags == 0, Errno::EOPNOTSUPP)?;
-    let udata = attributes.udata();
+    let udata = bundle.command();
     let request = udata.request()?;
     let init = CqInit {
         entries: attr.cqe,
         vector: attr.comp_vector,
         cookie: new.cookie(),
     };
-    let (cq, response) = new
-        .driver()
-        .create_cq(init, request.as_ref().map(Request::user))?;
+    // SAFETY: the CQ goes to `new`, whose cookie it has.
+    let driver = unsafe { new.adapter().driver() };
+    let (cq, response) = driver.create_cq(init, request.as_ref().map(Request::user))?;
     udata.respond(&response)?;
-    new.ib().cqe = cq.entries() as _;
+    new.set_entries(cq.entries());
     new.install(cq)
 }
 
@@ -35,15 +34,19 @@ pub fn moderate(cq: Live<'_, c::ib_cq>, count: u16, period: u16) -> Result {
     cq.moderate(count, period)
 }
 
-#[allow(unsafe_code)]
-pub fn poll(cq: Live<'_, c::ib_cq>, room: i32, mut out: *mut c::ib_wc) -> Result<usize> {
+/// # Safety
+/// `cq` is a live one of ours, and `out` has room for `room` completions.
+pub unsafe extern "C" fn poll(cq: *mut c::ib_cq, room: c_int, mut out: *mut c::ib_wc) -> c_int {
+    // SAFETY: the caller's promise.
+    let cq = unsafe { Live::from_c(cq) };
     cq.poll(room.try_into().unwrap_or(0), |completion| {
-        // SAFETY: the consumer has room for as many as the driver was allowed to poll.
+        // SAFETY: the driver polls no more than there is room for.
         unsafe {
             out.write(work_completion(completion));
             out = out.add(1);
         }
     })
+    .into_c()
 }
 
 fn work_completion(completion: &Completion) -> c::ib_wc {

@@ -2,18 +2,23 @@
 //! The DCA ioctls, which `glue/dca.c` declares, and the pools' file in debugfs.
 #![allow(unsafe_code)]
 
-use core::fmt;
+use core::marker::PhantomData;
+use core::ops::RangeInclusive;
+use core::{fmt, ptr};
 
 use bindings as c;
 use hns_core::{Context, DcaMem, DcaOffsets, Errno, Qp, Result};
 use hns_kernel_abi::dca as abi;
 
 use super::object::Live;
-use super::udata::Attributes;
+use super::udata::Bundle;
 use crate::adapter::Adapter;
-use crate::ffi::{check_pointer, ensure};
+use crate::ffi::{FromC, Lent, check, check_pointer, ensure};
 use crate::linux::Linux;
 use crate::linux::heap::KBox;
+
+/// ib_core trusts a driver to ask only for ids that its bitmap has, and not for a handle's bytes.
+const DATA_ATTRIBUTES: RangeInclusive<u16> = abi::ATTR_HANDLE + 1..=abi::ATTR_HANDLE + 15;
 
 macro_rules! declared_as {
     ($($ours:expr => $theirs:ident,)*) => {
@@ -48,112 +53,167 @@ declared_as! {
     abi::query::OUT_PAGE_COUNT => GLUE_DCA_QUERY_PAGES,
 }
 
-fn context(attributes: Attributes<'_>) -> Result<&Context<Linux>> {
-    Ok(&attributes
-        .udata()
-        .context()
-        .ok_or(Errno::EINVAL)?
-        .get()
-        .context)
-}
-
-fn handle(attributes: Attributes<'_>) -> Result<*mut c::ib_uobject> {
-    // SAFETY: the bundle is alive.
-    let handle = unsafe { c::glue_attribute_object(attributes.as_ptr()?, abi::ATTR_HANDLE) };
-    Ok(check_pointer(handle)?.as_ptr())
-}
-
+/// What an attribute can hold.
+///
 /// # Safety
-/// The method's handle is declared as a QP's.
-unsafe fn qp(attributes: Attributes<'_>) -> Result<&Qp<Linux>> {
-    // SAFETY: ib_core holds the QP during the ioctl.
-    unsafe {
-        let qp = (*handle(attributes)?).object.cast::<c::ib_qp>();
-        // A handle on a shared XRC target is a bare `ib_qp` of ib_core's, with nothing of ours behind it.
-        ensure((*qp).real_qp == qp, Errno::EINVAL)?;
-        Ok(&Live::linked(qp).ok_or(Errno::EINVAL)?.qp)
+/// It has no padding, and any bytes make one.
+unsafe trait Integer: Default {}
+// SAFETY: it is an integer.
+unsafe impl Integer for u32 {}
+// SAFETY: it is an integer.
+unsafe impl Integer for u64 {}
+
+/// The attributes of a DCA ioctl, which ib_core has checked against the method's declaration.
+/// `Handle` says what that makes of [`abi::ATTR_HANDLE`]; all the others are plain data.
+pub struct Method<'a, Handle>(Bundle<'a>, PhantomData<Handle>);
+
+/// A handle that is being created, for a chunk.
+pub enum NewChunk {}
+/// The handle of a chunk.
+pub enum OfChunk {}
+/// The handle of a QP.
+pub enum OfQp {}
+
+impl<Handle> FromC for Method<'_, Handle> {
+    type C = *mut c::uverbs_attr_bundle;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller promises that much and more.
+        Self(unsafe { Bundle::from_c(raw) }, PhantomData)
     }
 }
 
-pub fn register(attributes: Attributes<'_>) -> Result {
-    let (ids, handle) = (abi::reg::CURRENT, handle(attributes)?);
+impl<'a, Handle> Method<'a, Handle> {
+    fn context(&self) -> Result<&'a Context<Linux>> {
+        let context = self.0.command().context().ok_or(Errno::EINVAL)?;
+        Ok(&context.get().context)
+    }
+
+    fn handle(&self) -> Result<*mut c::ib_uobject> {
+        // SAFETY: the bundle is alive, and the attribute is a handle.
+        let handle = unsafe { c::glue_attribute_object(self.0.as_ptr(), abi::ATTR_HANDLE) };
+        Ok(check_pointer(handle)?.as_ptr())
+    }
+
+    fn get<T: Integer>(&self, id: u16) -> Result<T> {
+        ensure(DATA_ATTRIBUTES.contains(&id), Errno::EINVAL)?;
+        let mut value = T::default();
+        let to = ptr::from_mut(&mut value).cast();
+        // SAFETY: the bundle is alive, the attribute is data or absent, and any bytes make a `T`.
+        check(unsafe { c::glue_read_attribute(self.0.as_ptr(), id, to, size_of::<T>()) })?;
+        Ok(value)
+    }
+
+    fn put<T: Integer>(&self, id: u16, value: T) -> Result {
+        ensure(DATA_ATTRIBUTES.contains(&id), Errno::EINVAL)?;
+        let from = ptr::from_ref(&value).cast();
+        // SAFETY: the bundle is alive, the attribute is data or absent, and a `T` has no padding.
+        check(unsafe { c::glue_write_attribute(self.0.as_ptr(), id, from, size_of::<T>()) })
+    }
+}
+
+impl<'a> Method<'a, OfQp> {
+    fn qp(&self) -> Result<&'a Qp<Linux>> {
+        // SAFETY: the handle is a QP's, which ib_core holds during the ioctl.
+        unsafe {
+            let qp = (*self.handle()?).object.cast::<c::ib_qp>();
+            // A handle on a shared XRC target is a bare `ib_qp` of ib_core's, with nothing of ours behind it.
+            ensure((*qp).real_qp == qp, Errno::EINVAL)?;
+            Ok(&Live::linked(qp).ok_or(Errno::EINVAL)?.qp)
+        }
+    }
+}
+
+pub fn register(method: Method<'_, NewChunk>) -> Result {
+    let (ids, handle) = (abi::reg::CURRENT, method.handle()?);
     let (addr, len, key) = (
-        attributes.get(ids.addr)?,
-        attributes.get(ids.len)?,
-        attributes.get(ids.key)?,
+        method.get(ids.addr)?,
+        method.get(ids.len)?,
+        method.get(ids.key)?,
     );
-    let chunk = KBox::new(context(attributes)?.dca_register(&(), addr, len, key)?)?;
+    let chunk = KBox::new(method.context()?.dca_register(&(), addr, len, key)?)?;
     // SAFETY: the handle is new and ours to fill. Whatever happens next, `deregister` gets the chunk.
     unsafe {
         (*handle).object = chunk.into_raw().cast();
-        c::glue_attribute_created(attributes.as_ptr()?, abi::ATTR_HANDLE);
+        c::glue_attribute_created(method.0.as_ptr(), abi::ATTR_HANDLE);
     }
     Ok(())
 }
 
-pub fn deregister(handle: *mut c::ib_uobject, why: c::rdma_remove_reason) -> Result {
-    // SAFETY: `register` filled the handle, which ib_core has locked and will forget if we succeed.
+/// What [`register`] put in a handle, which ib_core has locked and will forget if the callback succeeds.
+pub struct Chunk<'a>(*mut DcaMem<Linux>, PhantomData<&'a mut DcaMem<Linux>>);
+
+impl FromC for Chunk<'_> {
+    type C = *mut c::ib_uobject;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller promises a handle.
+        Self(unsafe { (*raw).object.cast() }, PhantomData)
+    }
+}
+
+pub fn deregister(chunk: Chunk<'_>, why: c::rdma_remove_reason) -> Result {
+    // SAFETY: the chunk is `register`'s box, which is freed only where we succeed.
     unsafe {
-        let chunk = (*handle).object.cast::<DcaMem<Linux>>();
         // A close cannot be refused; a chunk in use then goes with its last QP.
         if why == c::RDMA_REMOVE_DESTROY {
-            (*chunk).deregister()?;
+            (*chunk.0).deregister()?;
         }
-        drop(KBox::from_raw(chunk));
+        drop(KBox::from_raw(chunk.0));
     }
     Ok(())
 }
 
-pub fn shrink(attributes: Attributes<'_>) -> Result {
-    let shrunk = context(attributes)?.dca_shrink(attributes.get(abi::shrink::RESERVED_SIZE)?)?;
-    attributes.put::<u64>(abi::shrink::OUT_FREE_KEY, shrunk.key)?;
-    attributes.put::<u32>(abi::shrink::OUT_FREE_MEMS, shrunk.free_chunks)
+pub fn shrink(method: Method<'_, OfChunk>) -> Result {
+    let shrunk = method
+        .context()?
+        .dca_shrink(method.get(abi::shrink::RESERVED_SIZE)?)?;
+    method.put::<u64>(abi::shrink::OUT_FREE_KEY, shrunk.key)?;
+    method.put::<u32>(abi::shrink::OUT_FREE_MEMS, shrunk.free_chunks)
 }
 
-pub fn attach(attributes: Attributes<'_>) -> Result {
+pub fn attach(method: Method<'_, OfQp>) -> Result {
     let offsets = DcaOffsets {
-        sq: attributes.get(abi::attach::SQ_OFFSET)?,
-        sge: attributes.get(abi::attach::SGE_OFFSET)?,
-        rq: attributes.get(abi::attach::RQ_OFFSET)?,
+        sq: method.get(abi::attach::SQ_OFFSET)?,
+        sge: method.get(abi::attach::SGE_OFFSET)?,
+        rq: method.get(abi::attach::RQ_OFFSET)?,
     };
-    // SAFETY: the method takes a QP.
-    unsafe { qp(attributes) }?.dca_attach(offsets, |attached| {
+    method.qp()?.dca_attach(offsets, |attached| {
         let flags = if attached.new_pages {
             abi::attach::NEW_BUFFER
         } else {
             0
         };
-        attributes.put::<u32>(abi::attach::OUT_FLAGS, flags)?;
-        attributes.put::<u32>(abi::attach::OUT_PAGES, attached.pages)
+        method.put::<u32>(abi::attach::OUT_FLAGS, flags)?;
+        method.put::<u32>(abi::attach::OUT_PAGES, attached.pages)
     })
 }
 
-pub fn detach(attributes: Attributes<'_>) -> Result {
-    // SAFETY: the method takes a QP.
-    unsafe { qp(attributes) }?.dca_detach(attributes.get(abi::detach::SQ_INDEX)?)
+pub fn detach(method: Method<'_, OfQp>) -> Result {
+    method.qp()?.dca_detach(method.get(abi::detach::SQ_INDEX)?)
 }
 
-pub fn query(attributes: Attributes<'_>) -> Result {
-    // SAFETY: the method takes a QP.
-    let run = unsafe { qp(attributes) }?.dca_query(attributes.get(abi::query::PAGE_INDEX)?)?;
-    attributes.put::<u64>(abi::query::OUT_KEY, run.key)?;
-    attributes.put::<u32>(abi::query::OUT_OFFSET, run.offset)?;
-    attributes.put::<u32>(abi::query::OUT_PAGE_COUNT, run.pages)
+pub fn query(method: Method<'_, OfQp>) -> Result {
+    let run = method
+        .qp()?
+        .dca_query(method.get(abi::query::PAGE_INDEX)?)?;
+    method.put::<u64>(abi::query::OUT_KEY, run.key)?;
+    method.put::<u32>(abi::query::OUT_OFFSET, run.offset)?;
+    method.put::<u32>(abi::query::OUT_PAGE_COUNT, run.pages)
 }
 
-struct SeqFile<'a>(&'a mut c::seq_file);
+struct SeqFile<'a>(Lent<'a, c::seq_file>);
 
 impl fmt::Write for SeqFile<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         // SAFETY: the text has that length. If it does not fit, the kernel asks again with more room.
-        unsafe { c::seq_write(self.0, text.as_ptr().cast(), text.len()) };
+        unsafe { c::seq_write(self.0.as_ptr(), text.as_ptr().cast(), text.len()) };
         Ok(())
     }
 }
 
-pub fn show(adapter: &Adapter, file: &mut c::seq_file) -> Result {
+pub fn show(adapter: &Adapter, file: Lent<'_, c::seq_file>) -> Result {
     adapter
-        .driver()
         .dca_report(&mut SeqFile(file))
         .map_err(|_| Errno::EIO)
 }

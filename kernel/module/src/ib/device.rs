@@ -3,24 +3,24 @@
 #![allow(unsafe_code)]
 
 use core::ffi::c_char;
+use core::mem::MaybeUninit;
 use core::ptr;
 
 use bindings as c;
 use hns_core::{COUNTER_NAMES, Errno, Result};
 
 use super::PORT;
-use super::udata::Udata;
 use crate::adapter::Adapter;
-use crate::ffi::{check, ensure};
+use crate::ffi::{FromC, Lent, Out, Unused, check, ensure};
 use crate::linux::log::Line;
 
 /// RoCE has one partition, the default.
 const DEFAULT_PKEY: u16 = 0xffff;
 
-pub fn query(adapter: &Adapter, out: &mut c::ib_device_attr, _: Udata<'_>) -> Result {
-    let attr = adapter.driver().attr();
+pub fn query(adapter: &Adapter, out: Out<'_, c::ib_device_attr>, _: Unused<c::ib_udata>) -> Result {
+    let attr = adapter.attr();
     // The counts are signed in some kernels and unsigned in others.
-    *out = c::ib_device_attr {
+    out.write(c::ib_device_attr {
         fw_ver: attr.fw_ver,
         // SAFETY: the device is alive, and its GUID was set before it was registered.
         sys_image_guid: unsafe { (*adapter.ib()).node_guid },
@@ -58,11 +58,11 @@ pub fn query(adapter: &Adapter, out: &mut c::ib_device_attr, _: Udata<'_>) -> Re
             max_cq_moderation_period: attr.max_cq_moderation_period,
         },
         ..Default::default()
-    };
+    });
     Ok(())
 }
 
-pub fn modify(adapter: &Adapter, mask: i32, new: &mut c::ib_device_modify) -> Result {
+pub fn modify(adapter: &Adapter, mask: i32, new: Lent<'_, c::ib_device_modify>) -> Result {
     ensure(
         mask as u32 == c::IB_DEVICE_MODIFY_NODE_DESC,
         Errno::EOPNOTSUPP,
@@ -72,17 +72,30 @@ pub fn modify(adapter: &Adapter, mask: i32, new: &mut c::ib_device_modify) -> Re
     Ok(())
 }
 
-pub fn firmware_version(adapter: &Adapter, out: *mut c_char) {
-    let version = adapter.driver().attr().fw_ver;
+/// Room for the firmware's version, as a string.
+pub struct Version<'a>(&'a mut [MaybeUninit<u8>; c::IB_FW_VERSION_NAME_MAX as usize]);
+
+impl FromC for Version<'_> {
+    type C = *mut c_char;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller promises that many bytes.
+        Self(unsafe { &mut *raw.cast() })
+    }
+}
+
+pub fn firmware_version(adapter: &Adapter, out: Version<'_>) {
+    let version = adapter.attr().fw_ver;
     let (major, minor, patch) = (version >> 32, (version >> 16) as u16, version as u16);
     let text = Line::format(format_args!("{major}.{minor}.{patch:04}\0"));
     const { assert!(c"4294967295.65535.65535".count_bytes() < c::IB_FW_VERSION_NAME_MAX as usize) };
-    // SAFETY: the caller's buffer has `IB_FW_VERSION_NAME_MAX` bytes.
-    unsafe { ptr::copy_nonoverlapping(text.as_bytes().as_ptr(), out.cast(), text.as_bytes().len()) }
+    for (slot, &byte) in out.0.iter_mut().zip(text.as_bytes()) {
+        slot.write(byte);
+    }
 }
 
 pub fn query_port(adapter: &Adapter, port: u32, out: &mut c::ib_port_attr) -> Result {
-    let (attr, link) = (adapter.driver().attr(), adapter.nic().link());
+    let (attr, link) = (adapter.attr(), adapter.nic().link());
     out.max_mtu = attr.max_mtu.into();
     out.active_mtu = link.mtu.min(out.max_mtu).max(c::IB_MTU_256);
     out.gid_tbl_len = attr.gid_tbl_len as _;
@@ -108,7 +121,7 @@ pub fn query_port(adapter: &Adapter, port: u32, out: &mut c::ib_port_attr) -> Re
 }
 
 pub fn port_immutable(adapter: &Adapter, _port: u32, out: &mut c::ib_port_immutable) -> Result {
-    let attr = adapter.driver().attr();
+    let attr = adapter.attr();
     let roce_v2 = if attr.has_roce_v2 {
         c::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP
     } else {
@@ -125,9 +138,9 @@ pub fn link_layer(_: &Adapter, _port: u32) -> c::rdma_link_layer {
     c::IB_LINK_LAYER_ETHERNET
 }
 
-pub fn query_pkey(_: &Adapter, _port: u32, index: u16, out: &mut u16) -> Result {
+pub fn query_pkey(_: &Adapter, _port: u32, index: u16, out: Out<'_, u16>) -> Result {
     ensure(index == 0, Errno::EINVAL)?;
-    *out = DEFAULT_PKEY;
+    out.write(DEFAULT_PKEY);
     Ok(())
 }
 
@@ -153,19 +166,25 @@ pub fn alloc_counters(_: &Adapter, _port: u32) -> *mut c::rdma_hw_stats {
     unsafe { c::rdma_alloc_hw_stats_struct(COUNTER_DESCRIPTIONS.as_ptr(), COUNTERS as _, lifespan) }
 }
 
+/// The values of what [`alloc_counters`] made, whose lock ib_core holds.
+pub struct Counters<'a>(Out<'a, [u64; COUNTERS]>);
+
+impl FromC for Counters<'_> {
+    type C = *mut c::rdma_hw_stats;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller's promise. The values follow the structure.
+        Self(unsafe { &mut *(&raw mut (*raw).value).cast() })
+    }
+}
+
 pub fn read_counters(
     adapter: &Adapter,
-    stats: *mut c::rdma_hw_stats,
+    out: Counters<'_>,
     port: u32,
     _index: i32,
 ) -> Result<usize> {
     ensure(port == PORT, Errno::EINVAL)?;
-    let values = adapter.driver().counters()?;
-    // SAFETY: `alloc_counters` made room for the values, and ib_core holds their lock.
-    unsafe {
-        (&raw mut (*stats).value)
-            .cast::<[u64; COUNTERS]>()
-            .write(values)
-    };
+    out.0.write(adapter.counters()?);
     Ok(COUNTERS)
 }

@@ -51,7 +51,10 @@ pub unsafe fn deliver(object: Cookie, event: Event) {
 }
 
 /// Reports a change of the link, unless ib_core watches the network device itself.
-pub fn report_port_state(adapter: &Adapter, is_up: bool) {
+///
+/// # Safety
+/// The device is registered.
+pub unsafe fn report_port_state(adapter: &Adapter, is_up: bool) {
     let kind = if is_up {
         c::IB_EVENT_PORT_ACTIVE
     } else {
@@ -63,7 +66,7 @@ pub fn report_port_state(adapter: &Adapter, is_up: bool) {
         ..Default::default()
     };
     event.element.port_num = PORT;
-    // SAFETY: the flag is a constant, and the device is registered.
+    // SAFETY: the flag is a constant, and the caller's promise covers the event.
     unsafe {
         if !c::glue_core_reports_port_state {
             c::ib_dispatch_event(&event);

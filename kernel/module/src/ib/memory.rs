@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 //! Domains, memory regions and memory windows.
+#![allow(unsafe_code)]
 
+use core::ffi::c_int;
 use core::ptr;
 
 use bindings as c;
@@ -10,23 +12,29 @@ use hns_kernel_abi::hns as abi;
 
 use super::object::{BoxedMr, Dying, Live, LockedMr, New, box_mr, release};
 use super::udata::Udata;
-use crate::ffi::ensure;
+use crate::ffi::{FromC, IntoC, Unused, ensure};
 use crate::linux::heap::KBox;
 use crate::linux::memory::Runs;
 
 pub fn alloc_pd(new: New<'_, c::ib_pd>, udata: Udata<'_>) -> Result {
-    let pd = new.driver().alloc_pd()?;
+    // SAFETY: the PD goes to `new`.
+    let driver = unsafe { new.adapter().driver() };
+    let pd = driver.alloc_pd()?;
     udata.respond(&abi::AllocPdResp { pdn: pd.number() })?;
     new.install(pd)
 }
 
-pub fn alloc_xrcd(new: New<'_, c::ib_xrcd>, _: Udata<'_>) -> Result {
-    let xrcd = new.driver().alloc_xrcd()?;
+pub fn alloc_xrcd(new: New<'_, c::ib_xrcd>, _: Unused<c::ib_udata>) -> Result {
+    // SAFETY: the XRCD goes to `new`.
+    let driver = unsafe { new.adapter().driver() };
+    let xrcd = driver.alloc_xrcd()?;
     new.install(xrcd)
 }
 
 pub fn get_dma_mr(pd: Live<'_, c::ib_pd>, access: i32) -> Result<*mut c::ib_mr> {
-    box_mr(pd.driver().get_dma_mr(&pd, Access(access as u32))?)
+    // SAFETY: the MR goes to ib_core.
+    let driver = unsafe { pd.adapter().driver() };
+    box_mr(driver.get_dma_mr(&pd, Access(access as u32))?)
 }
 
 pub fn reg_user_mr(
@@ -36,7 +44,9 @@ pub fn reg_user_mr(
     iova: u64,
     access: i32,
 ) -> Result<*mut c::ib_mr> {
-    box_mr(pd.driver().reg_user_mr(
+    // SAFETY: the MR goes to ib_core.
+    let driver = unsafe { pd.adapter().driver() };
+    box_mr(driver.reg_user_mr(
         &(),
         &pd,
         UserRange { start, len, iova },
@@ -54,7 +64,7 @@ pub fn rereg_user_mr(
     iova: u64,
     access: i32,
     pd: Live<'_, c::ib_pd>,
-    _: Udata<'_>,
+    _: Unused<c::ib_udata>,
 ) -> Result<*mut c::ib_mr> {
     let is_changed = |part| changes as u32 & part != 0;
     let pd = is_changed(c::IB_MR_REREG_PD).then_some(&*pd);
@@ -70,19 +80,35 @@ pub fn alloc_mr(
     max_pages: u32,
 ) -> Result<*mut c::ib_mr> {
     ensure(kind == c::IB_MR_TYPE_MEM_REG, Errno::EINVAL)?;
-    box_mr(pd.driver().alloc_mr(&pd, max_pages)?)
+    // SAFETY: the MR goes to ib_core.
+    let driver = unsafe { pd.adapter().driver() };
+    box_mr(driver.alloc_mr(&pd, max_pages)?)
 }
 
-#[allow(unsafe_code)]
-pub fn map_mr_sg(
-    mut mr: LockedMr<'_>,
+/// # Safety
+/// `mr` is one of ours that no other thread is using, and `list` has `count` mapped entries. `offset`
+/// is null, or ours to read and write.
+pub unsafe extern "C" fn map_mr_sg(
+    mr: *mut c::ib_mr,
     list: *mut c::scatterlist,
-    count: i32,
+    count: c_int,
     offset: *mut u32,
-) -> Result<usize> {
-    let count = u32::try_from(count).map_err(|_| Errno::EINVAL)?;
-    // SAFETY: the consumer lends that many mapped entries, and optionally an offset.
-    let (runs, offset) = unsafe { (Runs::new(list, count), offset.as_mut()) };
+) -> c_int {
+    let count = u32::try_from(count).map_err(|_| Errno::EINVAL);
+    let mapped = count.and_then(|count| {
+        // SAFETY: the caller's promise.
+        unsafe {
+            map_runs(
+                LockedMr::from_c(mr),
+                Runs::new(list, count),
+                offset.as_mut(),
+            )
+        }
+    });
+    mapped.into_c()
+}
+
+fn map_runs(mut mr: LockedMr<'_>, runs: Runs<'_>, offset: Option<&mut u32>) -> Result<usize> {
     let page_size = mr.page_size();
     let mapped = mr.map_sg(runs, offset.unwrap_or(&mut 0), page_size)?;
     let pages = mr.page_list();
@@ -90,17 +116,17 @@ pub fn map_mr_sg(
     Ok(mapped)
 }
 
-pub fn dereg_mr(mr: KBox<BoxedMr>, _: Udata<'_>) -> Result {
+pub fn dereg_mr(mr: KBox<BoxedMr>, _: Unused<c::ib_udata>) -> Result {
     drop(mr);
     Ok(())
 }
 
-pub fn alloc_mw(mut new: New<'_, c::ib_mw>, _: Udata<'_>) -> Result {
-    let kind = new.ib().type_.try_into()?;
-    let mw = new
-        .driver()
-        .alloc_mw(new.pd().ok_or(Errno::EINVAL)?, kind)?;
-    new.ib().rkey = mw.key();
+pub fn alloc_mw(mut new: New<'_, c::ib_mw>, _: Unused<c::ib_udata>) -> Result {
+    let kind = new.kind().try_into()?;
+    // SAFETY: the MW goes to `new`.
+    let driver = unsafe { new.adapter().driver() };
+    let mw = driver.alloc_mw(new.pd().ok_or(Errno::EINVAL)?, kind)?;
+    new.set_key(mw.key());
     new.install(mw)
 }
 

@@ -10,7 +10,7 @@ use hns_core::platform::Bar;
 use hns_core::{DirectWqe, Errno, Result};
 
 use super::object::{Live, New};
-use crate::ffi::{EPERM, FromC, check, ensure};
+use crate::ffi::{EPERM, FromC, Lent, check, ensure};
 use crate::linux::Linux;
 use crate::linux::heap::KBox;
 
@@ -38,16 +38,18 @@ pub struct Entry {
 }
 
 /// Offers something at an offset of the device file, until it is dropped.
-pub struct Window(NonNull<c::rdma_user_mmap_entry>);
+pub struct MmapOffset(NonNull<c::rdma_user_mmap_entry>);
 
-impl Window {
-    pub fn doorbells(context: &New<'_, c::ib_ucontext>) -> Result<Self> {
+impl MmapOffset {
+    /// # Safety
+    /// The result is dropped before the context is freed.
+    pub unsafe fn doorbells(context: &New<'_, c::ib_ucontext>) -> Result<Self> {
         let physical = context
             .adapter()
             .nic()
             .physical(Bar::Registers, 0, PAGE_SIZE as u64)
             .ok_or(Errno::EIO)?;
-        // SAFETY: the context is being created, and will own the window.
+        // SAFETY: the caller's promise.
         unsafe {
             Self::open(
                 context.as_ptr(),
@@ -61,12 +63,19 @@ impl Window {
         }
     }
 
-    pub fn dca_status(context: &New<'_, c::ib_ucontext>, len: usize) -> Result<Self> {
-        // SAFETY: as for `doorbells`.
+    /// # Safety
+    /// As for [`Self::doorbells`].
+    pub unsafe fn dca_status(context: &New<'_, c::ib_ucontext>, len: usize) -> Result<Self> {
+        // SAFETY: the caller's promise.
         unsafe { Self::open(context.as_ptr(), Target::DcaStatus, len, LATER_PAGES) }
     }
 
-    pub fn direct_wqe(context: &Live<'_, c::ib_ucontext>, leave: DirectWqe<Linux>) -> Result<Self> {
+    /// # Safety
+    /// As for [`Self::doorbells`].
+    pub unsafe fn direct_wqe(
+        context: &Live<'_, c::ib_ucontext>,
+        leave: DirectWqe<Linux>,
+    ) -> Result<Self> {
         let physical = context.adapter().nic().physical(
             Bar::DirectWqe,
             leave.offset(),
@@ -76,7 +85,7 @@ impl Window {
             physical: physical.ok_or(Errno::EIO)?,
             _leave: Some(leave),
         };
-        // SAFETY: the QP that will own the window is destroyed before its context.
+        // SAFETY: the caller's promise.
         unsafe { Self::open(context.as_ptr(), target, DIRECT_WQE_SIZE, LATER_PAGES) }
     }
 
@@ -114,25 +123,26 @@ impl Window {
     }
 }
 
-impl Drop for Window {
+impl Drop for MmapOffset {
     fn drop(&mut self) {
         // SAFETY: this gives up the reference that inserting made.
         unsafe { c::rdma_user_mmap_entry_remove(self.0.as_ptr()) }
     }
 }
 
-pub fn map(context: Live<'_, c::ib_ucontext>, vma: &mut c::vm_area_struct) -> Result {
+pub fn map(context: Live<'_, c::ib_ucontext>, mut vma: Lent<'_, c::vm_area_struct>) -> Result {
     ensure(!context.adapter().is_stopped(), EPERM)?;
     // SAFETY: all of our context's entries are `Entry`s, and we hold this one until the end.
     unsafe {
-        let entry = c::rdma_user_mmap_entry_get_pgoff(context.as_ptr(), c::glue_vma_page(vma));
+        let entry =
+            c::rdma_user_mmap_entry_get_pgoff(context.as_ptr(), c::glue_vma_page(vma.as_ptr()));
         ensure(!entry.is_null(), Errno::EINVAL)?;
         let result = match (
             &(*entry.cast::<Entry>()).target,
             context.context.dca_status(),
         ) {
             (Target::Registers { physical, .. }, _) => {
-                check(c::glue_map_registers(vma, entry, *physical))
+                check(c::glue_map_registers(vma.as_ptr(), entry, *physical))
             }
             (Target::DcaStatus, Some(status)) => status.map_into(vma),
             (Target::DcaStatus, None) => Err(Errno::EINVAL),
@@ -147,7 +157,7 @@ impl FromC for KBox<Entry> {
     type C = *mut c::rdma_user_mmap_entry;
 
     unsafe fn from_c(raw: Self::C) -> Self {
-        // SAFETY: all our entries come from `Window::open`.
+        // SAFETY: all our entries come from `MmapOffset::open`.
         unsafe { KBox::from_raw(raw.cast()) }
     }
 }

@@ -10,13 +10,12 @@ use core::ptr::NonNull;
 
 use bindings as c;
 use hns_core::verbs::Cookie;
-use hns_core::{Ah, Cq, Device, Mr, Mw, Pd, Result, Srq, Xrcd};
+use hns_core::{Ah, Cq, Mr, Mw, Pd, Result, Srq, Xrcd};
 
 use super::context::UserContext;
 use super::qp::QueuePair;
-use super::udata::Udata;
 use crate::adapter::Adapter;
-use crate::ffi::FromC;
+use crate::ffi::{FromC, Unused};
 use crate::linux::Linux;
 use crate::linux::heap::KBox;
 
@@ -88,10 +87,6 @@ impl<'a, T: Carrier> New<'a, T> {
         unsafe { FromC::from_c(T::device(self.0.as_ptr())) }
     }
 
-    pub fn driver(&self) -> &'a Device<Linux> {
-        self.adapter().driver()
-    }
-
     pub fn as_ptr(&self) -> *mut T {
         self.0.as_ptr()
     }
@@ -101,7 +96,9 @@ impl<'a, T: Carrier> New<'a, T> {
         Cookie(self.0.as_ptr() as usize)
     }
 
-    pub fn ib(&mut self) -> &mut T {
+    /// # Safety
+    /// The caller changes no pointer in it: the other methods and ib_core follow them.
+    unsafe fn ib(&mut self) -> &mut T {
         // SAFETY: no one else knows of the object yet.
         unsafe { self.0.as_mut() }
     }
@@ -111,6 +108,32 @@ impl<'a, T: Carrier> New<'a, T> {
         // SAFETY: ib_core allocated `SIZE` bytes.
         unsafe { inner(self.0.as_ptr()).write(value) };
         Ok(())
+    }
+}
+
+/// The numbers that a driver has to fill in.
+macro_rules! setters {
+    ($($ib:ident: $name:ident => $($member:ident).+,)*) => {$(
+        impl New<'_, c::$ib> {
+            pub fn $name(&mut self, value: u32) {
+                // SAFETY: the member is a number, and shares its place with no pointer that is in use.
+                unsafe { self.ib().$($member).+ = value as _ };
+            }
+        }
+    )*};
+}
+
+setters! {
+    ib_cq: set_entries => cqe,
+    ib_mw: set_key => rkey,
+    ib_qp: set_number => qp_num,
+    ib_srq: set_number => ext.__bindgen_anon_1.xrc.srq_num,
+}
+
+impl New<'_, c::ib_mw> {
+    pub fn kind(&self) -> c::ib_mw_type {
+        // SAFETY: ib_core has set it.
+        unsafe { (*self.as_ptr()).type_ }
     }
 }
 
@@ -160,10 +183,6 @@ impl<'a, T: Carrier> Live<'a, T> {
         unsafe { FromC::from_c(T::device(self.0.as_ptr())) }
     }
 
-    pub fn driver(&self) -> &'a Device<Linux> {
-        self.adapter().driver()
-    }
-
     pub fn as_ptr(&self) -> *mut T {
         self.0.as_ptr()
     }
@@ -202,7 +221,7 @@ impl<T: Carrier> FromC for Dying<T> {
 }
 
 /// Destroying is dropping, and cannot fail: the driver keeps whatever the device may still touch.
-pub fn destroy<T: Carrier>(object: Dying<T>, _: Udata<'_>) -> Result {
+pub fn destroy<T: Carrier>(object: Dying<T>, _: Unused<c::ib_udata>) -> Result {
     release(object);
     Ok(())
 }

@@ -46,15 +46,15 @@ fn add_common(ops: &mut c::ib_device_ops) {
     ops.create_cq = callback(cq::create);
     ops.modify_cq = callback(cq::moderate);
     ops.destroy_cq = callback(destroy::<c::ib_cq>);
-    ops.poll_cq = callback(cq::poll);
+    ops.poll_cq = Some(cq::poll);
     ops.req_notify_cq = callback(cq::arm);
 
     ops.size_ib_qp = c::ib_qp::SIZE;
     ops.create_qp = callback(qp::create);
-    ops.modify_qp = callback(qp::modify);
+    ops.modify_qp = Some(qp::modify);
     ops.query_qp = callback(qp::query);
     ops.destroy_qp = callback(destroy::<c::ib_qp>);
-    ops.post_send = callback(post::send);
+    ops.post_send = Some(post::send);
     ops.post_recv = callback(post::recv);
 }
 
@@ -64,7 +64,7 @@ fn add_optional(ops: &mut c::ib_device_ops, attr: &DeviceAttr) {
     }
     if attr.has_frmr {
         ops.alloc_mr = callback(memory::alloc_mr);
-        ops.map_mr_sg = callback(memory::map_mr_sg);
+        ops.map_mr_sg = Some(memory::map_mr_sg);
     }
     // SAFETY: the parameter is read-only once the module is loaded.
     if attr.has_mw && unsafe { c::glue_memory_windows } {
@@ -118,10 +118,12 @@ fn table(attr: &DeviceAttr) -> Result<KBox<c::ib_device_ops>> {
 /// # Safety
 /// The device has not been registered, and will be unregistered before its driver is dropped.
 pub unsafe fn register(adapter: &Adapter) -> Result {
-    let (ib, nic, attr) = (adapter.ib(), adapter.nic(), adapter.driver().attr());
+    let (ib, nic, attr) = (adapter.ib(), adapter.nic(), adapter.attr());
     let ops = table(&attr)?;
 
     // SAFETY: until it is registered the device is ours alone. ib_core copies the tables of operations.
+    // It passes each entry what the function's parameter types or conditions ask for. Each function
+    // that creates returns `install`'s result, and each that succeeds has filled its `Out`s.
     unsafe {
         (*ib).node_type = c::RDMA_NODE_IB_CA as u8;
         (*ib).node_guid = node_guid(nic.link().mac);

@@ -2,6 +2,7 @@
 //! Work requests from consumers in the kernel. Nothing here sleeps.
 #![allow(unsafe_code)]
 
+use core::ffi::c_int;
 use core::marker::PhantomData;
 use core::mem::offset_of;
 use core::slice;
@@ -13,7 +14,7 @@ use hns_core::verbs::{
 use hns_core::{Errno, Result};
 
 use super::object::Live;
-use crate::ffi::{FromC, ensure};
+use crate::ffi::{FromC, IntoC, Out, ensure};
 
 /// The most that any chip sends inline.
 const MAX_INLINE: usize = 1024;
@@ -26,13 +27,13 @@ const _: () = assert!(
         && offset_of!(Sge, lkey) == offset_of!(c::ib_sge, lkey)
 );
 
-/// A consumer's linked list of well-formed requests.
-pub struct Chain<'a, W>(*const W, PhantomData<&'a W>);
+/// A consumer's linked list of well-formed receive requests.
+pub struct Chain<'a>(*const c::ib_recv_wr, PhantomData<&'a c::ib_recv_wr>);
 
-impl<W> FromC for Chain<'_, W> {
-    type C = *const W;
+impl FromC for Chain<'_> {
+    type C = *const c::ib_recv_wr;
 
-    unsafe fn from_c(raw: *const W) -> Self {
+    unsafe fn from_c(raw: Self::C) -> Self {
         Self(raw, PhantomData)
     }
 }
@@ -49,14 +50,14 @@ unsafe fn gather_list<'a>(list: *const c::ib_sge, count: i32) -> Result<&'a [Sge
     }
 }
 
-impl Chain<'_, c::ib_recv_wr> {
-    /// Leaves `current` at the request that fails.
+impl Chain<'_> {
+    /// Leaves `bad` at the request that fails.
     fn post(
         self,
-        current: &mut *const c::ib_recv_wr,
+        bad: Out<'_, *const c::ib_recv_wr>,
         post: impl Fn(u64, &[Sge]) -> Result,
     ) -> Result {
-        *current = self.0;
+        let current = bad.write(self.0);
         // SAFETY: each request is well formed, and its id is 8 bytes however it is seen.
         unsafe {
             while let Some(wr) = current.as_ref() {
@@ -73,34 +74,45 @@ impl Chain<'_, c::ib_recv_wr> {
 
 pub fn recv(
     pair: Live<'_, c::ib_qp>,
-    chain: Chain<'_, c::ib_recv_wr>,
-    bad: &mut *const c::ib_recv_wr,
+    chain: Chain<'_>,
+    bad: Out<'_, *const c::ib_recv_wr>,
 ) -> Result {
     chain.post(bad, |id, list| pair.qp.post_recv(id, list))
 }
 
 pub fn srq_recv(
     srq: Live<'_, c::ib_srq>,
-    chain: Chain<'_, c::ib_recv_wr>,
-    bad: &mut *const c::ib_recv_wr,
+    chain: Chain<'_>,
+    bad: Out<'_, *const c::ib_recv_wr>,
 ) -> Result {
     chain.post(bad, |id, list| srq.post_recv(id, list))
 }
 
-pub fn send(
-    pair: Live<'_, c::ib_qp>,
-    chain: Chain<'_, c::ib_send_wr>,
-    bad: &mut *const c::ib_send_wr,
-) -> Result {
-    *bad = chain.0;
+/// # Safety
+/// `qp` is a live one of ours, `first` is as [`send_chain`] needs it, and `bad` has room for a pointer.
+pub unsafe extern "C" fn send(
+    qp: *mut c::ib_qp,
+    first: *const c::ib_send_wr,
+    bad: *mut *const c::ib_send_wr,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { send_chain(Live::from_c(qp), Out::from_c(bad).write(first)) }.into_c()
+}
+
+/// Leaves `current` at the request that fails.
+///
+/// # Safety
+/// `current` starts a list of requests that are well formed for this kind of QP, which decides what
+/// structure each is part of. An inline one names kernel addresses.
+unsafe fn send_chain(pair: Live<'_, c::ib_qp>, current: &mut *const c::ib_send_wr) -> Result {
     // Dropping it rings the doorbell, for the requests before a bad one too.
     let mut batch = pair.qp.send_batch()?;
-    while !bad.is_null() {
-        // SAFETY: each request is well formed, and an inline one names kernel addresses.
+    while !current.is_null() {
+        // SAFETY: the caller's promise.
         unsafe {
-            let request = read_send(*bad, pair.kind)?;
+            let request = read_send(*current, pair.kind)?;
             match request.payload {
-                Payload::Gather(list) if (**bad).send_flags & c::IB_SEND_INLINE != 0 => {
+                Payload::Gather(list) if (**current).send_flags & c::IB_SEND_INLINE != 0 => {
                     with_bytes(list, |bytes| {
                         batch.post(&SendRequest {
                             payload: Payload::Inline(bytes),
@@ -110,7 +122,7 @@ pub fn send(
                 }
                 _ => batch.post(&request)?,
             }
-            *bad = (**bad).next;
+            *current = (**current).next;
         }
     }
     Ok(())

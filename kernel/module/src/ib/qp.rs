@@ -1,19 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0-only
 //! Queue pairs.
+#![allow(unsafe_code)]
+
+use core::ffi::c_int;
 
 use bindings as c;
 use hns_core::verbs::{Access, QpAttr, QpCap, QpMask, QpState, QpType};
 use hns_core::{Errno, Qp, QpInit, Result};
 
-use super::mmap::Window;
+use super::mmap::MmapOffset;
 use super::object::{Live, New};
-use super::udata::{Request, Udata};
+use super::udata::{Command, Request, Udata};
 use super::{PORT, address};
-use crate::ffi::ensure;
+use crate::ffi::{FromC, IntoC, Lent, Out, ensure};
 use crate::linux::Linux;
 
 pub struct QueuePair {
-    _direct_wqe: Option<Window>,
+    _direct_wqe: Option<MmapOffset>,
     pub kind: QpType,
     pub qp: Qp<Linux>,
 }
@@ -38,12 +41,11 @@ fn write_cap(cap: QpCap, out: &mut c::ib_qp_cap) {
 
 pub fn create(
     mut new: New<'_, c::ib_qp>,
-    init: &mut c::ib_qp_init_attr,
-    udata: Udata<'_>,
+    mut init: Lent<'_, c::ib_qp_init_attr>,
+    udata: Command<'_>,
 ) -> Result {
     ensure(init.create_flags == 0, Errno::EOPNOTSUPP)?;
     let kind = QpType::try_from(init.qp_type)?;
-    #[allow(unsafe_code)]
     // SAFETY: ib_core holds these objects for the QP.
     let parts = unsafe {
         QpInit {
@@ -59,27 +61,32 @@ pub fn create(
         }
     };
     let request = udata.request()?;
-    let (qp, mut response) = new
-        .driver()
-        .create_qp(parts, request.as_ref().map(Request::user))?;
+    // SAFETY: the QP goes to `new`, whose cookie it has.
+    let driver = unsafe { new.adapter().driver() };
+    let (qp, mut response) = driver.create_qp(parts, request.as_ref().map(Request::user))?;
 
-    let window = udata.context().zip(qp.direct_wqe());
-    let window = window
-        .map(|(context, leave)| Window::direct_wqe(&context, leave))
+    let offset = udata.context().zip(qp.direct_wqe());
+    let offset = offset
+        // SAFETY: it goes to the QP, which is destroyed before its context.
+        .map(|(context, leave)| unsafe { MmapOffset::direct_wqe(&context, leave) })
         .transpose()?;
-    response.dwqe_mmap_key = window.as_ref().map_or(0, Window::key);
+    response.dwqe_mmap_key = offset.as_ref().map_or(0, MmapOffset::key);
     udata.respond(&response)?;
-    write_cap(qp.cap(), &mut init.cap);
-    new.ib().qp_num = qp.number();
+    // SAFETY: the caller expects these numbers back.
+    write_cap(qp.cap(), unsafe { &mut (*init.as_ptr()).cap });
+    new.set_number(qp.number());
     new.install(QueuePair {
-        _direct_wqe: window,
+        _direct_wqe: offset,
         kind,
         qp,
     })
 }
 
 /// Members that `mask` does not name may hold anything.
-fn read_attr(attr: &c::ib_qp_attr, mask: QpMask, state: QpState) -> Result<QpAttr> {
+///
+/// # Safety
+/// If it names the path, that is as [`address::read_path`] needs it.
+unsafe fn read_attr(attr: &c::ib_qp_attr, mask: QpMask, state: QpState) -> Result<QpAttr> {
     let state_or_current = |flag, value| {
         if mask.has(flag) {
             QpState::try_from(value)
@@ -97,7 +104,8 @@ fn read_attr(attr: &c::ib_qp_attr, mask: QpMask, state: QpState) -> Result<QpAtt
         path_mtu: attr.path_mtu.try_into().unwrap_or(0),
         qkey: attr.qkey,
         path: if mask.has(QpMask::AV) {
-            address::read_path(&attr.ah_attr)?
+            // SAFETY: the caller's promise.
+            unsafe { address::read_path(&attr.ah_attr) }?
         } else {
             Default::default()
         },
@@ -114,36 +122,52 @@ fn read_attr(attr: &c::ib_qp_attr, mask: QpMask, state: QpState) -> Result<QpAtt
 }
 
 /// Whether the specification allows the transition, with these attributes.
-#[allow(unsafe_code)]
 fn is_legal(kind: QpType, from: QpState, to: QpState, mask: QpMask) -> bool {
     // SAFETY: the states and the type, which index its table, are in range.
     unsafe { c::ib_modify_qp_is_ok(from as _, to as _, kind as _, mask.0) }
 }
 
-pub fn modify(
+/// # Safety
+/// `qp` is a live one of ours, and `udata` a [`Udata`]. If `mask` names the path in `attr`, ib_core has
+/// resolved it.
+pub unsafe extern "C" fn modify(
+    qp: *mut c::ib_qp,
+    attr: *mut c::ib_qp_attr,
+    mask: c_int,
+    udata: *mut c::ib_udata,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let (pair, udata) = unsafe { (Live::from_c(qp), Udata::from_c(udata)) };
+    let (mask, state) = (QpMask(mask as u32), pair.qp.state());
+    // SAFETY: the caller's promise.
+    unsafe { read_attr(&*attr, mask, state) }
+        .and_then(|attr| change(pair, state, &attr, mask, udata))
+        .into_c()
+}
+
+fn change(
     pair: Live<'_, c::ib_qp>,
-    attr: &mut c::ib_qp_attr,
-    mask: i32,
+    state: QpState,
+    attr: &QpAttr,
+    mask: QpMask,
     udata: Udata<'_>,
 ) -> Result {
-    let (mask, state) = (QpMask(mask as u32), pair.qp.state());
-    let attr = read_attr(attr, mask, state)?;
     ensure(is_legal(pair.kind, state, attr.state, mask), Errno::EINVAL)?;
     if mask.has(QpMask::PATH_MTU) {
         let link_mtu = pair.adapter().nic().link().mtu;
         ensure(u32::from(attr.path_mtu) <= link_mtu, Errno::EINVAL)?;
     }
-    udata.respond(&pair.qp.modify(&attr, mask)?)
+    udata.respond(&pair.qp.modify(attr, mask)?)
 }
 
 pub fn query(
     pair: Live<'_, c::ib_qp>,
-    out: &mut c::ib_qp_attr,
+    out: Out<'_, c::ib_qp_attr>,
     _mask: i32,
-    init: &mut c::ib_qp_init_attr,
+    init: Out<'_, c::ib_qp_init_attr>,
 ) -> Result {
     let attr = pair.qp.query()?;
-    *out = c::ib_qp_attr {
+    let out = out.write(c::ib_qp_attr {
         qp_state: attr.state as _,
         cur_qp_state: attr.state as _,
         qp_access_flags: attr.access.0 as _,
@@ -160,7 +184,7 @@ pub fn query(
         min_rnr_timer: attr.min_rnr_timer,
         dest_qp_num: attr.dest_qpn,
         ..Default::default()
-    };
+    });
     if attr.state != QpState::Reset {
         out.port_num = PORT;
         out.path_mig_state = c::IB_MIG_ARMED;
@@ -170,10 +194,10 @@ pub fn query(
     }
     write_cap(pair.qp.cap(), &mut out.cap);
 
-    *init = c::ib_qp_init_attr {
+    let init = init.write(c::ib_qp_init_attr {
         cap: out.cap,
         ..Default::default()
-    };
+    });
     init.sq_sig_type = if pair.qp.signals_all() {
         c::IB_SIGNAL_ALL_WR
     } else {

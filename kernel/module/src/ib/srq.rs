@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only
 //! Shared receive queues.
+#![allow(unsafe_code)]
 
 use bindings as c;
 use hns_core::verbs::SrqAttr;
 use hns_core::{Errno, Result, SrqInit};
 
 use super::object::{Live, New};
-use super::udata::{Request, Udata};
-use crate::ffi::ensure;
+use super::udata::{Command, Request};
+use crate::ffi::{Lent, Out, Unused, ensure};
 
 fn write_attr(attr: SrqAttr) -> c::ib_srq_attr {
     c::ib_srq_attr {
@@ -19,13 +20,12 @@ fn write_attr(attr: SrqAttr) -> c::ib_srq_attr {
 
 pub fn create(
     mut new: New<'_, c::ib_srq>,
-    init: &mut c::ib_srq_init_attr,
-    udata: Udata<'_>,
+    mut init: Lent<'_, c::ib_srq_init_attr>,
+    udata: Command<'_>,
 ) -> Result {
     let xrc = match init.srq_type {
         c::IB_SRQT_BASIC => None,
         c::IB_SRQT_XRC => {
-            #[allow(unsafe_code)]
             // SAFETY: the type selects the union's member, and ib_core holds both objects for the SRQ.
             let parts = unsafe {
                 Live::linked(init.ext.__bindgen_anon_1.xrc.xrcd).zip(Live::linked(init.ext.cq))
@@ -52,20 +52,21 @@ pub fn create(
     };
 
     let request = udata.request()?;
-    let (srq, response) = new
-        .driver()
-        .create_srq(parts, request.as_ref().map(Request::user))?;
+    // SAFETY: the SRQ goes to `new`, whose cookie it has.
+    let driver = unsafe { new.adapter().driver() };
+    let (srq, response) = driver.create_srq(parts, request.as_ref().map(Request::user))?;
     udata.respond(&response)?;
-    init.attr = write_attr(srq.attr());
-    new.ib().ext.__bindgen_anon_1.xrc.srq_num = srq.number();
+    // SAFETY: the caller expects these numbers back.
+    unsafe { (*init.as_ptr()).attr = write_attr(srq.attr()) };
+    new.set_number(srq.number());
     new.install(srq)
 }
 
 pub fn modify(
     srq: Live<'_, c::ib_srq>,
-    attr: &mut c::ib_srq_attr,
+    attr: Lent<'_, c::ib_srq_attr>,
     mask: c::ib_srq_attr_mask,
-    _: Udata<'_>,
+    _: Unused<c::ib_udata>,
 ) -> Result {
     ensure(mask & c::IB_SRQ_MAX_WR == 0, Errno::EOPNOTSUPP)?;
     if mask & c::IB_SRQ_LIMIT != 0 {
@@ -74,7 +75,7 @@ pub fn modify(
     Ok(())
 }
 
-pub fn query(srq: Live<'_, c::ib_srq>, out: &mut c::ib_srq_attr) -> Result {
-    *out = write_attr(srq.query()?);
+pub fn query(srq: Live<'_, c::ib_srq>, out: Out<'_, c::ib_srq_attr>) -> Result {
+    out.write(write_attr(srq.query()?));
     Ok(())
 }

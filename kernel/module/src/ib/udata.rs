@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use core::marker::PhantomData;
+use core::ops::Deref;
 use core::ptr::{self, NonNull};
 
 use bindings as c;
@@ -25,6 +26,28 @@ impl FromC for Udata<'_> {
     }
 }
 
+/// [`Udata`] that, if there is any, is part of a bundle whose context is complete. Not all is: ib_core
+/// enters a context in the bundle before it has the driver allocate it.
+#[derive(Clone, Copy)]
+pub struct Command<'a>(Udata<'a>);
+
+impl FromC for Command<'_> {
+    type C = *mut c::ib_udata;
+
+    unsafe fn from_c(raw: Self::C) -> Self {
+        // SAFETY: the caller promises that much and more.
+        Self(unsafe { Udata::from_c(raw) })
+    }
+}
+
+impl<'a> Deref for Command<'a> {
+    type Target = Udata<'a>;
+
+    fn deref(&self) -> &Udata<'a> {
+        &self.0
+    }
+}
+
 /// A process's request to create an object.
 pub struct Request<'a, R> {
     context: &'a Context<Linux>,
@@ -41,24 +64,15 @@ impl<R> Request<'_, R> {
     }
 }
 
-impl<'a> Udata<'a> {
+impl Udata<'_> {
     pub fn is_user(self) -> bool {
         self.0.is_some()
-    }
-
-    /// The context of the process.
-    pub fn context(self) -> Option<Live<'a, c::ib_ucontext>> {
-        // SAFETY: udata is part of a bundle, whose context is null or complete during the command.
-        unsafe {
-            let context = NonNull::new(c::glue_udata_context(self.0?.as_ptr()))?;
-            Some(Live::from_c(context.as_ptr()))
-        }
     }
 
     /// Reads the payload, of which an older provider sends only the start.
     pub fn read<R: Plain>(self) -> Result<R> {
         let (udata, mut payload) = (self.0.ok_or(Errno::EINVAL)?, R::default());
-        // SAFETY: the udata is alive, and any bytes make an `R`.
+        // SAFETY: the udata is alive, and any bytes make an `R`, since `Plain` is sealed.
         check(unsafe {
             c::glue_read_request(
                 ptr::from_mut(&mut payload).cast(),
@@ -67,18 +81,6 @@ impl<'a> Udata<'a> {
             )
         })?;
         Ok(payload)
-    }
-
-    /// Reads the request, if there is a process.
-    pub fn request<R: Plain>(self) -> Result<Option<Request<'a, R>>> {
-        if !self.is_user() {
-            return Ok(None);
-        }
-        let context = &self.context().ok_or(Errno::EINVAL)?.get().context;
-        Ok(Some(Request {
-            context,
-            payload: self.read()?,
-        }))
     }
 
     /// Writes as much of `response` as the process has room for, if there is a process.
@@ -95,14 +97,37 @@ impl<'a> Udata<'a> {
     }
 }
 
-/// The attributes of an ioctl, which ib_core has checked against the method's declaration.
+impl<'a> Command<'a> {
+    /// The context of the process.
+    pub fn context(self) -> Option<Live<'a, c::ib_ucontext>> {
+        // SAFETY: the bundle's context is null, or complete during the command.
+        unsafe {
+            let context = NonNull::new(c::glue_udata_context(self.0.0?.as_ptr()))?;
+            Some(Live::from_c(context.as_ptr()))
+        }
+    }
+
+    /// Reads the request, if there is a process.
+    pub fn request<R: Plain>(self) -> Result<Option<Request<'a, R>>> {
+        if !self.is_user() {
+            return Ok(None);
+        }
+        let context = &self.context().ok_or(Errno::EINVAL)?.get().context;
+        Ok(Some(Request {
+            context,
+            payload: self.read()?,
+        }))
+    }
+}
+
+/// The bundle of a command whose context is complete. A consumer in the kernel has none.
 #[derive(Clone, Copy)]
-pub struct Attributes<'a>(
+pub struct Bundle<'a>(
     *mut c::uverbs_attr_bundle,
     PhantomData<&'a c::uverbs_attr_bundle>,
 );
 
-impl FromC for Attributes<'_> {
+impl FromC for Bundle<'_> {
     type C = *mut c::uverbs_attr_bundle;
 
     unsafe fn from_c(raw: Self::C) -> Self {
@@ -110,49 +135,13 @@ impl FromC for Attributes<'_> {
     }
 }
 
-/// What an attribute can hold.
-pub trait Integer: Default {}
-impl Integer for u32 {}
-impl Integer for u64 {}
-
-impl<'a> Attributes<'a> {
-    /// A consumer in the kernel passes no bundle, and so has no udata.
-    pub fn udata(self) -> Udata<'a> {
-        // SAFETY: the bundle is null or alive.
-        unsafe { Udata::from_c(c::glue_bundle_udata(self.0)) }
+impl<'a> Bundle<'a> {
+    pub fn command(self) -> Command<'a> {
+        // SAFETY: the bundle is null or alive, and its context complete.
+        unsafe { Command::from_c(c::glue_bundle_udata(self.0)) }
     }
 
-    pub fn as_ptr(self) -> Result<*mut c::uverbs_attr_bundle> {
-        if self.0.is_null() {
-            Err(Errno::EINVAL)
-        } else {
-            Ok(self.0)
-        }
-    }
-
-    pub fn get<T: Integer>(self, id: u16) -> Result<T> {
-        let mut value = T::default();
-        // SAFETY: the bundle is alive, and any bytes make an integer.
-        check(unsafe {
-            c::glue_read_attribute(
-                self.as_ptr()?,
-                id,
-                ptr::from_mut(&mut value).cast(),
-                size_of::<T>(),
-            )
-        })?;
-        Ok(value)
-    }
-
-    pub fn put<T: Integer>(self, id: u16, value: T) -> Result {
-        // SAFETY: the bundle is alive.
-        check(unsafe {
-            c::glue_write_attribute(
-                self.as_ptr()?,
-                id,
-                ptr::from_ref(&value).cast(),
-                size_of::<T>(),
-            )
-        })
+    pub fn as_ptr(self) -> *mut c::uverbs_attr_bundle {
+        self.0
     }
 }

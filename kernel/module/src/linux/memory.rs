@@ -9,7 +9,7 @@ use bindings as c;
 use hns_core::Result;
 use hns_core::platform::{DmaAddr, DmaMemory, DmaRun, PinnedMemory, SharedMemory};
 
-use crate::ffi::{check, check_pointer};
+use crate::ffi::{Lent, check, check_pointer};
 
 /// Zeroed pages. Another party writes them, so they are seen only as atomics.
 struct Words(NonNull<[AtomicU64]>);
@@ -94,9 +94,9 @@ impl Mappable {
         unsafe { Words::new(c::glue_alloc_mappable(len), len) }.map(Self)
     }
 
-    pub fn map_into(&self, vma: &mut c::vm_area_struct) -> Result {
+    pub fn map_into(&self, mut vma: Lent<'_, c::vm_area_struct>) -> Result {
         // SAFETY: the memory is vmalloc_user's, and the kernel checks the mapping's size against it.
-        check(unsafe { c::glue_map_memory(vma, self.0.start()) })
+        check(unsafe { c::glue_map_memory(vma.as_ptr(), self.0.start()) })
     }
 }
 

@@ -3,6 +3,8 @@
 
 use core::cell::UnsafeCell;
 use core::ffi::c_void;
+use core::marker::PhantomPinned;
+use core::pin::Pin;
 use core::ptr::NonNull;
 use core::time::Duration;
 
@@ -31,11 +33,17 @@ pub struct Work {
     worker: Worker,
     function: Function,
     argument: *const c_void,
+    /// The item points into itself.
+    _pinned: PhantomPinned,
 }
 
 impl Work {
     /// Makes work that ignores all requests until it is [enabled](Self::enable).
-    pub fn new(worker: Worker, function: Function, argument: *const c_void) -> Result<KBox<Self>> {
+    pub fn new(
+        worker: Worker,
+        function: Function,
+        argument: *const c_void,
+    ) -> Result<Pin<KBox<Self>>> {
         // SAFETY: it has no preconditions.
         let queue = check_pointer(unsafe { c::glue_alloc_workqueue(worker == Worker::Kernel) })?;
         let work = KBox::new(Self {
@@ -44,19 +52,20 @@ impl Work {
             worker,
             function,
             argument,
+            _pinned: PhantomPinned,
         })?;
         // SAFETY: the item has reached its final place, and nothing else knows of it.
         unsafe {
             c::glue_init_work(work.item.get(), Some(Self::run));
             c::disable_delayed_work(work.item.get());
+            Ok(Pin::new_unchecked(work))
         }
-        Ok(work)
     }
 
     /// Lets the work run, starting now.
     ///
     /// # Safety
-    /// The function may be called with its argument until `disable`.
+    /// The function may be called with its argument until `disable`, which comes before the drop.
     pub unsafe fn enable(&self) {
         // SAFETY: the item is initialised.
         unsafe { c::enable_delayed_work(self.item.get()) };
@@ -74,6 +83,8 @@ impl Work {
         unsafe { c::glue_work_now(self.queue.as_ptr(), self.item.get()) }
     }
 
+    /// # Safety
+    /// `item` is that of an enabled `Work`.
     unsafe extern "C" fn run(item: *mut c::work_struct) {
         // SAFETY: a `Work` starts with its item. It is enabled, so its function may be called.
         unsafe {
