@@ -1,7 +1,8 @@
 //! Builds `libhns.so.1`.
 //!
 //! rustc cannot give a cdylib's symbols versions, so it builds a static library, and the C
-//! compiler links that with the arguments in `provider/link.args`.
+//! compiler links that with the arguments in `provider/link.args`. They name libibverbs though no
+//! symbol of it is used, so that `dlsym` on our handle finds the verbs, as on the C libhns.
 
 use std::fs;
 use std::io::ErrorKind;

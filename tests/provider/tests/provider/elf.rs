@@ -57,12 +57,24 @@ fn nothing_binds_it_to_one_libibverbs_and_it_takes_no_thread_or_signal() {
 }
 
 #[test]
+fn it_needs_libibverbs_but_no_version_of_it() {
+    let dynamic = readelf("--dynamic");
+    let needs_it = |line: &str| line.contains("(NEEDED)") && line.contains("[libibverbs.so.1]");
+    assert!(dynamic.lines().any(needs_it), "{dynamic}");
+    let versions = readelf("--version-info");
+    assert!(
+        versions.contains("File: libc.so") && !versions.contains("libibverbs"),
+        "{versions}"
+    );
+}
+
+#[test]
 fn it_has_upstreams_soname_and_is_hardened() {
     let dynamic = readelf("--dynamic");
     for wanted in ["[libhns.so.1]", "NODELETE", "BIND_NOW"] {
         assert!(dynamic.contains(wanted), "no {wanted} in {dynamic}");
     }
-    for unwanted in ["RPATH", "RUNPATH", "TEXTREL", "libibverbs"] {
+    for unwanted in ["RPATH", "RUNPATH", "TEXTREL"] {
         assert!(!dynamic.contains(unwanted), "{unwanted} in {dynamic}");
     }
     let segments = readelf("--program-headers");

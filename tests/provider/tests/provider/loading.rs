@@ -27,6 +27,12 @@ fn program() -> (TempDir, PathBuf) {
     (directory, program)
 }
 
+fn system_libibverbs() -> PathBuf {
+    let mut cc = Command::new("cc");
+    let linked = cc.arg("-print-file-name=libibverbs.so").run().success();
+    fs::canonicalize(linked.stdout.trim()).unwrap()
+}
+
 fn sim() -> Sim {
     Sim::new(Chip::Hip09, Provider::Rust)
 }
@@ -101,12 +107,7 @@ fn run_aside(tree: &debian_archive::Tree, program: &Path) -> Output {
 #[test]
 fn a_libibverbs_that_we_do_not_know_gets_one_line_and_the_c_provider() {
     let (directory, program) = program();
-    let linked = Command::new("cc")
-        .arg("-print-file-name=libibverbs.so")
-        .run()
-        .success()
-        .stdout;
-    let real = fs::canonicalize(linked.trim()).unwrap();
+    let real = system_libibverbs();
     // The last is the system's library under the name of a release with another layout.
     let other = if real.to_string_lossy().contains(".64.") {
         65
@@ -153,4 +154,56 @@ fn a_mistyped_choice_of_provider_is_named_and_ignored() {
         matches!(complaints(&output)[..], [line] if line.contains("HNS_PROVIDER=\"sytem\"")),
         "{output}"
     );
+}
+
+/// Builds `handle.c`, which is linked with neither library.
+fn handle_program() -> (TempDir, PathBuf) {
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("handle");
+    let mut cc = Command::new("cc");
+    cc.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/provider/handle.c"));
+    cc.args(["-ldl", "-o"]).arg(&program).run().success();
+    (directory, program)
+}
+
+/// The libibverbs that `handle.c` reaches through our library, which must then serve the device.
+fn reached_by(command: &mut Command) -> PathBuf {
+    let ours = fs::canonicalize(dist("lib/libhns.so.1")).unwrap();
+    let output = command.arg(&ours).run().success();
+    let mut files = output
+        .stdout
+        .lines()
+        .map(|line| fs::canonicalize(line).unwrap());
+    let verbs = files.next().unwrap();
+    assert_eq!(files.next(), Some(ours), "{output}");
+    verbs
+}
+
+#[test]
+fn dlsym_on_our_handle_finds_the_systems_libibverbs() {
+    let (_directory, program) = handle_program();
+    assert_eq!(reached_by(&mut sim().command(program)), system_libibverbs());
+}
+
+#[test]
+fn dlsym_on_our_handle_finds_another_release_on_the_search_path() {
+    let (_directory, program) = handle_program();
+    for suite in [Suite::Bookworm, Suite::Trixie] {
+        let packages = Packages::new(suite, Arch::HOST, ["ibverbs-providers"]);
+        let tree = packages.runnable().fetch().unwrap();
+        let inner = tree.host_command(&program, &[]).unwrap();
+        let verbs = reached_by(sim().command(inner.get_program()).args(inner.get_args()));
+        let expected = tree.libraries(Arch::HOST).join("libibverbs.so.1");
+        assert_eq!(verbs, fs::canonicalize(expected).unwrap());
+    }
+}
+
+#[test]
+fn dlsym_on_our_handle_finds_the_libibverbs_that_was_loaded_by_its_path() {
+    let (directory, program) = handle_program();
+    let real = system_libibverbs();
+    let copy = directory.path().join(real.file_name().unwrap());
+    fs::copy(real, &copy).unwrap();
+    let verbs = reached_by(sim().command(program).arg(&copy));
+    assert_eq!(verbs, fs::canonicalize(copy).unwrap());
 }
