@@ -3,6 +3,7 @@
 use debian_archive::Series;
 use hns_kernel_abi::hns::*;
 use hns_layout_tests::{Check, linux};
+use memoffset::span_of;
 
 fn header() -> Check {
     let rdma = linux(Series::Stable).join("include/uapi/rdma");
@@ -32,6 +33,23 @@ fn payloads_extend_mainline_without_moving_a_field() {
         AllocContext::MAINLINE_BYTES as u64,
     );
     c.confirm();
+}
+
+/// With no header to ask, these are the bytes that openEuler 24.03 gives them.
+#[test]
+fn the_dca_extensions_lie_where_openeuler_has_them() {
+    assert_eq!(
+        span_of!(AllocContext, ..dca_max_qps),
+        0..AllocContext::MAINLINE_BYTES
+    );
+    assert_eq!(span_of!(AllocContext, dca_max_qps), 8..12);
+    assert_eq!(span_of!(AllocContext, dca_max_qps..), 8..16);
+    assert_eq!(span_of!(AllocContextResp, dca_qps), 32..36);
+    assert_eq!(span_of!(AllocContextResp, dca_mmap_size), 36..40);
+    assert_eq!(span_of!(AllocContextResp, dca_mmap_key), 40..48);
+    assert_eq!(span_of!(AllocContextResp, reset_mmap_key..), 48..56);
+    assert_eq!(span_of!(ModifyQpResp, dcan), 8..12);
+    assert_eq!(span_of!(ModifyQpResp, dcan..), 8..16);
 }
 
 #[test]

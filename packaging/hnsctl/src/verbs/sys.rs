@@ -22,9 +22,14 @@ macro_rules! declarations {
                 let relation = if stringify!($($open)?).is_empty() { "==" } else { ">=" };
                 claims.push(format!("sizeof(struct {name}) {relation} {}", size_of::<$name>()));
                 $(
-                    let (field, offset) = (stringify!($field), std::mem::offset_of!($name, $field));
+                    let (field, span) = (stringify!($field), memoffset::span_of!($name, $field));
                     if !field.starts_with('_') {
-                        claims.push(format!("offsetof(struct {name}, {field}) == {offset}"));
+                        claims.push(format!("offsetof(struct {name}, {field}) == {}", span.start));
+                        // The last member of an open structure may be open itself.
+                        let is_last = span.end == size_of::<$name>();
+                        let relation = if is_last { relation } else { "==" };
+                        let size = format!("sizeof(((struct {name} *)0)->{field})");
+                        claims.push(format!("{size} {relation} {}", span.len()));
                     }
                 )*
             )*
