@@ -177,17 +177,24 @@ pub trait Sink {
     /// which `seal` writes.
     #[inline(always)]
     fn body(&mut self, operands: Operands, count: u8, first_extended: u32) {
-        let upper = |half: u32| u64::from(half) << u32::BITS;
-        let words = [
-            u64::from(operands.immediate)
-                | upper(operands.domain)
-                | RcWqe::SGE_NUM.put(count.into()),
-            u64::from(first_extended) | upper(operands.rkey),
-            operands.address,
-        ];
-        for (index, word) in words.into_iter().enumerate() {
-            self.write((1 + index) * size_of::<u64>(), &word.to_le_bytes());
-        }
+        self.body_start(operands.immediate, operands.domain, count);
+        self.body_middle(first_extended, operands.rkey);
+        self.set(0, RcWqe::VA, operands.address);
+    }
+
+    /// The first of `body`'s words.
+    #[inline(always)]
+    fn body_start(&mut self, immediate: u32, domain: u32, count: u8) {
+        let word = u64::from(immediate) | u64::from(domain) << u32::BITS;
+        let word = word | RcWqe::SGE_NUM.put(count.into());
+        self.write(size_of::<u64>(), &word.to_le_bytes());
+    }
+
+    /// The second of `body`'s words.
+    #[inline(always)]
+    fn body_middle(&mut self, first_extended: u32, rkey: u32) {
+        let word = u64::from(first_extended) | RcWqe::RKEY.put(rkey.into());
+        self.write(2 * size_of::<u64>(), &word.to_le_bytes());
     }
 
     /// Writes the header and the payload's length as one word. See [`Self::header`].
