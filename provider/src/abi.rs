@@ -1,12 +1,7 @@
 //! The structures and numbers of `verbs.h`, `driver.h` and `hnsdv.h` that the provider uses.
 //!
 //! Fields keep their C names, by which `tests/provider` checks them against each release's headers.
-//!
-//! # Trust
-//!
-//! A structure with a private pointer can only have come from C. Its accessors rely on the verbs
-//! contract, as any provider must: pointers are valid for the call, and an object that the
-//! application passes is a live one of this provider's.
+//! Nothing here knows the provider's own objects, so a pointer to one is raw.
 
 #![allow(missing_docs)]
 
@@ -66,7 +61,7 @@ macro_rules! zero_by_default {
     ($($name:ident),*) => {$(
         impl Default for $name {
             fn default() -> Self {
-                // SAFETY: the structure holds only integers, raw pointers and optional pointers.
+                // SAFETY: the structure holds only integers, flags and pointers that may be null.
                 unsafe { std::mem::zeroed() }
             }
         }

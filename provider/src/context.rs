@@ -1,43 +1,24 @@
 //! An open device: its limits, its doorbell page, and what its objects share.
 
-use std::cell::Cell;
-use std::ffi::c_int;
-use std::ops::Deref;
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hns_hw::cqe::Cqe;
 use hns_hw::{Chip, Layout, registers};
 use hns_kernel_abi::hns::{AllocContext, AllocContextResp, context_config};
 
 use crate::abi::hnsdv::hnsdv_context_attr;
-use crate::abi::{self, DeviceAttr};
+use crate::abi::{DeviceAttr, IbvContext};
 use crate::dca::{self, Pool};
 use crate::errno::{Errno, Result};
+use crate::heap::{Owned, Ref, try_box};
+use crate::keys::Keys;
 use crate::libibverbs::Library;
 use crate::log::Log;
 use crate::memory::mmio::Register;
-use crate::memory::{
-    Directory, MAX_DEPTH, Mapping, NumberLocks, Records, Ref, Sparse, system_page_size, try_box,
-};
-use crate::qp::QueuePair;
-use crate::region::Regions;
-use crate::srq::SharedQueue;
-
-/// An `ibv_context` of ours, as libibverbs allocates it and the application passes it.
-#[repr(C)]
-#[derive(Default)]
-pub struct Opened {
-    pub verbs: abi::Context,
-    pub context: Cell<Option<Ref<Context>>>,
-}
-
-impl Opened {
-    pub fn get(&self) -> Ref<Context> {
-        self.context
-            .get()
-            .expect("the application only sees an opened context")
-    }
-}
+use crate::memory::{Arena, Mapping, Record, Records};
+use crate::os::{coarse_time, page_size};
+use crate::queue::MAX_DEPTH;
 
 /// What the device allows.
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +44,7 @@ pub enum Dialect {
 
 pub struct Context {
     pub library: &'static Library,
-    opened: Ref<Opened>,
+    pub verbs: Ref<IbvContext>,
     pub log: Log,
     pub limits: Limits,
     pub dialect: Dialect,
@@ -71,88 +52,80 @@ pub struct Context {
     pub congestion: u8,
     /// Whether the device may write a payload over its receive WQE.
     pub rq_inline: bool,
-    /// Present if payloads may arrive inline, in either way.
-    pub regions: Option<Regions>,
+    /// Whether payloads may arrive inline, in that way or in a completion. Only then has `keys` any.
+    pub inline_receives: bool,
+    pub keys: Keys,
     pub pool: Option<Pool>,
-    pub records: Records,
+    records: Records,
     pub doorbell: Register,
     /// Feeds the UDP source ports of address handles that have no flow label.
     pub entropy: AtomicU32,
-    /// Every QP but the XRC targets, which have no queue of their own.
-    pub qps: Directory<QueuePair>,
-    pub xrc_srqs: Directory<SharedQueue>,
-    pub qp_numbers: NumberLocks,
-    pub srq_numbers: NumberLocks,
-    _tables: (Sparse<AtomicPtr<QueuePair>>, Sparse<AtomicPtr<SharedQueue>>),
+    /// After the pool, whose chunks are its.
+    pub arena: Owned<Arena>,
     _doorbell_page: Mapping,
 }
 
-impl Deref for Context {
-    type Target = abi::Context;
-
-    fn deref(&self) -> &abi::Context {
-        &self.opened.verbs
-    }
-}
-
 impl Context {
-    pub fn open(
+    /// # Safety
+    ///
+    /// `verbs` came from `Library::init_context`, and has not been opened yet.
+    pub unsafe fn open(
         library: &'static Library,
-        opened: &Opened,
-        device: &'static abi::Device,
+        verbs: Ref<IbvContext>,
+        log: Log,
         attr: Option<&hnsdv_context_attr>,
-    ) -> Result<Box<Self>> {
-        let (verbs, log) = (&opened.verbs, Log::new(device.name()));
-        let fd: c_int = verbs.cmd_fd.get();
+    ) -> Result<Owned<Self>> {
+        let fd = verbs.cmd_fd.load(Relaxed);
         let wanted = dca::Config::choose(attr, &log)?;
-        let reply = log.kernel("open_device", greet(library, verbs, wanted.as_ref()))?;
-        let mut device = DeviceAttr::default();
-        let queried = library.query_device(
-            verbs,
-            std::ptr::null_mut(),
-            &raw mut device,
-            size_of::<DeviceAttr>(),
-        );
+        // SAFETY: the caller's promise.
+        let reply = log.kernel("open_device", unsafe {
+            negotiate(library, &verbs, wanted.as_ref())
+        })?;
+        let (mut device, size) = (DeviceAttr::default(), size_of::<DeviceAttr>());
+        // SAFETY: the commands' conditions.
+        let queried =
+            unsafe { library.query_device(&verbs, std::ptr::null_mut(), &raw mut device, size) };
         log.kernel("query_device", queried)?;
 
         let granted = |bits| reply.config & bits != 0;
-        let doorbell_page = log.kernel(
-            "mapping the doorbells",
-            Mapping::device(fd, 0, system_page_size()),
-        )?;
+        let doorbell_page =
+            log.kernel("mapping the doorbells", Mapping::device(fd, 0, page_size()))?;
         // openEuler 22.03 keeps a link type where mainline has the algorithms, and those after it.
         let (dialect, congestion) = match reply.reserved0[0] {
             0 => (Dialect::Mainline, reply.congest_type),
             algorithms => (Dialect::Early, algorithms),
         };
-        let (qps, srqs) = (reply.qp_tab_size, reply.srq_tab_size.max(device.max_srq));
-        let tables = (Sparse::new(qps)?, Sparse::new(srqs)?);
-        try_box(Self {
+        let arena = Owned::from(try_box(Arena::new(library))?);
+        // SAFETY: the context keeps both until its objects and its pool have gone.
+        let (doorbell, chunks) = unsafe {
+            (
+                Register::within(&doorbell_page, registers::DOORBELL as usize),
+                Ref::new(&*arena),
+            )
+        };
+        let context = try_box(Self {
             library,
-            opened: Ref::new(opened),
+            verbs,
             limits: Limits::new(&device, &reply),
             dialect,
             congestion,
             rq_inline: granted(context_config::RQ_INLINE),
-            regions: granted(context_config::RQ_INLINE | context_config::CQE_INLINE)
-                .then(|| Regions::new(device.max_mr))
-                .transpose()?,
-            pool: wanted.and_then(|config| Pool::open(library, fd, config, &reply, &log)),
+            inline_receives: granted(context_config::RQ_INLINE | context_config::CQE_INLINE),
+            keys: Keys::default(),
+            pool: wanted.and_then(|config| Pool::open(library, fd, chunks, config, &reply, &log)),
             records: Records::default(),
-            doorbell: Register::within(&doorbell_page, registers::DOORBELL as usize),
-            entropy: AtomicU32::new(crate::sync::coarse_time().subsec_nanos() ^ std::process::id()),
-            qps: Directory::of(&tables.0),
-            xrc_srqs: Directory::of(&tables.1),
-            qp_numbers: NumberLocks::new(qps)?,
-            srq_numbers: NumberLocks::new(srqs)?,
-            _tables: tables,
+            doorbell,
+            entropy: AtomicU32::new(coarse_time().subsec_nanos() ^ std::process::id()),
+            arena,
             _doorbell_page: doorbell_page,
             log,
-        })
+        })?;
+        Ok(context.into())
     }
 
-    pub fn opened(&self) -> Ref<Opened> {
-        self.opened
+    /// A doorbell record for a new queue object.
+    pub fn record(this: Ref<Self>) -> Result<Record> {
+        Record::new(this.map(|context| &context.records), this.library)
     }
 
     /// Refuses what only HIP09 has. Call it after checking the arguments: what no chip would take is EINVAL.
@@ -175,11 +148,17 @@ impl Drop for Context {
 }
 
 /// Tells the kernel what we understand, and learns what it grants.
-fn greet(
+///
+/// # Safety
+///
+/// As for [`Context::open`].
+unsafe fn negotiate(
     library: &Library,
-    verbs: &abi::Context,
+    verbs: &IbvContext,
     dca: Option<&dca::Config>,
 ) -> Result<AllocContextResp> {
+    // SAFETY: the caller's promise.
+    let ask = |request, length| unsafe { library.get_context(verbs, request, length) };
     let common = context_config::EXT_SGE | context_config::CQE_INLINE;
     if let Some(dca) = dca {
         // No RQ inline: the kernel takes a failed QP's ring, perhaps before the payload is polled.
@@ -190,7 +169,7 @@ fn greet(
             reserved: 0,
         };
         // Mainline may refuse what follows its own structure. Then we do without.
-        if let Ok(reply) = library.get_context(verbs, request, size_of::<AllocContext>()) {
+        if let Ok(reply) = ask(request, size_of::<AllocContext>()) {
             return Ok(reply);
         }
     }
@@ -198,7 +177,7 @@ fn greet(
         config: common | context_config::RQ_INLINE,
         ..AllocContext::default()
     };
-    library.get_context(verbs, request, AllocContext::MAINLINE_BYTES)
+    ask(request, AllocContext::MAINLINE_BYTES)
 }
 
 impl Limits {

@@ -1,138 +1,159 @@
-//! Completion queues: their life, their doorbells, and the removal of a queue's completions.
+//! Completion queues: their life, their doorbells, and the queues that complete on them.
+//!
+//! A poll session holds the CQ's lock while the application does what it likes. So only resetting
+//! or destroying one of the CQ's QPs waits for that lock, as in the C provider.
 
 mod decode;
+mod directory;
 mod extended;
 mod poll;
+mod ring;
+mod source;
+mod xrc;
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicU32;
 
 use hns_hw::cqe::Cqe;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_kernel_abi::hns::{CQ_RECORD_DB, CreateCq};
 
-use crate::abi::{self, CqInit, Masked, cq_flag, cq_mask, wc_field};
+use crate::abi::{self, CqFlags, CqInit, CqMask, Masked};
 use crate::context::Context;
-use crate::domain::Domain;
-use crate::errno::{Errno, Result};
-use crate::memory::{
-    Buffer, CompletionRing, Counted, Directory, Entry, Purpose, Record, Ref, Slot, Use, Users,
-    mmio, try_box,
-};
-use crate::qp::QueuePair;
-use crate::srq::SharedQueue;
-use crate::sync::{Guarded, Relaxed, SpinLock};
+use crate::domain::{Pd, allocate_ring};
+use crate::errno::Result;
+use crate::heap::{Counted, Handle, Object, Ref, Use, Users, try_box};
+use crate::memory::{Purpose, Record, mmio};
+use crate::sync::{Guard, QueueLock, Relaxed, Sharing, owns};
+use directory::{Directory, View};
+use ring::{Consumer, CqRing, Entry};
+pub use source::{Side, Source, SourceOwner};
+use xrc::XrcSrqs;
 
 /// The device's smallest CQ.
 const MIN_DEPTH: u32 = 64;
 
 #[repr(C, align(64))]
-pub struct CompletionQueue {
-    verbs: abi::Cq,
-    /// Guards `ring`, `current`, and the tails of the queues that complete here.
-    lock: SpinLock,
-    ring: CompletionRing,
-    qps: Directory<QueuePair>,
-    record: Record,
-    /// The completion that the `ibv_wc_read_*` calls are about.
-    current: Guarded<Slot>,
-    context: Ref<Context>,
+pub struct Cq {
+    verbs: abi::IbvCqEx,
+    /// Its holder also owns the tails of the queues that complete here.
+    lock: QueueLock<Polling>,
     /// Whether the device reads the consumer index from `record`.
     recorded: bool,
     /// Whether an empty poll has a DCA pool to look after.
-    tends_pool: bool,
-    /// Whether an XRC SRQ has ever completed here.
-    pub serves_xrc: AtomicBool,
+    has_pool: bool,
+    record: Record,
+    ring: CqRing,
+    context: Ref<Context>,
+    /// The QPs' queues, by [`Side`].
+    directories: [Directory; 2],
+    xrc_srqs: XrcSrqs,
     number: u32,
     /// Counts events from 1, for arming.
     sequence: AtomicU32,
     users: Users,
     /// After the ring, which may be its allocator's.
-    _domain: Option<Use<Domain>>,
+    _pd: Option<Use<Pd>>,
 }
 
-impl CompletionQueue {
-    pub fn create(context: Ref<Context>, attr: &CqInit) -> Result<Box<Self>> {
+/// The poller's state. Each part goes with its namesake in [`Cq`].
+#[repr(C)]
+struct Polling {
+    consumer: Consumer,
+    directories: [View; 2],
+}
+
+owns!(Cq, lock: Polling);
+type Poller<'a> = Guard<'a, Cq, Polling>;
+
+impl Cq {
+    /// # Safety
+    ///
+    /// `attr` is as ibv_create_cq_ex(3) asks, and the application keeps what it promises.
+    pub unsafe fn create(context: Ref<Context>, attr: &CqInit) -> Result<Handle<Self>> {
         let (log, mask) = (&context.log, attr.comp_mask);
         log.within("the CQ's cqe", attr.cqe, 1, context.limits.cq_depth)?;
-        log.supported("the CQ's comp_mask", mask, cq_mask::FLAGS | cq_mask::PD)?;
-        log.supported(
-            "the CQ's wc_flags",
-            attr.wc_flags,
-            wc_field::STANDARD_FLAGS | wc_field::EX_WITH_CVLAN,
-        )?;
-        let flags = attr.flags.under(mask, cq_mask::FLAGS).unwrap_or(0);
-        log.supported(
-            "the CQ's flags",
-            flags,
-            cq_flag::SINGLE_THREADED | cq_flag::IGNORE_OVERRUN,
-        )?;
-        let domain = attr.parent_domain.under(mask, cq_mask::PD);
-        let domain = domain
-            .map(|domain| {
-                log.required(
-                    "the CQ's parent domain",
-                    domain.filter(|domain| domain.is_parent()),
-                )
-            })
+        log.known("the CQ's comp_mask", mask)?;
+        log.known("the CQ's wc_flags", attr.wc_flags)?;
+        // SAFETY: the caller's promise.
+        let (flags, pd) = unsafe {
+            let pd = attr.parent_domain.under(mask, CqMask::PD);
+            (
+                attr.flags.under(mask, CqMask::FLAGS),
+                pd.map(|pd| Ref::<Pd>::from_c(pd)),
+            )
+        };
+        let flags = flags.unwrap_or(CqFlags::empty());
+        log.known("the CQ's flags", flags)?;
+        let pd = pd
+            .map(|pd| log.required("the CQ's parent domain", pd.filter(|pd| pd.is_parent())))
             .transpose()?;
+        let sharing = if flags.contains(CqFlags::SINGLE_THREADED) {
+            // SAFETY: the caller's promise.
+            unsafe { Sharing::one_thread() }
+        } else {
+            pd.map_or(Sharing::ANY_THREAD, |pd| pd.sharing)
+        };
 
         let depth = attr.cqe.next_power_of_two().max(MIN_DEPTH);
-        let entry_bytes = context.limits.cqe_bytes;
-        let buffer = Buffer::ring(
-            context.library,
-            depth as usize * entry_bytes,
-            domain,
-            Purpose::Cq,
-        )?;
-        let shared = flags & cq_flag::SINGLE_THREADED == 0
-            && domain.is_none_or(|domain| domain.needs_locks());
-        let mut cq = try_box(Self {
-            verbs: abi::Cq::default(),
-            lock: SpinLock::new(shared),
-            ring: CompletionRing::new(buffer, depth, entry_bytes),
-            qps: context.qps,
-            record: context.records.take(context.library)?,
-            current: Guarded::new(Slot::void()),
-            context,
-            recorded: false,
-            tends_pool: context.pool.is_some(),
-            serves_xrc: AtomicBool::new(false),
-            number: 0,
-            sequence: AtomicU32::new(1),
-            users: Users::default(),
-            _domain: domain.map(Use::new),
-        })?;
-
+        let mut cq = Self::allocate(context, pd, sharing, depth)?;
         let asked = CqInit {
             cqe: depth,
-            comp_mask: mask & cq_mask::FLAGS,
+            comp_mask: mask & CqMask::FLAGS,
             flags: Masked::new(flags),
-            parent_domain: Masked::new(None),
+            parent_domain: Masked::new(std::ptr::null_mut()),
             ..*attr
         };
         let request = CreateCq {
             buf_addr: cq.ring.address(),
-            db_addr: cq.record.address::<0>(),
-            cqe_size: entry_bytes as u32,
+            db_addr: cq.record.consumed_address(),
+            cqe_size: context.limits.cqe_bytes as u32,
             reserved: 0,
         };
-        let reply = log.kernel(
-            "create_cq",
+        // SAFETY: the commands' conditions.
+        let answer = unsafe {
             context
                 .library
-                .create_cq(&context, &cq.verbs, &asked, request),
-        )?;
+                .create_cq(&context.verbs, &cq.verbs, &asked, request)
+        };
+        let reply = log.kernel("create_cq", answer)?;
         (cq.number, cq.recorded) = (reply.cqn as u32, reply.cap_flags & CQ_RECORD_DB != 0);
         // The kernel answers one less, which it uses as a mask. Every entry can be used.
-        cq.verbs.cqe.set(depth as i32);
-        cq.offer_extended_polling();
-        Ok(cq)
+        cq.verbs.cqe.store(depth as i32, Relaxed);
+        extended::offer(&mut cq.verbs);
+        // SAFETY: the kernel has created it.
+        Ok(unsafe { Handle::new(cq) })
     }
 
-    #[cfg(any(test, feature = "fuzzing"))]
-    pub fn verbs(&self) -> &abi::Cq {
-        &self.verbs
+    fn allocate(
+        context: Ref<Context>,
+        pd: Option<Ref<Pd>>,
+        sharing: Sharing,
+        depth: u32,
+    ) -> Result<Box<Self>> {
+        let entry_bytes = context.limits.cqe_bytes;
+        let buffer = allocate_ring(context, pd, depth as usize * entry_bytes, Purpose::Cq)?;
+        let (ring, consumer) = CqRing::new(buffer, depth, entry_bytes);
+        let ((sends, send_view), (receives, receive_view)) = (Directory::new()?, Directory::new()?);
+        let polling = Polling {
+            consumer,
+            directories: [send_view, receive_view],
+        };
+        try_box(Self {
+            verbs: abi::IbvCqEx::default(),
+            lock: QueueLock::new(sharing, polling),
+            recorded: false,
+            has_pool: context.pool.is_some(),
+            record: Context::record(context)?,
+            ring,
+            context,
+            directories: [sends, receives],
+            xrc_srqs: XrcSrqs::default(),
+            number: 0,
+            sequence: AtomicU32::new(1),
+            users: Users::default(),
+            _pd: pd.map(Use::new),
+        })
     }
 
     #[cfg(any(test, feature = "fuzzing"))]
@@ -140,18 +161,13 @@ impl CompletionQueue {
         self.ring.consumed()
     }
 
-    pub fn modify(&self, attr: *mut c_void) -> Result<()> {
-        self.context.log.kernel(
-            "modify_cq",
-            self.context.library.modify_cq(&self.verbs, attr),
-        )
-    }
-
-    pub fn destroy(&self) -> Result<()> {
-        self.context.unused("CQ", &self.users)?;
-        self.context
-            .log
-            .kernel("destroy_cq", self.context.library.destroy_cq(&self.verbs))
+    /// # Safety
+    ///
+    /// `attr` is as ibv_modify_cq(3) asks.
+    pub unsafe fn modify(&self, attr: *mut c_void) -> Result<()> {
+        let Context { library, log, .. } = &*self.context;
+        // SAFETY: the commands' conditions, and the caller's promise.
+        log.kernel("modify_cq", unsafe { library.modify_cq(&self.verbs, attr) })
     }
 
     /// Asks for an event at the next completion, or the next solicited one.
@@ -169,101 +185,91 @@ impl CompletionQueue {
         self.sequence.fetch_add(1, Relaxed);
     }
 
+    /// Whether completions that name QP `number` can only be `source`'s. They might be an
+    /// older one's that is still being destroyed, or those that an XRC target has left.
+    pub fn admits(&self, source: &Source, number: u32) -> bool {
+        let side = source.side;
+        let left_by_xrc =
+            || !self.xrc_srqs.is_empty() && self.ring.any_pending(Cqe::LCL_QPN, number);
+        !(self.directories[side as usize].has(number) || side == Side::Receive && left_by_xrc())
+    }
+
+    /// Lets the poller find a queue, whose number the CQ admits.
+    ///
+    /// # Safety
+    ///
+    /// It is new, and neither moves nor is freed until it is unlisted.
+    pub unsafe fn list(&self, source: &Source, number: u32, owner: Ref<dyn SourceOwner>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            source.introduce(number, owner);
+            self.directories[source.side as usize].insert(source);
+        }
+    }
+
+    /// Removes a listed queue's completions. Receives give their slots back to its SRQ.
+    pub fn forget(&self, source: &Source) {
+        Poller::wait(self).forget(source);
+    }
+
+    /// The same, and the queue itself. Nothing is done for one that is not listed.
+    pub fn unlist(&self, source: &Source) {
+        if source.is_listed() {
+            let (mut poller, side) = (Poller::wait(self), source.side as usize);
+            poller.forget(source);
+            // SAFETY: the view is this directory's, and a new guard has found nothing through it.
+            unsafe { self.directories[side].remove(&mut poller.directories[side], source) };
+        }
+    }
+}
+
+impl Poller<'_> {
     /// Hands the consumed entries back to the device.
     #[inline(always)]
-    fn publish(&self) {
+    fn publish(&self, consumed: u32) {
+        let cq = self.owner();
         // The entries must have been read before the device may overwrite them.
         mmio::from_device();
-        if self.recorded {
-            self.record
-                .set::<0>(self.ring.consumed() & Doorbell::CQ_CI.max() as u32);
+        if cq.recorded {
+            cq.record
+                .set_consumed(consumed & Doorbell::CQ_CI.max() as u32);
         } else {
-            self.ring_consumer_doorbell();
+            rarely();
+            let doorbell = Doorbell::new(DoorbellKind::CQ, cq.number);
+            cq.context.doorbell.ring(doorbell.consumer(consumed, 1));
         }
     }
 
-    #[inline(always)]
-    fn ring_consumer_doorbell(&self) {
-        self.context
-            .doorbell
-            .ring(Doorbell::new(DoorbellKind::CQ, self.number).consumer(self.ring.consumed(), 1));
-    }
-
-    /// Removes the completions that `unwanted` picks, then calls `last`, all under the lock.
-    fn remove(&self, unwanted: impl FnMut(Entry) -> bool, last: impl FnOnce()) {
-        let _held = self.lock.hold();
-        if self.ring.remove(unwanted) {
+    fn forget(&mut self, source: &Source) {
+        let unwanted = |entry: Entry<'_>| {
+            let own = entry.side() == source.side && entry.get(Cqe::LCL_QPN) == source.number();
+            if let (true, Some(srq)) = (own, source.srq) {
+                srq.complete(entry.get(Cqe::WQE_IDX));
+            }
+            own
+        };
+        if self.remove(unwanted) {
             // The moved entries must be in memory before the device comes round to them again.
             mmio::to_device();
-            self.publish();
-        }
-        last();
-    }
-
-    /// Removes a QP's completions. Receives give their slots back to its SRQ.
-    pub fn forget_qp(&self, qp: &QueuePair) {
-        let unwanted = |entry: Entry| match self.source(entry) {
-            Ok(Source::Send(owner) | Source::Receive(owner)) => Ref::new(owner).is(qp),
-            Ok(Source::Shared(srq, Some(owner))) if Ref::new(owner).is(qp) => {
-                srq.complete(entry.get(Cqe::WQE_IDX));
-                true
-            }
-            _ => false,
-        };
-        self.remove(unwanted, || ());
-    }
-
-    /// Removes what a destroyed XRC target left under a number that a new QP is about to take.
-    pub fn forget_number(&self, number: u32) {
-        let unwanted = |entry: Entry| {
-            let stale = entry.get(Cqe::LCL_QPN) == number;
-            if let (true, Ok(Source::Shared(srq, _))) = (stale, self.source(entry)) {
-                srq.complete(entry.get(Cqe::WQE_IDX));
-            }
-            stale
-        };
-        if self.serves_xrc.load(Relaxed) {
-            self.remove(unwanted, || ());
-        }
-    }
-
-    /// Removes an XRC SRQ's completions, and the SRQ from the context's directory.
-    pub fn forget_xrc_srq(&self, srq: &SharedQueue) {
-        let unwanted = |entry| matches!(self.source(entry), Ok(Source::Shared(owner, _)) if Ref::new(owner).is(srq));
-        self.remove(unwanted, || self.context.xrc_srqs.remove(srq.number));
-    }
-
-    /// Finds the queue that a completion belongs to.
-    #[inline(always)]
-    fn source(&self, entry: Entry) -> Result<Source<'_>> {
-        let qp = self.qps.find(entry.get(Cqe::LCL_QPN));
-        if entry.get(Cqe::S_R) == 0 {
-            return qp.map(Source::Send).ok_or(Errno::EIO);
-        }
-        match qp.filter(|qp| qp.receives_on(self)) {
-            Some(qp) => Ok(qp
-                .srq()
-                .map_or(Source::Receive(qp), |srq| Source::Shared(srq, Some(qp)))),
-            // An XRC target may belong to another process, so only the SRQ's number tells.
-            None => self
-                .context
-                .xrc_srqs
-                .find(entry.get(Cqe::XRC_SRQN))
-                .filter(|srq| srq.completes_on(self))
-                .map(|srq| Source::Shared(srq, None))
-                .ok_or(Errno::EIO),
+            self.publish(self.owner().ring.consumed());
         }
     }
 }
 
-/// The queue that a completion frees a slot of.
-enum Source<'a> {
-    Send(&'a QueuePair),
-    Receive(&'a QueuePair),
-    Shared(&'a SharedQueue, Option<&'a QueuePair>),
+/// Marks a branch that is seldom taken.
+#[cold]
+fn rarely() {}
+
+impl Object for Cq {
+    unsafe fn destroy(&self) -> Result<()> {
+        let Context { library, log, .. } = &*self.context;
+        self.users.none(log, "CQ")?;
+        // SAFETY: the commands' conditions.
+        log.kernel("destroy_cq", unsafe { library.destroy_cq(&self.verbs) })
+    }
 }
 
-impl Counted for CompletionQueue {
+impl Counted for Cq {
     fn users(&self) -> &Users {
         &self.users
     }

@@ -7,13 +7,16 @@
 //! - Unasked, when the QP fails. It can only lend those pages again in answer to our ATTACH, so we
 //!   note who holds each page, and stop the old holder before the new one writes.
 //!
-//! The pool's lock comes after a QP's locks. With it held, another QP's queues are only tried.
+//! The pool knows a QP only as a [`Borrower`]. Its lock comes after a QP's locks, so with it held
+//! another QP's queues are only tried.
 
+mod borrower;
 mod chunks;
 mod config;
 mod driver;
 mod pool;
 
+pub use borrower::{Account, Borrower};
 pub use config::Config;
 pub use driver::Position;
-pub use pool::{Borrower, Pool};
+pub use pool::{Pool, Request};

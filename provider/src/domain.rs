@@ -3,146 +3,151 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use crate::abi::{self, ParentInit, TdInit, parent_mask};
+use crate::abi::{self, ParentInit, ParentMask, TdInit};
 use crate::context::Context;
-use crate::errno::{Errno, Result};
-use crate::memory::{Allocator, Counted, Ref, Use, Users, try_box};
+use crate::errno::Result;
+use crate::heap::{Counted, Handle, Object, Ref, Use, Users, try_box};
+use crate::memory::{Allocator, Buffer, Purpose};
+use crate::sync::Sharing;
 
 /// A protection domain, or a parent domain that stands for one.
 #[repr(C)]
-pub struct Domain {
-    pub verbs: abi::Pd,
+pub struct Pd {
+    pub verbs: abi::IbvPd,
     pub context: Ref<Context>,
     pub number: u32,
+    /// Whether the domain's queues may be used by several threads at once.
+    pub sharing: Sharing,
     users: Users,
-    parent: Option<Parent>,
-}
-
-struct Parent {
-    _protection: Use<Domain>,
-    thread: Option<Use<ThreadDomain>>,
     allocator: Option<Allocator>,
+    /// What a parent domain is made of.
+    parts: Option<(Use<Pd>, Option<Use<Td>>)>,
 }
 
-impl Domain {
-    pub fn allocate(context: Ref<Context>) -> Result<Box<Self>> {
-        let mut domain = try_box(Self {
-            verbs: abi::Pd::default(),
+impl Pd {
+    pub fn allocate(context: Ref<Context>) -> Result<Handle<Self>> {
+        let mut pd = try_box(Self {
+            verbs: abi::IbvPd::default(),
             context,
             number: 0,
+            sharing: Sharing::ANY_THREAD,
             users: Users::default(),
-            parent: None,
+            allocator: None,
+            parts: None,
         })?;
-        domain.number = context
-            .log
-            .kernel(
-                "alloc_pd",
-                context.library.alloc_pd(&context, &domain.verbs),
-            )?
-            .pdn;
-        Ok(domain)
+        // SAFETY: the commands' conditions.
+        unsafe {
+            let answer = context.library.alloc_pd(&context.verbs, &pd.verbs);
+            pd.number = context.log.kernel("alloc_pd", answer)?.pdn;
+            Ok(Handle::new(pd))
+        }
     }
 
-    pub fn allocate_parent(context: Ref<Context>, attr: &ParentInit) -> Result<Box<Self>> {
+    /// # Safety
+    ///
+    /// `attr` is as ibv_alloc_parent_domain(3) asks, and the application keeps what it promises.
+    pub unsafe fn allocate_parent(
+        context: Ref<Context>,
+        attr: &ParentInit,
+    ) -> Result<Handle<Self>> {
         let (log, mask) = (&context.log, attr.comp_mask);
-        let protection = log.required("the parent domain's pd", attr.pd)?;
-        log.supported(
-            "the parent domain's comp_mask",
-            mask,
-            parent_mask::ALLOCATORS | parent_mask::PD_CONTEXT,
-        )?;
-        let callbacks = attr
-            .alloc
-            .under(mask, parent_mask::ALLOCATORS)
-            .zip(attr.free.under(mask, parent_mask::ALLOCATORS));
-        let allocator = match callbacks {
-            None => None,
-            Some((allocate, free)) => Some(Allocator {
-                allocate: log.required("the parent domain's alloc", allocate)?,
-                free: log.required("the parent domain's free", free)?,
-                argument: attr
-                    .pd_context
-                    .under(mask, parent_mask::PD_CONTEXT)
-                    .unwrap_or(ptr::null_mut()),
-            }),
-        };
-        try_box(Self {
-            verbs: abi::Pd {
-                context: protection.verbs.context.clone(),
-                handle: protection.verbs.handle.clone(),
-            },
-            context,
-            number: protection.number,
-            users: Users::default(),
-            parent: Some(Parent {
-                _protection: Use::new(protection),
-                thread: attr.td.map(Use::new),
+        // SAFETY: the caller's promise. The kernel has no part in a parent domain.
+        unsafe {
+            let pd = log.required("the parent domain's pd", Ref::<Self>::from_c(attr.pd))?;
+            let td = Ref::<Td>::from_c(attr.td);
+            log.known("the parent domain's comp_mask", mask)?;
+            let allocate = attr.alloc.under(mask, ParentMask::ALLOCATORS);
+            let allocator = match allocate.zip(attr.free.under(mask, ParentMask::ALLOCATORS)) {
+                None => None,
+                Some((allocate, free)) => Some(Allocator::new(
+                    log.required("the parent domain's alloc", allocate)?,
+                    log.required("the parent domain's free", free)?,
+                    attr.pd_context
+                        .under(mask, ParentMask::PD_CONTEXT)
+                        .unwrap_or(ptr::null_mut()),
+                )),
+            };
+            Ok(Handle::new(try_box(Self {
+                verbs: pd.verbs.stand_in(),
+                context,
+                number: pd.number,
+                sharing: td.map_or(Sharing::ANY_THREAD, |_| Sharing::one_thread()),
+                users: Users::default(),
                 allocator,
-            }),
-        })
-    }
-
-    pub fn destroy(&self) -> Result<()> {
-        self.context.unused("domain", &self.users)?;
-        match self.parent {
-            Some(_) => Ok(()),
-            None => self
-                .context
-                .log
-                .kernel("dealloc_pd", self.context.library.dealloc_pd(&self.verbs)),
+                parts: Some((Use::new(pd), td.map(Use::new))),
+            })?))
         }
     }
 
     pub fn is_parent(&self) -> bool {
-        self.parent.is_some()
-    }
-
-    /// Whether the domain's queues may be used by several threads at once.
-    pub fn needs_locks(&self) -> bool {
-        self.parent
-            .as_ref()
-            .is_none_or(|parent| parent.thread.is_none())
-    }
-
-    pub fn allocator(&self) -> Option<&Allocator> {
-        self.parent.as_ref()?.allocator.as_ref()
+        self.parts.is_some()
     }
 }
 
-impl Counted for Domain {
+/// A ring of `bytes`, from `pd`'s allocator if it has one. Its owner must keep a [`Use`] of `pd`.
+pub fn allocate_ring(
+    context: Ref<Context>,
+    pd: Option<Ref<Pd>>,
+    bytes: usize,
+    purpose: Purpose,
+) -> Result<Buffer> {
+    let arena = context.map(|context| &*context.arena);
+    match pd.and_then(|pd| Some((pd.try_map(|pd| pd.allocator.as_ref())?, pd))) {
+        Some((allocator, pd)) => {
+            Buffer::from_application(arena, bytes, (allocator, pd.map(|pd| &pd.verbs)), purpose)
+        }
+        None => Buffer::new(arena, bytes),
+    }
+}
+
+impl Object for Pd {
+    unsafe fn destroy(&self) -> Result<()> {
+        let Context { library, log, .. } = &*self.context;
+        self.users.none(log, "domain")?;
+        if self.is_parent() {
+            return Ok(());
+        }
+        // SAFETY: the commands' conditions.
+        log.kernel("dealloc_pd", unsafe { library.dealloc_pd(&self.verbs) })
+    }
+}
+
+impl Counted for Pd {
     fn users(&self) -> &Users {
         &self.users
     }
 }
 
-/// The application's promise to use some queues from one thread at a time.
+/// A thread domain: the application's promise to use some queues from one thread at a time.
 #[repr(C)]
-pub struct ThreadDomain {
-    verbs: abi::Td,
+pub struct Td {
+    verbs: abi::IbvTd,
     context: Ref<Context>,
     users: Users,
 }
 
-impl ThreadDomain {
-    pub fn allocate(context: Ref<Context>, attr: &TdInit) -> Result<Box<Self>> {
+impl Td {
+    pub fn allocate(context: Ref<Context>, attr: &TdInit) -> Result<Handle<Self>> {
         context
             .log
             .supported("the thread domain's comp_mask", attr.comp_mask, 0u32)?;
-        try_box(Self {
-            verbs: abi::Td {
-                context: context.opened().as_ptr().into(),
-            },
+        let td = try_box(Self {
+            verbs: abi::IbvTd::new(context.verbs.to_c()),
             context,
             users: Users::default(),
-        })
-    }
-
-    pub fn destroy(&self) -> Result<()> {
-        self.context.unused("thread domain", &self.users)
+        })?;
+        // SAFETY: the kernel has no part in it.
+        Ok(unsafe { Handle::new(td) })
     }
 }
 
-impl Counted for ThreadDomain {
+impl Object for Td {
+    unsafe fn destroy(&self) -> Result<()> {
+        self.users.none(&self.context.log, "thread domain")
+    }
+}
+
+impl Counted for Td {
     fn users(&self) -> &Users {
         &self.users
     }
@@ -150,37 +155,33 @@ impl Counted for ThreadDomain {
 
 /// An XRC domain. The kernel keeps all of its state.
 #[repr(C)]
-pub struct XrcDomain {
-    verbs: abi::Xrcd,
+pub struct Xrcd {
+    verbs: abi::VerbsXrcd,
     context: Ref<Context>,
 }
 
-impl XrcDomain {
-    pub fn open(context: Ref<Context>, attr: *mut c_void) -> Result<Box<Self>> {
-        let domain = try_box(Self {
-            verbs: abi::Xrcd::default(),
+impl Xrcd {
+    /// # Safety
+    ///
+    /// `attr` is as ibv_open_xrcd(3) asks.
+    pub unsafe fn open(context: Ref<Context>, attr: *mut c_void) -> Result<Handle<Self>> {
+        let xrcd = try_box(Self {
+            verbs: abi::VerbsXrcd::default(),
             context,
         })?;
-        context.log.kernel(
-            "open_xrcd",
-            context.library.open_xrcd(&context, &domain.verbs, attr),
-        )?;
-        Ok(domain)
-    }
-
-    pub fn close(&self) -> Result<()> {
-        self.context
-            .log
-            .kernel("close_xrcd", self.context.library.close_xrcd(&self.verbs))
+        // SAFETY: the commands' conditions, and the caller's promise.
+        unsafe {
+            let answer = context.library.open_xrcd(&context.verbs, &xrcd.verbs, attr);
+            context.log.kernel("open_xrcd", answer)?;
+            Ok(Handle::new(xrcd))
+        }
     }
 }
 
-impl Context {
-    /// Refuses to destroy `what` while other objects depend on it.
-    pub fn unused(&self, what: &str, users: &Users) -> Result<()> {
-        users.none().map_err(|_| {
-            self.log
-                .refuse(Errno::EBUSY, format_args!("the {what} is still in use"))
-        })
+impl Object for Xrcd {
+    unsafe fn destroy(&self) -> Result<()> {
+        let Context { library, log, .. } = &*self.context;
+        // SAFETY: the commands' conditions.
+        log.kernel("close_xrcd", unsafe { library.close_xrcd(&self.verbs) })
     }
 }

@@ -10,18 +10,30 @@ use std::sync::OnceLock;
 use hns_hw::{PCI_DEVICE_IDS, PCI_VENDOR_ID};
 
 use crate::abi::hnsdv::hnsdv_context_attr;
-use crate::abi::{Device, DeviceOps, Match, device_match};
-use crate::context::{Context, Opened};
+use crate::abi::{DeviceOps, IbvContext, Match, MatchKind, VerbsDevice};
+use crate::context::Context;
 use crate::errno::{Errno, Result};
-use crate::libibverbs::{self, Library, with_variable};
-use crate::log::warn;
-use crate::memory::{Handle, Ref, try_box};
+use crate::heap::{Owned, Ref, try_box};
+use crate::libibverbs::{self, Library};
+use crate::log::{Log, warn};
+use crate::os::{uncancellable, with_variable};
 
 /// Set if, and before, we register.
 static LIBRARY: OnceLock<Library> = OnceLock::new();
 
-// SAFETY: the table is never written, and points only at statics and functions.
-unsafe impl Sync for DeviceOps {}
+/// An `ibv_context` of ours, as libibverbs allocates it and the application passes it.
+#[repr(C)]
+pub(crate) struct Opened {
+    verbs: IbvContext,
+    context: Owned<Context>,
+}
+
+impl Opened {
+    pub fn context(&self) -> Ref<Context> {
+        // SAFETY: verbs lets no object be used once its context has been closed.
+        unsafe { Ref::new(&self.context) }
+    }
+}
 
 static MATCHES: [Match; PCI_DEVICE_IDS.len() + 1] = {
     let end = Match {
@@ -29,7 +41,7 @@ static MATCHES: [Match; PCI_DEVICE_IDS.len() + 1] = {
         u: 0,
         vendor: 0,
         device: 0,
-        kind: device_match::SENTINEL,
+        kind: MatchKind::SENTINEL,
     };
     let mut table = [end; PCI_DEVICE_IDS.len() + 1];
     let mut index = 0;
@@ -37,7 +49,7 @@ static MATCHES: [Match; PCI_DEVICE_IDS.len() + 1] = {
         table[index] = Match {
             vendor: PCI_VENDOR_ID,
             device: PCI_DEVICE_IDS[index],
-            kind: device_match::PCI,
+            kind: MatchKind::PCI,
             ..end
         };
         index += 1;
@@ -46,10 +58,10 @@ static MATCHES: [Match; PCI_DEVICE_IDS.len() + 1] = {
 };
 
 static DEVICE_OPS: DeviceOps = DeviceOps {
-    name: c"hns".as_ptr(),
+    name: &c"hns".to_bytes_with_nul()[0],
     match_min_abi_version: 0,
     match_max_abi_version: i32::MAX as u32,
-    match_table: MATCHES.as_ptr(),
+    match_table: &MATCHES,
     static_providers: 0,
     match_device: 0,
     alloc_context,
@@ -65,8 +77,9 @@ extern "C" fn hns_register_provider() {
     if !chosen() {
         return;
     }
-    match libibverbs::bind() {
-        Ok(library) => LIBRARY.get_or_init(|| library).register(&DEVICE_OPS),
+    match uncancellable(libibverbs::bind) {
+        // SAFETY: the name and the matches are terminated.
+        Ok(library) => unsafe { LIBRARY.get_or_init(|| library).register(&DEVICE_OPS) },
         Err(mismatch) => warn(format_args!(
             "{mismatch}; leaving hns devices to the system's provider"
         )),
@@ -101,58 +114,60 @@ fn or_errno<T>(result: Result<T>) -> Option<T> {
         .ok()
 }
 
-fn created<T>(result: Result<Box<T>>) -> Option<Handle<T>> {
-    or_errno(result).map(Handle::new)
-}
-
 /// The convention of most other verbs: the cause itself. Many callers look in `errno` even so.
 fn status(result: Result<()>) -> c_int {
     or_errno(result);
     Errno::status(result)
 }
 
-extern "C" fn alloc_device(_sysfs: *mut c_void) -> Option<Handle<Device>> {
-    created(try_box(Device::default()))
+extern "C" fn alloc_device(_sysfs: *mut c_void) -> Option<Box<VerbsDevice>> {
+    or_errno(try_box(VerbsDevice::default()))
 }
 
-extern "C" fn uninit_device(device: Handle<Device>) {
-    let _ = device.free_after(|_| Ok(()));
-}
+extern "C" fn uninit_device(_device: Box<VerbsDevice>) {}
 
-extern "C" fn alloc_context(
-    device: &'static Device,
+unsafe extern "C" fn alloc_context(
+    device: &VerbsDevice,
     fd: c_int,
     attr: Option<&hnsdv_context_attr>,
 ) -> *mut c_void {
-    or_errno(open(library(), device, fd, attr))
-        .map_or(ptr::null_mut(), |opened| library().extended(&opened.verbs))
+    // SAFETY: libibverbs passes one of our devices, and its descriptor.
+    unsafe {
+        or_errno(open(library(), device, fd, attr)).map_or(ptr::null_mut(), |opened| {
+            library().extended(&opened.as_ref().verbs)
+        })
+    }
 }
 
-pub(crate) fn open(
+/// # Safety
+///
+/// `fd` is `device`'s, and passes to the context.
+pub(crate) unsafe fn open(
     library: &'static Library,
-    device: &'static Device,
+    device: &VerbsDevice,
     fd: c_int,
     attr: Option<&hnsdv_context_attr>,
-) -> Result<Ref<Opened>> {
-    let place = library.init_context::<Opened>(device, fd)?;
-    // SAFETY: libibverbs has set up its part, and the rest is valid when zero.
-    let opened = unsafe { place.as_ref() };
-    match Context::open(library, opened, device, attr) {
-        Ok(context) => opened.context.set(Some(Ref::new(Box::leak(context)))),
-        Err(errno) => {
-            // SAFETY: nobody else has seen the context.
-            unsafe { library.free_context(place.cast()) };
-            return Err(errno);
-        }
+) -> Result<NonNull<Opened>> {
+    // SAFETY: the caller's promise. libibverbs sets up the first part, which outlives the second,
+    // and nobody else sees either until both are there.
+    unsafe {
+        let place = library.init_context::<Opened>(device, fd)?;
+        let verbs = Ref::new(place.cast::<IbvContext>().as_ref());
+        let context = Context::open(library, verbs, Log::new(device.name()), attr)
+            .inspect_err(|_| library.free_context(place.cast()))?;
+        (&raw mut (*place.as_ptr()).context).write(context);
+        library.install(&verbs, verbs::find);
+        Ok(place)
     }
-    library.install(&opened.verbs, verbs::find);
-    Ok(Ref::new(opened))
 }
 
+/// # Safety
+///
+/// `opened` came from [`open`], and neither it nor its objects are used again.
 pub(crate) unsafe extern "C" fn free_context(opened: NonNull<Opened>) {
-    // SAFETY: the application has closed the context, whose own part `open` leaked.
+    // SAFETY: the caller's promise.
     unsafe {
-        let context = Box::from_raw(opened.as_ref().get().as_ptr().cast::<Context>());
+        let context = (&raw const (*opened.as_ptr()).context).read();
         let library = context.library;
         // The pool still needs the descriptor.
         drop(context);

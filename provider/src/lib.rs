@@ -1,49 +1,58 @@
 //! libhns: the libibverbs provider for HiSilicon RoCE devices.
 //!
-//! `entry` is what C calls, `libibverbs` is what we call, and [`abi`] has the structures that pass
-//! both ways. The verbs objects between them are safe code: `unsafe` is allowed only in those three
-//! modules, in `memory` and in `sync`.
+//! libibverbs finds the provider through `entry`, which also has the control verbs. Each verb of
+//! the data path lies with its queue. docs/architecture.md maps the modules.
+//!
+//! The modules below are in layers: each imports only from those before it.
+//!
+//! # Safety
+//!
+//! No safe function can cause undefined behaviour. What cannot be checked is a condition of an
+//! `unsafe fn`, and comes down to the verbs contract: the application passes live objects and valid
+//! pointers, and keeps what it has promised with a thread domain.
 //!
 //! # Lock order
 //!
-//! CQ, send queue, receive queue, a DCA QP's command lock, the DCA pool. An SRQ's locks and the
-//! doorbell records' are innermost. Whoever holds the pool only ever *tries* a queue's lock.
+//! A QP's queue, its control, the DCA pool. Whoever holds the pool only ever *tries* a queue's lock.
+//! A CQ comes before a control. Between a CQ and a queue there is no order, since the application
+//! may take either first; the provider never waits for one while it holds the other. The rest are
+//! innermost.
 
-#[allow(unsafe_code)]
+#![allow(unsafe_code)]
+
 pub mod abi;
-#[allow(unsafe_code)]
-mod entry;
-#[allow(unsafe_code)]
-mod libibverbs;
-#[allow(unsafe_code)]
-mod memory;
-#[allow(unsafe_code)]
-mod sync;
-#[cfg(any(test, feature = "fuzzing"))]
-#[allow(unsafe_code)]
-pub mod testing;
-
-#[forbid(unsafe_code)]
-mod address;
-#[forbid(unsafe_code)]
-mod context;
-#[forbid(unsafe_code)]
-mod cq;
-#[forbid(unsafe_code)]
-mod dca;
-#[forbid(unsafe_code)]
-mod domain;
-#[forbid(unsafe_code)]
 mod errno;
-#[forbid(unsafe_code)]
+mod os;
+
 mod log;
-#[forbid(unsafe_code)]
-mod qp;
-#[forbid(unsafe_code)]
-mod receive;
-#[forbid(unsafe_code)]
-mod region;
-#[forbid(unsafe_code)]
+mod sync;
+
+mod heap;
+mod libibverbs;
+
+mod keys;
+mod memory;
+
+mod dca;
+mod queue;
+
+mod context;
+
+mod domain;
+
+mod ah;
+mod cq;
+mod mr;
+
 mod srq;
+
+mod qp;
+
+mod mw;
+
+mod entry;
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod testing;
 
 pub use libibverbs::{BUFFER_SIZES, PROTOTYPES, release};

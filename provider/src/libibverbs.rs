@@ -24,16 +24,6 @@ use crate::abi;
 /// `post_send`'s place among the public operations of `struct ibv_context`.
 const PUBLIC_POST_SEND: usize = 25;
 
-/// Passes an environment variable's value to `read`. A set-uid program sees none.
-pub fn with_variable<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
-    // SAFETY: `getenv` gives null or a string, which lasts as long as nobody sets the variable.
-    unsafe {
-        let value = libc::getenv(name.as_ptr());
-        let trusted = libc::getauxval(libc::AT_SECURE) == 0;
-        (trusted && !value.is_null()).then(|| read(CStr::from_ptr(value).to_bytes()))
-    }
-}
-
 /// Why we cannot work with the libibverbs in this process.
 pub enum Mismatch {
     Absent,
@@ -71,8 +61,13 @@ impl SharedObject {
     }
 
     /// The library that `address` lies in.
-    pub fn containing(address: *const c_void) -> Option<Self> {
-        Self::open(path_of(address)?, libc::RTLD_NOLOAD)
+    ///
+    /// # Safety
+    ///
+    /// That library is never unloaded.
+    pub unsafe fn containing(address: *const c_void) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        Self::open(unsafe { path_of(address) }?, libc::RTLD_NOLOAD)
     }
 
     pub fn symbol(&self, name: &CStr, version: Option<&CStr>) -> Option<NonNull<c_void>> {
@@ -86,7 +81,10 @@ impl SharedObject {
     }
 }
 
-fn path_of(address: *const c_void) -> Option<&'static CStr> {
+/// # Safety
+///
+/// The library that `address` lies in, if any, is never unloaded.
+unsafe fn path_of(address: *const c_void) -> Option<&'static CStr> {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: `dladdr` takes any address, and its string lasts as long as the library.
     unsafe {
@@ -108,7 +106,7 @@ pub fn bind() -> Result<Library, Mismatch> {
     let number = release_of(&object).ok_or(Mismatch::Unnamed)?;
     let release = Release::new(number).ok_or(Mismatch::Unknown(number))?;
     let abi = release.private_abi();
-    let library = Library::resolve(release, |name| {
+    let find = |name| {
         let (mut symbol, mut version) = ([0; 64], [0; 64]);
         let symbol = match name {
             "ioctl" => return NonNull::new(plain_ioctl as *mut c_void),
@@ -119,8 +117,10 @@ pub fn bind() -> Result<Library, Mismatch> {
         object
             .symbol(symbol, Some(private))
             .or_else(|| object.symbol(symbol, Some(c"IBVERBS_1.1")))
-    });
-    let library = library.map_err(|symbol| Mismatch::Lacks(number, symbol))?;
+    };
+    // SAFETY: these are the library's own functions, and it is of this release.
+    let library = unsafe { Library::resolve(release, find) }
+        .map_err(|symbol| Mismatch::Lacks(number, symbol))?;
     if probe(&library) {
         Ok(library)
     } else {
@@ -139,7 +139,9 @@ unsafe extern "C" fn plain_ioctl(
 }
 
 fn release_of(object: &SharedObject) -> Option<u32> {
-    let path = path_of(object.symbol(c"ibv_open_device", None)?.as_ptr())?;
+    let function = object.symbol(c"ibv_open_device", None)?;
+    // SAFETY: `object` keeps the library loaded.
+    let path = unsafe { path_of(function.as_ptr()) }?;
     let mut real = [0u8; libc::PATH_MAX as usize];
     // SAFETY: the buffer has the PATH_MAX bytes that `realpath` needs.
     NonNull::new(unsafe { libc::realpath(path.as_ptr(), real.as_mut_ptr().cast()) })?;
@@ -158,8 +160,8 @@ fn probe(library: &Library) -> bool {
     unsafe { library.set_ops(context.as_mut_ptr().cast(), table.as_ptr().cast()) };
 
     let release = library.release;
-    let public_ops =
-        (release.context_offset() + std::mem::offset_of!(abi::Context, ops)) / size_of::<usize>();
+    let public_ops = (release.context_offset() + std::mem::offset_of!(abi::IbvContext, ops))
+        / size_of::<usize>();
     let post_send = release.operations().position(|name| name == "post_send");
     private.iter().max() == Some(&release.operations().count())
         && Some(context[public_ops + PUBLIC_POST_SEND]) == post_send.map(|slot| slot + 1)
@@ -167,7 +169,15 @@ fn probe(library: &Library) -> bool {
 
 impl Library {
     /// Gives a context its operations. `find` knows them by name.
-    pub fn install(&self, context: &abi::Context, find: impl Fn(&str) -> Option<*const ()>) {
+    ///
+    /// # Safety
+    ///
+    /// `context` came from `init_context`, and each function has the prototype that goes with its name.
+    pub unsafe fn install(
+        &self,
+        context: &abi::IbvContext,
+        find: impl Fn(&str) -> Option<*const ()>,
+    ) {
         let mut table = [ptr::null(); OPERATIONS.len()];
         for (slot, name) in table.iter_mut().zip(self.release.operations()) {
             *slot = find(name).unwrap_or(ptr::null());

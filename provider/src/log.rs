@@ -6,19 +6,24 @@ use std::fs::File;
 use std::io::{self, Cursor, Write};
 use std::os::unix::ffi::OsStrExt;
 
+use bitflags::Flags;
+
 use crate::errno::Errno;
-use crate::libibverbs::with_variable;
+use crate::os::{uncancellable, with_variable};
 
 const LONGEST_LINE: usize = 512;
 
 /// One context's messages. They follow libibverbs' `VERBS_LOG_LEVEL` and `VERBS_LOG_FILE`.
 pub struct Log {
-    device: &'static CStr,
+    /// The device's name, then zeros.
+    device: [u8; 64],
     enabled: bool,
 }
 
 impl Log {
-    pub fn new(device: &'static CStr) -> Self {
+    pub fn new(name: &CStr) -> Self {
+        let mut device = [0; 64];
+        let _ = (&mut device[..]).write(name.to_bytes());
         let raised = |level: &[u8]| level.iter().any(|digit| (b'1'..=b'9').contains(digit));
         Self {
             device,
@@ -38,11 +43,12 @@ impl Log {
                 .create(true)
                 .open(OsStr::from_bytes(path))
         };
-        let device = self.device.to_str().unwrap_or("hns");
-        match with_variable(c"VERBS_LOG_FILE", open) {
+        let device =
+            std::str::from_utf8(&self.device).map_or("hns", |name| name.trim_end_matches('\0'));
+        uncancellable(|| match with_variable(c"VERBS_LOG_FILE", open) {
             Some(Ok(file)) => write_line(file, device, message),
             _ => write_line(io::stderr(), device, message),
-        }
+        });
     }
 
     /// Says why a call fails with `errno`.
@@ -61,6 +67,11 @@ impl Log {
             Errno::EINVAL,
             format_args!("{argument} is {value}, outside {low} to {high}"),
         ))
+    }
+
+    /// Refuses flags that their type has no name for.
+    pub fn known<F: Flags<Bits: Into<u64>>>(&self, argument: &str, flags: F) -> Result<(), Errno> {
+        self.supported(argument, flags.bits(), F::all().bits())
     }
 
     /// Refuses bits of `value` that are not `known`.
@@ -94,7 +105,7 @@ impl Log {
 
 /// Tells the user, whatever the log level, that the library cannot do as its surroundings ask.
 pub fn warn(message: Arguments<'_>) {
-    write_line(io::stderr(), "libhns", message);
+    uncancellable(|| write_line(io::stderr(), "libhns", message));
 }
 
 /// Writes the line at once, so that threads' lines do not mix, and without allocating.

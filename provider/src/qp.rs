@@ -1,85 +1,87 @@
 //! Queue pairs.
 //!
-//! The poster's side of each queue is under that queue's lock, and the poller's under the CQ's.
-//! Posting never takes a CQ's lock. A change to the error or reset state holds both queues' locks.
+//! A QP has three owners of state, each behind its own lock: the send queue, the receive queue, and
+//! the [`Control`], which knows the QP's state and sends its commands. Whoever changes the control
+//! leaves news for the queues, and each queue's user then catches up with it. So nobody but a
+//! queue's user ever waits for the queue, and an open batch holds up only the next sender.
 
 mod batch;
 mod borrow;
 mod compose;
+mod control;
 mod create;
 mod geometry;
 mod post;
 mod receive;
 mod send;
-mod state;
 
 use std::fmt;
 
 pub use post::post_send;
 pub use receive::post_recv;
 
-use crate::abi::{self, QpCap, qp_type};
+use crate::abi::{self, QpCap, QpType};
 use crate::context::Context;
-use crate::cq::CompletionQueue;
-use crate::dca::Borrower;
-use crate::domain::Domain;
-use crate::memory::{Buffer, Mapping, Record, Ref, Ring, Use};
-use crate::srq::SharedQueue;
-use crate::sync::{AtomicBool, AtomicU32};
-use receive::ReceiveQueue;
+use crate::cq::{Cq, Source};
+use crate::domain::Pd;
+use crate::heap::{Ref, Use};
+use crate::memory::{Buffer, DirectWqeWindow, Record};
+use crate::queue::Inbox;
+use crate::srq::Srq;
+use crate::sync::{Mutex, QueueLock, Relaxed, owns};
+use borrow::Borrowing;
+use control::Control;
+use geometry::Geometry;
+use receive::{ReceiveLayout, ReceiveQueue};
 use send::SendQueue;
 
-/// Which half of a QP's record is whose.
+/// Which of the record's heads is whose.
 const SEND_RECORD: usize = 0;
 const RECEIVE_RECORD: usize = 1;
 
 #[repr(C, align(64))]
-pub struct QueuePair {
+pub struct Qp {
     verbs: abi::VerbsQp,
-    sq: SendQueue,
-    rq: ReceiveQueue,
-    /// The send queue, the extended SGEs and the receive queue, in that order.
-    ring: Ring,
+    kind: QpType,
     record: Record,
-    /// The state as far as we know it. The application's copy is not trusted.
-    state: AtomicU32,
-    /// Set while the kernel destroys the QP, after which its handle may name another.
-    closing: AtomicBool,
+    sq: WorkQueue<SendQueue>,
+    rq: WorkQueue<ReceiveQueue>,
+    receiving: ReceiveLayout,
+    /// Always a real lock, and never held while the application has control.
+    control: Mutex<Control>,
+    geometry: Geometry,
     granted: QpCap,
     context: Ref<Context>,
-    send_cq: Option<Use<CompletionQueue>>,
-    recv_cq: Option<Use<CompletionQueue>>,
-    srq: Option<Use<SharedQueue>>,
+    send_cq: Option<Use<Cq>>,
+    recv_cq: Option<Use<Cq>>,
+    _srq: Option<Use<Srq>>,
     /// Present if the ring is borrowed from the context's pool.
-    borrower: Option<Box<Borrower>>,
-    direct_window: Option<Mapping>,
+    borrowing: Option<Borrowing>,
+    _direct: Option<DirectWqeWindow>,
+    /// The send queue, the extended SGEs and the receive queue, unless they are borrowed.
     buffer: Option<Buffer>,
     /// After the buffer, which may be its allocator's.
-    domain: Option<Use<Domain>>,
+    pd: Option<Use<Pd>>,
 }
 
-impl QueuePair {
+/// One of a QP's two queues: what anyone, its poster and its poller have of it.
+#[repr(C, align(64))]
+struct WorkQueue<T> {
+    inbox: Inbox,
+    lock: QueueLock<T>,
+    source: Source,
+}
+
+owns!(Qp, sq.lock: SendQueue);
+owns!(Qp, rq.lock: ReceiveQueue);
+
+impl Qp {
     pub fn number(&self) -> u32 {
-        self.verbs.qp_ex.qp_base.qp_num.get()
-    }
-
-    #[inline(always)]
-    pub fn is_datagram(&self) -> bool {
-        self.sq.kind == qp_type::UD
-    }
-
-    #[inline(always)]
-    pub fn srq(&self) -> Option<&SharedQueue> {
-        self.srq.as_deref()
-    }
-
-    #[inline(always)]
-    pub fn receives_on(&self, cq: &CompletionQueue) -> bool {
-        self.recv_cq.as_ref().is_some_and(|own| own.get().is(cq))
+        self.verbs.qp_ex.qp_base.qp_num.load(Relaxed)
     }
 }
 
-impl fmt::Display for QueuePair {
+impl fmt::Display for Qp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "QP {}", self.number())
     }

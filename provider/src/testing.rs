@@ -15,9 +15,3 @@ mod rig;
 mod scripted;
 
 pub use completions::fuzz_completions;
-
-#[cfg(test)]
-thread_local! {
-    /// A system page size to assume instead of this machine's.
-    pub(crate) static PAGE_SIZE: std::cell::Cell<Option<usize>> = const { std::cell::Cell::new(None) };
-}

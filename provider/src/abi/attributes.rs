@@ -1,34 +1,38 @@
 //! The arguments of control verbs.
 //!
-//! A pointer whose `comp_mask` bit is clear may be junk, so it is a [`Masked`].
+//! An argument whose `comp_mask` bit is clear may be junk, so it is a [`Masked`].
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 
-use super::{Xrcd, zero_by_default};
-use crate::cq::CompletionQueue;
-use crate::domain::{Domain, ThreadDomain};
-use crate::memory::Ref;
-use crate::qp::QueuePair;
-use crate::srq::SharedQueue;
+use bitflags::Flags;
+
+use super::numbers::*;
+use super::{IbvCqEx, IbvPd, IbvQp, IbvTd, VerbsSrq, VerbsXrcd, zero_by_default};
 
 /// An argument that means something only under a condition, and is otherwise never read.
 #[repr(transparent)]
-pub struct Masked<T>(std::mem::MaybeUninit<T>);
+pub struct Masked<T>(MaybeUninit<T>);
 
 impl<T: Copy> Masked<T> {
     pub fn new(value: T) -> Self {
-        Self(std::mem::MaybeUninit::new(value))
+        Self(MaybeUninit::new(value))
     }
 
     /// The argument, if `mask` has `bit`.
-    pub fn under(&self, mask: impl Into<u64>, bit: impl Into<u64>) -> Option<T> {
-        // SAFETY: by setting the bit, the application says that it has set the argument.
-        (mask.into() & bit.into() != 0).then(|| unsafe { self.0.assume_init() })
+    ///
+    /// # Safety
+    ///
+    /// `mask` came with the argument, and `bit` is the one by which it says that this one is set.
+    pub unsafe fn under<F: Flags>(&self, mask: F, bit: F) -> Option<T> {
+        // SAFETY: the caller's promise.
+        mask.contains(bit).then(|| unsafe { self.0.assume_init() })
     }
 }
 
-pub type Allocate = unsafe extern "C" fn(&Domain, *mut c_void, usize, usize, u64) -> *mut c_void;
-pub type Free = unsafe extern "C" fn(&Domain, *mut c_void, *mut c_void, u64);
+pub type Allocate =
+    unsafe extern "C" fn(*const IbvPd, *mut c_void, usize, usize, u64) -> *mut c_void;
+pub type Free = unsafe extern "C" fn(*const IbvPd, *mut c_void, *mut c_void, u64);
 
 structures! {
     pub struct DeviceAttr = "ibv_device_attr" {
@@ -57,9 +61,9 @@ structures! {
     }
 
     pub struct ParentInit = "ibv_parent_domain_init_attr" {
-        pub pd: Option<Ref<Domain>>,
-        pub td: Option<Ref<ThreadDomain>>,
-        pub comp_mask: u32,
+        pub pd: *mut IbvPd,
+        pub td: *mut IbvTd,
+        pub comp_mask: ParentMask,
         pub alloc: Masked<Option<Allocate>>,
         pub free: Masked<Option<Free>>,
         pub pd_context: Masked<*mut c_void>,
@@ -70,10 +74,10 @@ structures! {
         pub cq_context: *mut c_void,
         pub channel: *mut c_void,
         pub comp_vector: u32,
-        pub wc_flags: u64,
-        pub comp_mask: u32,
-        pub flags: Masked<u32>,
-        pub parent_domain: Masked<Option<Ref<Domain>>>,
+        pub wc_flags: WcFields,
+        pub comp_mask: CqMask,
+        pub flags: Masked<CqFlags>,
+        pub parent_domain: Masked<*mut IbvPd>,
     }
 
     pub struct PollAttr = "ibv_poll_cq_attr" {
@@ -95,11 +99,11 @@ structures! {
     pub struct SrqInitEx = "ibv_srq_init_attr_ex" {
         pub srq_context: *mut c_void,
         pub attr: SrqAttr,
-        pub comp_mask: u32,
-        pub srq_type: Masked<u32>,
-        pub pd: Masked<Option<Ref<Domain>>>,
-        pub xrcd: Masked<Option<Ref<Xrcd>>>,
-        pub cq: Masked<Option<Ref<CompletionQueue>>>,
+        pub comp_mask: SrqMask,
+        pub srq_type: Masked<SrqType>,
+        pub pd: Masked<*mut IbvPd>,
+        pub xrcd: Masked<*mut VerbsXrcd>,
+        pub cq: Masked<*mut IbvCqEx>,
         pub tm_cap: Masked<[u32; 2]>,
     }
 
@@ -114,27 +118,27 @@ structures! {
 
     pub struct QpInit = "ibv_qp_init_attr" {
         pub qp_context: *mut c_void,
-        pub send_cq: Option<Ref<CompletionQueue>>,
-        pub recv_cq: Option<Ref<CompletionQueue>>,
-        pub srq: Option<Ref<SharedQueue>>,
+        pub send_cq: *mut IbvCqEx,
+        pub recv_cq: *mut IbvCqEx,
+        pub srq: *mut VerbsSrq,
         pub cap: QpCap,
-        pub qp_type: u32,
+        pub qp_type: QpType,
         pub sq_sig_all: c_int,
     }
 
     pub struct QpInitEx = "ibv_qp_init_attr_ex" {
         pub qp_context: *mut c_void,
-        pub send_cq: Option<Ref<CompletionQueue>>,
-        pub recv_cq: Option<Ref<CompletionQueue>>,
-        pub srq: Option<Ref<SharedQueue>>,
+        pub send_cq: *mut IbvCqEx,
+        pub recv_cq: *mut IbvCqEx,
+        pub srq: *mut VerbsSrq,
         pub cap: QpCap,
-        pub qp_type: u32,
+        pub qp_type: QpType,
         pub sq_sig_all: c_int,
-        pub comp_mask: u32,
-        pub pd: Masked<Option<Ref<Domain>>>,
-        pub xrcd: Masked<Option<Ref<Xrcd>>>,
+        pub comp_mask: QpInitMask,
+        pub pd: Masked<*mut IbvPd>,
+        pub xrcd: Masked<*mut VerbsXrcd>,
         pub _unsupported: Masked<[u64; 6]>,
-        pub send_ops_flags: Masked<u64>,
+        pub send_ops_flags: Masked<SendOps>,
     }
 
     pub struct GlobalRoute = "ibv_global_route" {
@@ -156,7 +160,7 @@ structures! {
     }
 
     pub struct QpAttr = "ibv_qp_attr" {
-        pub qp_state: u32,
+        pub qp_state: QpState,
         cur_qp_state: u32,
         pub path_mtu: u32,
         path_mig_state: u32,
@@ -170,23 +174,23 @@ structures! {
     }
 
     pub struct AsyncEvent = "ibv_async_event" {
-        element: *const c_void,
-        event_type: u32,
+        element: *mut c_void,
+        event_type: EventType,
     }
 }
 
 impl AsyncEvent {
     /// The QP that, by this event, has gone to the error state.
-    pub fn failed_qp(&self) -> Option<&QueuePair> {
-        use super::event::{QP_ACCESS_ERR, QP_FATAL, QP_LAST_WQE_REACHED, QP_REQ_ERR};
-        let failed = matches!(
-            self.event_type,
-            QP_FATAL | QP_REQ_ERR | QP_ACCESS_ERR | QP_LAST_WQE_REACHED
-        );
-        // SAFETY: these events name a QP, which cannot be freed until the event is acknowledged.
-        failed
-            .then(|| unsafe { self.element.cast::<QueuePair>().as_ref() })
-            .flatten()
+    pub fn failed_qp(&self) -> Option<*mut IbvQp> {
+        let failures = [
+            EventType::QP_FATAL,
+            EventType::QP_REQ_ERR,
+            EventType::QP_ACCESS_ERR,
+            EventType::QP_LAST_WQE_REACHED,
+        ];
+        failures
+            .contains(&self.event_type)
+            .then(|| self.element.cast())
     }
 }
 

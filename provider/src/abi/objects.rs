@@ -1,44 +1,46 @@
 //! The public heads of verbs objects. Each of our objects starts with one.
 //!
-//! libibverbs writes them while we hold a shared reference, so every field is a cell.
+//! libibverbs and the application write them while we hold a shared reference, so whatever they
+//! may write is an atomic.
 
-use std::cell::{Cell, UnsafeCell};
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::atomic::AtomicU32;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 
-use super::{DataBuf, PollAttr, SgeList, zero_by_default};
-use crate::address::AddressHandle;
-use crate::cq::CompletionQueue;
-use crate::memory::Ref;
-use crate::qp::QueuePair;
+use super::hnsdv::hnsdv_context_attr;
+use super::{DataBuf, MatchKind, PollAttr, Sge, VerbsQpMask, zero_by_default};
 
-type Pointer = Cell<*mut c_void>;
-type Mutex = UnsafeCell<libc::pthread_mutex_t>;
-type Condition = UnsafeCell<libc::pthread_cond_t>;
-type Reader<T> = Cell<Option<extern "C" fn(&CompletionQueue) -> T>>;
-type Method<F> = Cell<Option<F>>;
-type Q = QueuePair;
+type Pointer = AtomicPtr<c_void>;
+type Mutex = [AtomicU64; size_of::<libc::pthread_mutex_t>() / size_of::<u64>()];
+type Condition = [AtomicU64; size_of::<libc::pthread_cond_t>() / size_of::<u64>()];
+type Reader<T> = Option<unsafe extern "C" fn(NonNull<IbvCqEx>) -> T>;
+
+/// A method of `ibv_qp_ex`.
+macro_rules! method {
+    ($($argument:ty),*) => { Option<unsafe extern "C" fn(NonNull<IbvQpEx>, $($argument),*)> };
+}
 
 structures! {
-    pub struct Device = "verbs_device" {
-        _head: UnsafeCell<[u64; 3]>,
-        _name: UnsafeCell<[c_char; 64]>,
-        _paths: UnsafeCell<[c_char; 576]>,
-        pub ops: Cell<*const DeviceOps>,
-        _rest: UnsafeCell<[u64; 5]>,
+    pub struct VerbsDevice = "verbs_device" {
+        _head: [AtomicU64; 3],
+        _name: [AtomicU8; 64],
+        _paths: [AtomicU8; 576],
+        ops: AtomicPtr<DeviceOps>,
+        _rest: [AtomicU64; 5],
     }
 
     pub struct DeviceOps = "verbs_device_ops" {
-        pub name: *const c_char,
+        pub name: &'static u8,
         pub match_min_abi_version: u32,
         pub match_max_abi_version: u32,
-        pub match_table: *const Match,
+        pub match_table: &'static [Match; hns_hw::PCI_DEVICE_IDS.len() + 1],
         pub static_providers: usize,
         pub match_device: usize,
-        pub alloc_context: extern "C" fn(&'static Device, c_int, Option<&super::hnsdv::hnsdv_context_attr>) -> *mut c_void,
+        pub alloc_context: unsafe extern "C" fn(&VerbsDevice, c_int, Option<&hnsdv_context_attr>) -> *mut c_void,
         pub import_context: usize,
-        pub alloc_device: extern "C" fn(*mut c_void) -> Option<crate::memory::Handle<Device>>,
-        pub uninit_device: extern "C" fn(crate::memory::Handle<Device>),
+        pub alloc_device: extern "C" fn(*mut c_void) -> Option<Box<VerbsDevice>>,
+        pub uninit_device: extern "C" fn(Box<VerbsDevice>),
     }
 
     #[derive(Clone, Copy)]
@@ -47,78 +49,78 @@ structures! {
         pub u: u64,
         pub vendor: u16,
         pub device: u16,
-        pub kind: u8,
+        pub kind: MatchKind,
     }
 
-    pub struct Context = "ibv_context" {
-        pub device: Cell<Option<&'static Device>>,
-        pub ops: [Cell<usize>; 32],
-        pub cmd_fd: Cell<c_int>,
-        async_fd: Cell<c_int>,
-        num_comp_vectors: Cell<c_int>,
+    pub struct IbvContext = "ibv_context" {
+        device: AtomicPtr<VerbsDevice>,
+        pub ops: [AtomicU64; 32],
+        pub cmd_fd: AtomicI32,
+        async_fd: AtomicI32,
+        num_comp_vectors: AtomicI32,
         mutex: Mutex,
         abi_compat: Pointer,
     }
 
-    pub struct Pd = "ibv_pd" {
-        pub context: Pointer,
-        pub handle: Cell<u32>,
+    pub struct IbvPd = "ibv_pd" {
+        context: Pointer,
+        handle: AtomicU32,
     }
 
-    pub struct Td = "ibv_td" {
-        pub context: Pointer,
+    pub struct IbvTd = "ibv_td" {
+        context: AtomicPtr<IbvContext>,
     }
 
-    pub struct Xrcd = "verbs_xrcd" {
+    pub struct VerbsXrcd = "verbs_xrcd" {
         xrcd: Pointer,
-        comp_mask: Cell<u32>,
-        handle: Cell<u32>,
+        comp_mask: AtomicU32,
+        handle: AtomicU32,
     }
 
-    pub struct Mr = "ibv_mr" {
-        pub context: Cell<Option<Ref<crate::context::Opened>>>,
+    pub struct IbvMr = "ibv_mr" {
+        context: Pointer,
         pd: Pointer,
-        pub addr: Pointer,
-        length: Cell<usize>,
-        handle: Cell<u32>,
-        pub lkey: Cell<u32>,
-        pub rkey: Cell<u32>,
+        addr: Pointer,
+        length: AtomicU64,
+        handle: AtomicU32,
+        pub lkey: AtomicU32,
+        pub rkey: AtomicU32,
     }
 
     pub struct VerbsMr = "verbs_mr" {
-        pub ibv_mr: Mr,
-        mr_type: Cell<u32>,
-        access: Cell<c_int>,
+        pub ibv_mr: IbvMr,
+        mr_type: AtomicU32,
+        access: AtomicI32,
     }
 
-    pub struct Mw = "ibv_mw" {
+    pub struct IbvMw = "ibv_mw" {
         context: Pointer,
         pd: Pointer,
-        pub rkey: Cell<u32>,
-        handle: Cell<u32>,
-        pub r#type: Cell<u32>,
+        pub rkey: AtomicU32,
+        handle: AtomicU32,
+        pub r#type: AtomicU32,
     }
 
-    pub struct Ah = "ibv_ah" {
+    pub struct IbvAh = "ibv_ah" {
         context: Pointer,
         pd: Pointer,
-        handle: Cell<u32>,
+        handle: AtomicU32,
     }
 
-    pub struct Cq = "ibv_cq_ex" {
+    pub struct IbvCqEx = "ibv_cq_ex" {
         context: Pointer,
         channel: Pointer,
         cq_context: Pointer,
-        handle: Cell<u32>,
-        pub cqe: Cell<c_int>,
+        handle: AtomicU32,
+        pub cqe: AtomicI32,
         mutex: Mutex,
         cond: Condition,
-        comp_events_completed: Cell<u32>,
-        async_events_completed: Cell<u32>,
-        comp_mask: Cell<u32>,
-        pub status: Cell<u32>,
-        pub wr_id: Cell<u64>,
-        pub start_poll: Method<extern "C" fn(&CompletionQueue, &PollAttr) -> c_int>,
+        comp_events_completed: AtomicU32,
+        async_events_completed: AtomicU32,
+        comp_mask: AtomicU32,
+        pub status: AtomicU32,
+        pub wr_id: AtomicU64,
+        pub start_poll: Option<unsafe extern "C" fn(NonNull<IbvCqEx>, &PollAttr) -> c_int>,
         pub next_poll: Reader<c_int>,
         pub end_poll: Reader<()>,
         pub read_opcode: Reader<u32>,
@@ -138,67 +140,67 @@ structures! {
         read_completion_wallclock_ns: Pointer,
     }
 
-    pub struct Srq = "ibv_srq" {
+    pub struct IbvSrq = "ibv_srq" {
         context: Pointer,
         pub srq_context: Pointer,
         pd: Pointer,
-        handle: Cell<u32>,
+        handle: AtomicU32,
         mutex: Mutex,
         cond: Condition,
-        events_completed: Cell<u32>,
+        events_completed: AtomicU32,
     }
 
     pub struct VerbsSrq = "verbs_srq" {
-        pub srq: Srq,
-        srq_type: Cell<u32>,
+        pub srq: IbvSrq,
+        srq_type: AtomicU32,
         xrcd: Pointer,
         cq: Pointer,
-        srq_num: Cell<u32>,
+        srq_num: AtomicU32,
     }
 
-    pub struct Qp = "ibv_qp" {
+    pub struct IbvQp = "ibv_qp" {
         context: Pointer,
         qp_context: Pointer,
         pd: Pointer,
         send_cq: Pointer,
         recv_cq: Pointer,
         srq: Pointer,
-        pub handle: Cell<u32>,
-        pub qp_num: Cell<u32>,
+        pub handle: AtomicU32,
+        pub qp_num: AtomicU32,
         /// For the application to read. The provider goes by its own copy.
         pub state: AtomicU32,
-        qp_type: Cell<u32>,
+        qp_type: AtomicU32,
         mutex: Mutex,
         cond: Condition,
-        events_completed: Cell<u32>,
+        events_completed: AtomicU32,
     }
 
     /// As much of it as every release has.
-    pub struct QpEx = "ibv_qp_ex" {
-        pub qp_base: Qp,
-        comp_mask: Cell<u64>,
-        pub wr_id: Cell<u64>,
-        pub wr_flags: Cell<u32>,
-        pub wr_atomic_cmp_swp: Method<extern "C" fn(&Q, u32, u64, u64, u64)>,
-        pub wr_atomic_fetch_add: Method<extern "C" fn(&Q, u32, u64, u64)>,
+    pub struct IbvQpEx = "ibv_qp_ex" {
+        pub qp_base: IbvQp,
+        comp_mask: AtomicU64,
+        pub wr_id: AtomicU64,
+        pub wr_flags: AtomicU32,
+        pub wr_atomic_cmp_swp: method!(u32, u64, u64, u64),
+        pub wr_atomic_fetch_add: method!(u32, u64, u64),
         wr_bind_mw: Pointer,
         wr_local_inv: Pointer,
-        pub wr_rdma_read: Method<extern "C" fn(&Q, u32, u64)>,
-        pub wr_rdma_write: Method<extern "C" fn(&Q, u32, u64)>,
-        pub wr_rdma_write_imm: Method<extern "C" fn(&Q, u32, u64, u32)>,
-        pub wr_send: Method<extern "C" fn(&Q)>,
-        pub wr_send_imm: Method<extern "C" fn(&Q, u32)>,
-        pub wr_send_inv: Method<extern "C" fn(&Q, u32)>,
+        pub wr_rdma_read: method!(u32, u64),
+        pub wr_rdma_write: method!(u32, u64),
+        pub wr_rdma_write_imm: method!(u32, u64, u32),
+        pub wr_send: method!(),
+        pub wr_send_imm: method!(u32),
+        pub wr_send_inv: method!(u32),
         wr_send_tso: Pointer,
-        pub wr_set_ud_addr: Method<extern "C" fn(&Q, Option<&AddressHandle>, u32, u32)>,
-        pub wr_set_xrc_srqn: Method<extern "C" fn(&Q, u32)>,
-        pub wr_set_inline_data: Method<extern "C" fn(&Q, super::Bytes, usize)>,
-        pub wr_set_inline_data_list: Method<extern "C" fn(&Q, usize, super::List<DataBuf>)>,
-        pub wr_set_sge: Method<extern "C" fn(&Q, u32, u64, u32)>,
-        pub wr_set_sge_list: Method<extern "C" fn(&Q, usize, SgeList)>,
-        pub wr_start: Method<extern "C" fn(&Q)>,
-        pub wr_complete: Method<extern "C" fn(&Q) -> c_int>,
-        pub wr_abort: Method<extern "C" fn(&Q)>,
+        pub wr_set_ud_addr: method!(*mut IbvAh, u32, u32),
+        pub wr_set_xrc_srqn: method!(u32),
+        pub wr_set_inline_data: method!(*const u8, usize),
+        pub wr_set_inline_data_list: method!(usize, *const DataBuf),
+        pub wr_set_sge: method!(u32, u64, u32),
+        pub wr_set_sge_list: method!(usize, *const Sge),
+        pub wr_start: method!(),
+        pub wr_complete: Option<unsafe extern "C" fn(NonNull<IbvQpEx>) -> c_int>,
+        pub wr_abort: method!(),
         wr_atomic_write: Pointer,
     }
 }
@@ -206,25 +208,63 @@ structures! {
 /// `struct verbs_qp`, with room for its longest form.
 #[repr(C)]
 pub struct VerbsQp {
-    pub qp_ex: QpEx,
+    pub qp_ex: IbvQpEx,
     /// `wr_flush` from release 45 on, then `comp_mask` and `xrcd`.
-    tail: [Cell<u32>; 6],
+    tail: [AtomicU32; 6],
 }
 
 impl VerbsQp {
-    /// The `comp_mask` that lies `offset` bytes into the structure.
-    pub fn comp_mask(&self, offset: usize) -> &Cell<u32> {
-        &self.tail[(offset - size_of::<QpEx>()) / size_of::<u32>()]
+    /// Lets `ibv_qp_to_qp_ex` succeed. `comp_mask` lies `offset` bytes into the structure.
+    pub fn mark_extended(&self, offset: usize) {
+        self.tail[(offset - size_of::<IbvQpEx>()) / size_of::<u32>()]
+            .fetch_or(VerbsQpMask::EX.bits(), Relaxed);
     }
 }
 
-impl Device {
+impl VerbsDevice {
     pub fn name(&self) -> &CStr {
-        // SAFETY: libibverbs stores a terminated name before anyone sees the device, and keeps it.
-        unsafe { CStr::from_ptr(self._name.get().cast()) }
+        // SAFETY: the name is all zeros, or libibverbs has stored a terminated one for good.
+        unsafe { CStr::from_ptr(self._name.as_ptr().cast::<c_char>()) }
+    }
+
+    /// The operations of the provider that has taken the device.
+    pub fn ops(&self) -> *const DeviceOps {
+        self.ops.load(Relaxed)
+    }
+}
+
+impl IbvContext {
+    pub fn device(&self) -> *mut VerbsDevice {
+        self.device.load(Relaxed)
+    }
+}
+
+impl IbvPd {
+    /// The head of a parent domain that stands for this domain.
+    pub fn stand_in(&self) -> Self {
+        Self {
+            context: self.context.load(Relaxed).into(),
+            handle: self.handle.load(Relaxed).into(),
+        }
+    }
+}
+
+impl IbvTd {
+    pub fn new(context: *mut IbvContext) -> Self {
+        Self {
+            context: context.into(),
+        }
     }
 }
 
 zero_by_default!(
-    Device, Context, Pd, Td, Xrcd, VerbsMr, Mw, Ah, Cq, VerbsSrq, VerbsQp
+    VerbsDevice,
+    IbvPd,
+    VerbsXrcd,
+    VerbsMr,
+    IbvMw,
+    IbvAh,
+    IbvCqEx,
+    VerbsSrq,
+    VerbsQp
 );

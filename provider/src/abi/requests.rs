@@ -1,42 +1,44 @@
 //! Work requests and completions.
+//!
+//! A request's pointers, and the fields that say what they point to, are private. So a request can
+//! only have come from C, or from a constructor here, and its accessors rely on the verbs contract:
+//! what it names is valid during the call.
 
 use std::ffi::c_int;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-use super::{Mr, Mw, wr_opcode};
-use crate::address::AddressHandle;
+use super::{Access, IbvAh, IbvMr, IbvMw, SendFlags, WrOpcode};
 
-/// An array of the application's, whose length comes separately.
-#[repr(transparent)]
-pub struct List<T>(*const T);
-
-pub type SgeList = List<Sge>;
-pub type Bytes = List<u8>;
-
-impl<T> Clone for List<T> {
-    fn clone(&self) -> Self {
-        *self
+/// An array of the application's, which may be null if it is empty.
+///
+/// # Safety
+///
+/// `start` has `length` elements, which last for `'a`.
+#[inline(always)]
+pub unsafe fn array<'a, T>(start: *const T, length: usize) -> &'a [T] {
+    if length == 0 {
+        return &[];
     }
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts(start, length) }
 }
 
-impl<T> Copy for List<T> {}
-
-impl<T> List<T> {
-    /// The first element, of an array that the application has said is not empty.
-    #[inline(always)]
-    pub fn first<'a>(self) -> &'a T {
-        &self.of(1)[0]
+/// The same, if it has from 2 to `most` elements.
+///
+/// # Safety
+///
+/// As for [`array`], if it has.
+#[inline(always)]
+pub unsafe fn several<'a, T>(start: *const T, length: usize, most: u32) -> Option<&'a [T]> {
+    if length < 2 || length > most as usize {
+        return None;
     }
-
-    /// The array, given the length that the application stated for it.
-    #[inline(always)]
-    pub fn of<'a>(self, length: usize) -> &'a [T] {
-        if length == 0 {
-            return &[];
-        }
-        // SAFETY: the application vouches for `length` elements during the call.
-        unsafe { slice::from_raw_parts(self.0, length) }
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::hint::assert_unchecked(!start.is_null());
+        Some(slice::from_raw_parts(start, length))
     }
 }
 
@@ -46,9 +48,36 @@ pub type BadRequest<'a, T> = Option<&'a mut MaybeUninit<*const T>>;
 /// A piece of an inline payload.
 pub trait InlineBuffer {
     fn length(&self) -> u64;
-    /// Only for a buffer whose length has been checked.
-    fn bytes(&self) -> &[u8];
+
+    /// # Safety
+    ///
+    /// The application has given this as inline data, and its length has been found to be sane.
+    unsafe fn bytes(&self) -> &[u8];
 }
+
+/// An integer that the application need not have initialised, since its opcode may not use it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Unsure<T: Copy>(MaybeUninit<T>);
+
+macro_rules! unsure {
+    ($($type:ty),*) => {$(
+        impl Unsure<$type> {
+            /// The value, or some number if there is none. Asking which would cost more.
+            #[inline(always)]
+            #[allow(asm_sub_register)]
+            pub fn get(self) -> $type {
+                let value;
+                // SAFETY: there is no instruction, and a register always holds some number.
+                unsafe {
+                    std::arch::asm!("/* {} */", inlateout(reg) self.0 => value, options(pure, nomem, nostack, preserves_flags));
+                }
+                value
+            }
+        }
+    )*};
+}
+unsure!(u32, u64);
 
 structures! {
     #[derive(Clone, Copy)]
@@ -59,44 +88,44 @@ structures! {
     }
 
     pub struct DataBuf = "ibv_data_buf" {
-        pub addr: Bytes,
+        pub addr: *const u8,
         pub length: usize,
     }
 
     #[derive(Clone, Copy)]
     pub struct BindInfo = "ibv_mw_bind_info" {
-        mr: *const Mr,
+        mr: *const IbvMr,
         pub addr: u64,
         pub length: u64,
-        pub mw_access_flags: u32,
+        pub mw_access_flags: Access,
     }
 
     pub struct MwBind = "ibv_mw_bind" {
         wr_id: u64,
-        send_flags: u32,
-        pub bind_info: BindInfo,
+        send_flags: SendFlags,
+        bind_info: BindInfo,
     }
 
     pub struct SendWr = "ibv_send_wr" {
         pub wr_id: u64,
         next: *const SendWr,
-        pub sg_list: SgeList,
-        pub num_sge: c_int,
-        pub opcode: u32,
-        pub send_flags: u32,
+        sg_list: *const Sge,
+        num_sge: c_int,
+        opcode: WrOpcode,
+        send_flags: SendFlags,
         /// In wire order; or `invalidate_rkey`, in host order.
-        pub imm_data: u32,
+        pub imm_data: Unsure<u32>,
         wr: Operands,
         /// `xrc.remote_srqn`.
-        pub qp_type: u32,
-        bind_mw: Bind,
+        pub qp_type: Unsure<u32>,
+        bind_mw: MaybeUninit<Bind>,
     }
 
     pub struct RecvWr = "ibv_recv_wr" {
         pub wr_id: u64,
         next: *const RecvWr,
-        pub sg_list: SgeList,
-        pub num_sge: c_int,
+        sg_list: *const Sge,
+        num_sge: c_int,
     }
 
     /// Neighbouring fields are paired, so that each pair takes one store.
@@ -126,132 +155,171 @@ impl Wc {
     }
 }
 
+/// No member asks anything of its bytes.
 #[repr(C)]
 union Operands {
     rdma: Rdma,
     atomic: Atomic,
     ud: Datagram,
+    none: (),
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Rdma {
-    pub remote_addr: u64,
-    pub rkey: u32,
+    pub remote_addr: Unsure<u64>,
+    pub rkey: Unsure<u32>,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Atomic {
-    pub remote_addr: u64,
-    pub compare_add: u64,
-    pub swap: u64,
-    pub rkey: u32,
+    pub remote_addr: Unsure<u64>,
+    pub compare_add: Unsure<u64>,
+    pub swap: Unsure<u64>,
+    pub rkey: Unsure<u32>,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Datagram {
-    ah: *const AddressHandle,
-    pub remote_qpn: u32,
-    pub remote_qkey: u32,
+    pub ah: MaybeUninit<*mut IbvAh>,
+    pub remote_qpn: Unsure<u32>,
+    pub remote_qkey: Unsure<u32>,
 }
 
 #[repr(C)]
 pub struct Bind {
-    mw: *const Mw,
+    mw: *const IbvMw,
     pub rkey: u32,
     pub bind_info: BindInfo,
 }
 
-impl SendWr {
-    /// The request that `ibv_bind_mw` stands for.
-    pub fn binding(mw: &Mw, rkey: u32, bind: &MwBind) -> Self {
-        let no_operands = Atomic {
-            remote_addr: 0,
-            compare_add: 0,
-            swap: 0,
-            rkey: 0,
-        };
-        Self {
+/// The accessors that both kinds of request have.
+macro_rules! request {
+    ($($type:ty),*) => {$(
+        impl $type {
+            #[inline(always)]
+            pub fn next(&self) -> Option<&Self> {
+                // SAFETY: the application's list ends with a null pointer.
+                unsafe { self.next.as_ref() }
+            }
+
+            #[inline(always)]
+            pub fn num_sge(&self) -> c_int {
+                self.num_sge
+            }
+
+            /// The SGEs, unless `num_sge` is outside 0 to `most`.
+            #[inline(always)]
+            pub fn sges(&self, most: u32) -> Option<&[Sge]> {
+                let count = self.num_sge as u32;
+                // SAFETY: see the module.
+                (count <= most).then(|| unsafe { array(self.sg_list, count as usize) })
+            }
+        }
+    )*};
+}
+request!(SendWr, RecvWr);
+
+/// The request that `ibv_bind_mw` stands for.
+pub struct BindRequest<'a>(SendWr, PhantomData<&'a MwBind>);
+
+impl<'a> BindRequest<'a> {
+    pub fn new(mw: &'a IbvMw, rkey: u32, bind: &'a MwBind) -> Self {
+        let request = SendWr {
             wr_id: bind.wr_id,
             next: ptr::null(),
-            sg_list: List(ptr::null()),
+            sg_list: ptr::null(),
             num_sge: 0,
-            opcode: wr_opcode::BIND_MW,
+            opcode: WrOpcode::BIND_MW,
             send_flags: bind.send_flags,
-            imm_data: 0,
-            wr: Operands {
-                atomic: no_operands,
-            },
-            qp_type: 0,
-            bind_mw: Bind {
+            imm_data: Unsure(MaybeUninit::zeroed()),
+            wr: Operands { none: () },
+            qp_type: Unsure(MaybeUninit::zeroed()),
+            bind_mw: MaybeUninit::new(Bind {
                 mw,
                 rkey,
                 bind_info: bind.bind_info,
-            },
-        }
+            }),
+        };
+        Self(request, PhantomData)
+    }
+
+    pub fn get(&self) -> &SendWr {
+        &self.0
+    }
+}
+
+impl RecvWr {
+    /// The SGE of a request that has exactly one, unless it is empty.
+    #[inline(always)]
+    pub fn only_buffer(&self) -> Option<&Sge> {
+        // SAFETY: see the module.
+        unsafe { (self.num_sge == 1 && (*self.sg_list).length != 0).then(|| &*self.sg_list) }
+    }
+}
+
+impl SendWr {
+    /// The SGE of a request that has exactly one.
+    #[inline(always)]
+    pub fn only_sge(&self) -> Option<&Sge> {
+        // SAFETY: see the module.
+        (self.num_sge == 1).then(|| unsafe { &*self.sg_list })
     }
 
     #[inline(always)]
-    pub fn next(&self) -> Option<&Self> {
-        // SAFETY: the application's list ends with a null pointer.
-        unsafe { self.next.as_ref() }
+    pub fn opcode(&self) -> WrOpcode {
+        self.opcode
     }
 
-    /// Meaningless, but harmless, for an opcode that has no such operands.
+    #[inline(always)]
+    pub fn flags(&self) -> SendFlags {
+        self.send_flags
+    }
+
+    /// The SGEs, if there are from 2 to `most`.
+    #[inline(always)]
+    pub fn several_sges(&self, most: u32) -> Option<&[Sge]> {
+        let count = self.num_sge as u32;
+        // SAFETY: see the module.
+        unsafe { several(self.sg_list, count as usize, most) }
+    }
+
     #[inline(always)]
     pub fn rdma(&self) -> &Rdma {
-        // SAFETY: any bytes that C left in the union are valid integers.
+        // SAFETY: see `Operands`.
         unsafe { &self.wr.rdma }
     }
 
     #[inline(always)]
     pub fn atomic(&self) -> &Atomic {
-        // SAFETY: as in `rdma`.
+        // SAFETY: see `Operands`.
         unsafe { &self.wr.atomic }
     }
 
     #[inline(always)]
     pub fn datagram(&self) -> &Datagram {
-        // SAFETY: as in `rdma`.
+        // SAFETY: see `Operands`.
         unsafe { &self.wr.ud }
     }
 
-    /// Only for `IBV_WR_BIND_MW`.
-    pub fn bind(&self) -> &Bind {
-        &self.bind_mw
-    }
-}
-
-impl Datagram {
-    #[inline(always)]
-    pub fn address(&self) -> Option<&AddressHandle> {
-        // SAFETY: a request on a UD QP names a live address handle.
-        unsafe { self.ah.as_ref() }
+    pub fn bind(&self) -> Option<&Bind> {
+        // SAFETY: this opcode uses the member.
+        (self.opcode == WrOpcode::BIND_MW).then(|| unsafe { self.bind_mw.assume_init_ref() })
     }
 }
 
 impl Bind {
-    pub fn window(&self) -> Option<&Mw> {
-        // SAFETY: a binding names a live window.
+    pub fn mw(&self) -> Option<&IbvMw> {
+        // SAFETY: see the module.
         unsafe { self.mw.as_ref() }
     }
-}
 
-impl BindInfo {
-    /// `None` unbinds the window.
-    pub fn region(&self) -> Option<&Mr> {
-        // SAFETY: a binding names a live region, or none.
-        unsafe { self.mr.as_ref() }
-    }
-}
-
-impl RecvWr {
-    #[inline(always)]
-    pub fn next(&self) -> Option<&Self> {
-        // SAFETY: the application's list ends with a null pointer.
-        unsafe { self.next.as_ref() }
+    /// `None` unbinds the MW.
+    pub fn mr(&self) -> Option<&IbvMr> {
+        // SAFETY: see the module.
+        unsafe { self.bind_info.mr.as_ref() }
     }
 }
 
@@ -271,8 +339,9 @@ impl InlineBuffer for Sge {
     }
 
     #[inline(always)]
-    fn bytes(&self) -> &[u8] {
-        List(self.addr as *const u8).of(self.length as usize)
+    unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { array(self.addr as *const u8, self.length as usize) }
     }
 }
 
@@ -283,7 +352,8 @@ impl InlineBuffer for DataBuf {
     }
 
     #[inline(always)]
-    fn bytes(&self) -> &[u8] {
-        self.addr.of(self.length)
+    unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { array(self.addr, self.length) }
     }
 }

@@ -4,8 +4,8 @@ use hns_hw::command::GidType;
 use hns_hw::cqe::{Cqe, RecvOpcode};
 use hns_hw::wqe::SendOpcode;
 
-use crate::abi::{Wc, pair, wc_flag, wc_opcode};
-use crate::memory::Entry;
+use super::ring::Entry;
+use crate::abi::{Wc, WcFlags, WcOpcode, pair};
 
 /// The bits of a completion that say what was done, and on which side.
 const KIND: u32 = (Cqe::OPCODE.put(u64::MAX) | Cqe::S_R.put(1)) as u32;
@@ -31,53 +31,53 @@ static MEANINGS: Meanings = {
         } else {
             received(RecvOpcode::from_bits(code))
         };
-        (table.opcodes[kind], table.flags[kind]) = (pair(0, opcode), pair(0, flags));
+        (table.opcodes[kind], table.flags[kind]) = (pair(0, opcode.0), pair(0, flags.bits()));
         kind += 1;
     }
     table
 };
 
-const fn sent(opcode: SendOpcode) -> (u32, u32) {
+const fn sent(opcode: SendOpcode) -> (WcOpcode, WcFlags) {
     match opcode {
-        SendOpcode::SEND_WITH_IMM => (wc_opcode::SEND, wc_flag::WITH_IMM),
-        SendOpcode::RDMA_WRITE => (wc_opcode::RDMA_WRITE, 0),
-        SendOpcode::RDMA_WRITE_WITH_IMM => (wc_opcode::RDMA_WRITE, wc_flag::WITH_IMM),
-        SendOpcode::RDMA_READ => (wc_opcode::RDMA_READ, 0),
-        SendOpcode::ATOM_CMP_AND_SWAP => (wc_opcode::COMP_SWAP, 0),
-        SendOpcode::ATOM_FETCH_AND_ADD => (wc_opcode::FETCH_ADD, 0),
-        SendOpcode::BIND_MW => (wc_opcode::BIND_MW, 0),
-        _ => (wc_opcode::SEND, 0),
+        SendOpcode::SEND_WITH_IMM => (WcOpcode::SEND, WcFlags::WITH_IMM),
+        SendOpcode::RDMA_WRITE => (WcOpcode::RDMA_WRITE, WcFlags::empty()),
+        SendOpcode::RDMA_WRITE_WITH_IMM => (WcOpcode::RDMA_WRITE, WcFlags::WITH_IMM),
+        SendOpcode::RDMA_READ => (WcOpcode::RDMA_READ, WcFlags::empty()),
+        SendOpcode::ATOM_CMP_AND_SWAP => (WcOpcode::COMP_SWAP, WcFlags::empty()),
+        SendOpcode::ATOM_FETCH_AND_ADD => (WcOpcode::FETCH_ADD, WcFlags::empty()),
+        SendOpcode::BIND_MW => (WcOpcode::BIND_MW, WcFlags::empty()),
+        _ => (WcOpcode::SEND, WcFlags::empty()),
     }
 }
 
-const fn received(opcode: RecvOpcode) -> (u32, u32) {
+const fn received(opcode: RecvOpcode) -> (WcOpcode, WcFlags) {
     match opcode {
-        RecvOpcode::RDMA_WRITE_IMM => (wc_opcode::RECV_RDMA_WITH_IMM, wc_flag::WITH_IMM),
-        RecvOpcode::SEND_WITH_IMM => (wc_opcode::RECV, wc_flag::WITH_IMM),
-        RecvOpcode::SEND_WITH_INV => (wc_opcode::RECV, wc_flag::WITH_INV),
-        _ => (wc_opcode::RECV, 0),
+        RecvOpcode::RDMA_WRITE_IMM => (WcOpcode::RECV_RDMA_WITH_IMM, WcFlags::WITH_IMM),
+        RecvOpcode::SEND_WITH_IMM => (WcOpcode::RECV, WcFlags::WITH_IMM),
+        RecvOpcode::SEND_WITH_INV => (WcOpcode::RECV, WcFlags::WITH_INV),
+        _ => (WcOpcode::RECV, WcFlags::empty()),
     }
 }
 
 #[inline(always)]
-fn kind(entry: Entry) -> usize {
-    (entry.head() & KIND) as usize
+fn kind(entry: Entry<'_>) -> usize {
+    entry.word(0) as usize & KIND as usize
 }
 
 #[inline(always)]
-pub fn opcode(entry: Entry) -> u32 {
+pub fn opcode(entry: Entry<'_>) -> u32 {
     (MEANINGS.opcodes[kind(entry)] >> u32::BITS) as u32
 }
 
 #[inline(always)]
-pub fn flags(entry: Entry) -> u32 {
+pub fn flags(entry: Entry<'_>) -> u32 {
     let has_grh = entry.get(Cqe::S_R) & entry.get(Cqe::GRH);
-    (MEANINGS.flags[kind(entry)] >> u32::BITS) as u32 | (has_grh * wc_flag::GRH)
+    (MEANINGS.flags[kind(entry)] >> u32::BITS) as u32 | (has_grh * WcFlags::GRH.bits())
 }
 
 /// The immediate in wire order, or the invalidated key in host order.
 #[inline(always)]
-pub fn immediate(entry: Entry) -> u32 {
+pub fn immediate(entry: Entry<'_>) -> u32 {
     const INVALIDATED: usize =
         (RECEIVE as u64 | Cqe::OPCODE.put(RecvOpcode::SEND_WITH_INV.bits())) as usize;
     let value = entry.get(Cqe::RKEY_IMMTDATA);
@@ -91,7 +91,7 @@ pub fn immediate(entry: Entry) -> u32 {
 /// What hns reports as a datagram's `sl`, and UCX relies on: the kind of packet, numbered as the
 /// kernel's `rdma_network_type` once was.
 #[inline(always)]
-pub fn packet_type(entry: Entry) -> u8 {
+pub fn packet_type(entry: Entry<'_>) -> u8 {
     match GidType(entry.get(Cqe::PORT_TYPE) as u8) {
         GidType::ROCE_V2_IPV6 => 1,
         GidType::ROCE_V2_IPV4 => 2,
@@ -99,13 +99,13 @@ pub fn packet_type(entry: Entry) -> u8 {
     }
 }
 
-pub fn vlan(entry: Entry) -> u16 {
+pub fn vlan(entry: Entry<'_>) -> u16 {
     (entry.get(Cqe::VID_VLD) * entry.get(Cqe::VID)) as u16
 }
 
 /// A successful completion of a send.
 #[inline(always)]
-pub fn send(entry: Entry, wr_id: u64, qp: u32) -> Wc {
+pub fn send(entry: Entry<'_>, wr_id: u64, qp: u32) -> Wc {
     Wc {
         wr_id,
         _status_opcode: MEANINGS.opcodes[kind(entry)],
@@ -118,7 +118,7 @@ pub fn send(entry: Entry, wr_id: u64, qp: u32) -> Wc {
 
 /// A successful completion of a receive.
 #[inline(always)]
-pub fn receive(entry: Entry, wr_id: u64, qp: u32) -> Wc {
+pub fn receive(entry: Entry<'_>, wr_id: u64, qp: u32) -> Wc {
     Wc {
         _imm_data_qp_num: pair(immediate(entry), qp),
         ..send(entry, wr_id, qp)
@@ -127,7 +127,7 @@ pub fn receive(entry: Entry, wr_id: u64, qp: u32) -> Wc {
 
 /// Adds what a datagram's receive says of where it came from.
 #[inline(always)]
-pub fn add_sender(entry: Entry, wc: &mut Wc) {
+pub fn add_sender(entry: Entry<'_>, wc: &mut Wc) {
     wc._src_qp_wc_flags = pair(entry.get(Cqe::RMT_QPN), flags(entry));
     wc._pkey_index_sl = pair(0, packet_type(entry).into());
 }

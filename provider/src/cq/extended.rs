@@ -1,124 +1,169 @@
 //! `ibv_start_poll` and its kin. The lock is held from a successful start to the end.
+//!
+//! # Safety
+//!
+//! Each function here is given one of our CQs, and but for `start_poll` only within a session.
 
 use std::ffi::c_int;
+use std::ptr::NonNull;
 
 use hns_hw::cqe::Cqe;
 
-use super::poll::Routine;
-use super::{CompletionQueue, decode};
-use crate::abi::PollAttr;
+use super::ring::Entry;
+use super::{Cq, Poller, Polling, decode};
+use crate::abi::{IbvCqEx, PollAttr};
 use crate::errno::Errno;
-use crate::memory::Entry;
+use crate::sync::{Relaxed, Resumed};
+
+type Session<'a> = Resumed<'a, Cq, Polling>;
 
 /// Makes a reader of the current completion.
 macro_rules! reader {
     ($type:ty, $read:expr) => {{
-        extern "C" fn read(cq: &CompletionQueue) -> $type {
-            $read(Entry::at(cq.current.get()))
+        unsafe extern "C" fn read(cq: NonNull<IbvCqEx>) -> $type {
+            let read: fn(Entry<'_>) -> $type = $read;
+            // SAFETY: see the module.
+            read(unsafe { session(cq) }.current())
         }
         Some(read)
     }};
 }
 
-impl CompletionQueue {
-    /// Every reader is offered: one that was not asked for costs nothing.
-    pub(super) fn offer_extended_polling(&self) {
-        let verbs = &self.verbs;
-        verbs.start_poll.set(Some(start_poll));
-        verbs.next_poll.set(Some(next_poll));
-        verbs.end_poll.set(Some(end_poll));
-        verbs.read_opcode.set(reader!(u32, decode::opcode));
-        verbs.read_wc_flags.set(reader!(u32, decode::flags));
-        verbs.read_imm_data.set(reader!(u32, decode::immediate));
-        verbs.read_sl.set(reader!(u8, decode::packet_type));
-        verbs.read_cvlan.set(reader!(u16, decode::vlan));
-        verbs
-            .read_vendor_err
-            .set(reader!(u32, |entry: Entry| entry.get(Cqe::SUB_STATUS)));
-        verbs
-            .read_byte_len
-            .set(reader!(u32, |entry: Entry| entry.get(Cqe::BYTE_CNT)));
-        verbs
-            .read_qp_num
-            .set(reader!(u32, |entry: Entry| entry.get(Cqe::LCL_QPN)));
-        verbs
-            .read_src_qp
-            .set(reader!(u32, |entry: Entry| entry.get(Cqe::RMT_QPN)));
-        // RoCE has no LIDs.
-        verbs.read_slid.set(reader!(u32, |_| 0));
-        verbs.read_dlid_path_bits.set(reader!(u8, |_| 0));
+/// Every reader is offered: one that was not asked for costs nothing.
+pub(super) fn offer(verbs: &mut IbvCqEx) {
+    verbs.start_poll = Some(start_poll);
+    verbs.next_poll = Some(next_poll);
+    verbs.end_poll = Some(end_poll);
+    verbs.read_opcode = reader!(u32, decode::opcode);
+    verbs.read_wc_flags = reader!(u32, decode::flags);
+    verbs.read_imm_data = reader!(u32, decode::immediate);
+    verbs.read_sl = reader!(u8, decode::packet_type);
+    verbs.read_cvlan = reader!(u16, decode::vlan);
+    verbs.read_vendor_err = reader!(u32, |entry| entry.get(Cqe::SUB_STATUS));
+    verbs.read_byte_len = reader!(u32, |entry| entry.get(Cqe::BYTE_CNT));
+    verbs.read_qp_num = reader!(u32, |entry| entry.get(Cqe::LCL_QPN));
+    verbs.read_src_qp = reader!(u32, |entry| entry.get(Cqe::RMT_QPN));
+    // RoCE has no LIDs.
+    verbs.read_slid = reader!(u32, |_| 0);
+    verbs.read_dlid_path_bits = reader!(u8, |_| 0);
+}
+
+#[inline(always)]
+unsafe fn session<'a>(cq: NonNull<IbvCqEx>) -> Session<'a> {
+    // SAFETY: see the module.
+    unsafe { Session::new(cq.cast().as_ref()) }
+}
+
+impl<'a> Poller<'a> {
+    /// Makes `entry` the current completion, if it is routine.
+    ///
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest.
+    #[inline(always)]
+    unsafe fn present_routine(&mut self, entry: Entry<'a>) -> bool {
+        let mut wr_id = 0;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let routine = self.complete_routine(entry, |_, id| wr_id = id);
+            routine.map(|()| self.present(entry, wr_id, 0)).is_some()
+        }
     }
 
-    /// Makes the oldest completion the current one. `FIRST` ends the session if there is none.
+    /// Makes the oldest completion the current one, whatever it is. Returns an `errno`, or 0.
     #[inline(always)]
-    fn advance<const FIRST: bool>(&self) -> c_int {
-        let Some(entry) = self.ring.peek() else {
-            return if FIRST {
-                self.found_empty(Errno::ENOENT.0)
-            } else {
-                Errno::ENOENT.0
-            };
+    fn present_any(&mut self) -> c_int {
+        match self.complete_oldest() {
+            Ok(Some((entry, completed))) => {
+                // SAFETY: the entry is this CQ's.
+                unsafe { self.present(entry, completed.wr_id, completed.status.verbs_status()) };
+                0
+            }
+            Ok(None) => Errno::ENOENT.0,
+            Err(errno) => self.discard_stray(errno),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `entry` is this CQ's.
+    #[inline(always)]
+    unsafe fn present(&mut self, entry: Entry<'a>, wr_id: u64, status: u32) {
+        let verbs = &self.owner().verbs;
+        verbs.wr_id.store(wr_id, Relaxed);
+        verbs.status.store(status, Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.make_current(entry) };
+    }
+
+    #[inline(always)]
+    fn start_session(mut self) -> c_int {
+        let Some(entry) = self.peek() else {
+            return self.found_empty(Errno::ENOENT.0);
         };
-        if !FIRST {
-            // A session may outlast a lap. The entry about to become current stays ours.
-            self.publish();
+        // SAFETY: the entry is the oldest.
+        if !unsafe { self.present_routine(entry) } {
+            return self.start_with_any();
         }
-        match self.complete_routine(entry) {
-            Routine::Send(wr_id, _) | Routine::Receive(wr_id, _) => self.present(entry, wr_id, 0),
-            Routine::Not => self.advance_to_any::<FIRST>(entry),
-        }
+        self.keep();
+        0
     }
 
     #[inline(never)]
-    fn advance_to_any<const FIRST: bool>(&self, entry: Entry) -> c_int {
-        match self.complete(entry) {
-            Ok(completed) => self.present(entry, completed.wr_id, completed.status.verbs_status()),
-            Err(errno) => {
-                self.discard(entry);
-                if FIRST {
-                    self.lock.release();
-                }
-                errno.0
-            }
+    extern "C" fn start_with_any(mut self) -> c_int {
+        let answer = self.present_any();
+        if answer == 0 {
+            self.keep();
         }
-    }
-
-    #[inline(always)]
-    fn present(&self, entry: Entry, wr_id: u64, status: u32) -> c_int {
-        self.verbs.wr_id.set(wr_id);
-        self.verbs.status.set(status);
-        self.current.set(entry.slot());
-        self.ring.consume(entry);
-        0
+        answer
     }
 }
 
-extern "C" fn start_poll(cq: &CompletionQueue, attr: &PollAttr) -> c_int {
-    if attr.comp_mask != 0 || !cq.lock.acquire_quickly() {
-        return start_slowly(cq, attr);
+unsafe extern "C" fn start_poll(cq: NonNull<IbvCqEx>, attr: &PollAttr) -> c_int {
+    // SAFETY: see the module.
+    let cq: &Cq = unsafe { cq.cast().as_ref() };
+    match (attr.comp_mask == 0).then(|| Poller::quickly(cq)).flatten() {
+        Some(poller) => poller.start_session(),
+        None => start_slowly(cq, attr),
     }
-    cq.advance::<true>()
 }
 
 #[cold]
 #[inline(never)]
-extern "C" fn start_slowly(cq: &CompletionQueue, attr: &PollAttr) -> c_int {
-    if let Err(errno) = cq
+extern "C" fn start_slowly(cq: &Cq, attr: &PollAttr) -> c_int {
+    match cq
         .context
         .log
         .within("start_poll's comp_mask", attr.comp_mask, 0, 0)
     {
-        return errno.0;
+        Ok(()) => Poller::wait(cq).start_session(),
+        Err(errno) => errno.0,
     }
-    cq.lock.acquire();
-    cq.advance::<true>()
 }
 
-extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
-    cq.advance::<false>()
+unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
+    // SAFETY: see the module.
+    let mut session = unsafe { session(cq) };
+    let Some(entry) = session.peek() else {
+        return Errno::ENOENT.0;
+    };
+    // A session may outlast a lap. The entry about to become current stays ours.
+    session.publish(session.owner().ring.consumed());
+    // SAFETY: the entry is the oldest.
+    if unsafe { session.present_routine(entry) } {
+        0
+    } else {
+        next_any(session)
+    }
 }
 
-extern "C" fn end_poll(cq: &CompletionQueue) {
-    cq.publish();
-    cq.lock.release();
+#[inline(never)]
+extern "C" fn next_any(mut session: Session<'_>) -> c_int {
+    session.present_any()
+}
+
+unsafe extern "C" fn end_poll(cq: NonNull<IbvCqEx>) {
+    // SAFETY: see the module.
+    let poller = unsafe { session(cq) }.into_guard();
+    poller.publish(poller.owner().ring.consumed());
 }

@@ -1,235 +1,74 @@
 //! `ibv_poll_cq`.
 //!
 //! A routine that calls nothing takes the successful completions of QPs' own queues. At the first
-//! other one it hands over, with the lock held, to a routine that takes any.
+//! other one it hands the lock on to a routine that takes any.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use hns_hw::Layout;
 use hns_hw::cqe::{Cqe, CqeStatus};
 
-use super::{CompletionQueue, Source, decode};
+use super::ring::Entry;
+use super::{Cq, Poller, Side, Source, decode};
 use crate::abi::Wc;
-use crate::errno::Result;
-use crate::memory::Entry;
-use crate::receive::Payload;
+use crate::errno::{Errno, Result};
+use crate::queue::SrqRing;
 
 /// Any of these bits in a completion's first word makes it more than routine.
 const UNUSUAL: u32 = (Cqe::STATUS.put(u64::MAX) | Cqe::RQ_INLINE.put(1)) as u32;
 
-/// A completion that has been taken from its queue.
+type Output<'a> = &'a mut [MaybeUninit<Wc>];
+
+/// A completion whose slot in its queue has been freed.
 pub(super) struct Completed {
     pub wr_id: u64,
     pub status: CqeStatus,
     datagram: bool,
 }
 
-/// A routine completion that has been taken from its queue: its request's id, and its QP's number.
-pub(super) enum Routine {
-    Send(u64, u32),
-    Receive(u64, u32),
-    Not,
-}
-
-impl CompletionQueue {
+impl Cq {
     /// Fills `output` from the start. Returns how many completions it got, or a negated `errno`.
     ///
     /// The first is taken outside the loop, where there are registers enough to save none.
     #[inline(always)]
-    pub fn poll(&self, output: &mut [MaybeUninit<Wc>]) -> c_int {
-        if output.is_empty() || !self.lock.acquire_quickly() {
+    pub fn poll(&self, output: Output<'_>) -> c_int {
+        let Some(mut poller) = output.first().and_then(|_| Poller::quickly(self)) else {
             return self.poll_contended(output);
-        }
-        let Some(entry) = self.ring.peek() else {
-            return self.found_empty(0);
         };
-        if !self.take_routine(entry, &mut output[0]) {
-            return self.poll_rest(output, 0);
+        let Some(entry) = poller.peek() else {
+            return poller.found_empty(0);
+        };
+        // SAFETY: the entry is the oldest.
+        let Some(consumed) = (unsafe { poller.take_routine(entry, &mut output[0]) }) else {
+            return poller.poll_rest(output, 0);
+        };
+        if output.len() > 1 && poller.is_pending() {
+            return poller.poll_more(output);
         }
-        if output.len() > 1 && self.ring.is_pending() {
-            return self.poll_more(output);
-        }
-        self.finish(1)
+        poller.publish(consumed);
+        1
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_contended(&self, output: Output<'_>) -> c_int {
+        Poller::wait(self).poll_rest(output, 0)
     }
 
     #[inline(never)]
-    fn poll_more(&self, output: &mut [MaybeUninit<Wc>]) -> c_int {
-        let mut done = 1;
-        while let Some(wc) = output.get_mut(done) {
-            let Some(entry) = self.ring.peek() else { break };
-            if !self.take_routine(entry, wc) {
-                return self.poll_rest(output, done);
-            }
-            done += 1;
-        }
-        self.finish(done)
-    }
-
-    #[inline(always)]
-    fn take_routine(&self, entry: Entry, wc: &mut MaybeUninit<Wc>) -> bool {
-        match self.complete_routine(entry) {
-            Routine::Send(wr_id, qp) => wc.write(decode::send(entry, wr_id, qp)),
-            Routine::Receive(wr_id, qp) => wc.write(decode::receive(entry, wr_id, qp)),
-            Routine::Not => return false,
-        };
-        self.ring.consume(entry);
-        true
-    }
-
-    #[inline(always)]
-    fn finish(&self, done: usize) -> c_int {
-        if done == 0 {
-            return self.found_empty(0);
-        }
-        self.publish();
-        self.lock.release();
-        done as c_int
-    }
-
-    /// Releases the lock, and returns `answer`. Having nothing to do, the thread tends the pool.
-    #[inline(always)]
-    pub(super) fn found_empty(&self, answer: c_int) -> c_int {
-        self.lock.release();
-        if self.tends_pool {
-            self.tend_pool(answer)
-        } else {
-            answer
-        }
-    }
-
-    #[inline(never)]
-    extern "C" fn tend_pool(&self, answer: c_int) -> c_int {
+    extern "C" fn look_after_pool(&self, answer: c_int) -> c_int {
         if let Some(pool) = &self.context.pool {
-            pool.tend();
+            pool.reclaim_if_due();
         }
         // Hides the result from the optimiser, so that callers jump here and keep no frame.
         std::hint::black_box(answer)
     }
 
     #[cold]
-    #[inline(never)]
-    fn poll_contended(&self, output: &mut [MaybeUninit<Wc>]) -> c_int {
-        self.lock.acquire();
-        self.poll_rest(output, 0)
-    }
-
-    #[inline(never)]
-    fn poll_rest(&self, output: &mut [MaybeUninit<Wc>], mut done: usize) -> c_int {
-        while let Some(wc) = output.get_mut(done) {
-            let Some(entry) = self.ring.peek() else { break };
-            let completed = match self.complete(entry) {
-                Ok(completed) => completed,
-                // The good completions go out first. The next call reports the stray one.
-                Err(_) if done != 0 => break,
-                Err(errno) => {
-                    self.discard(entry);
-                    self.lock.release();
-                    return -errno.0;
-                }
-            };
-            let Completed {
-                wr_id,
-                status,
-                datagram,
-            } = completed;
-            let wc = wc.write(decode::receive(entry, wr_id, entry.get(Cqe::LCL_QPN)));
-            if datagram {
-                decode::add_sender(entry, wc);
-            }
-            if status != CqeStatus::SUCCESS {
-                wc.fail(status.verbs_status(), entry.get(Cqe::SUB_STATUS));
-            }
-            self.ring.consume(entry);
-            done += 1;
-        }
-        self.finish(done)
-    }
-
-    /// Frees the slot of a routine completion, and gives its id.
-    #[inline(always)]
-    pub(super) fn complete_routine(&self, entry: Entry) -> Routine {
-        if entry.head() & UNUSUAL != 0 {
-            return Routine::Not;
-        }
-        // The directory's own mask also drops what follows the number in its word.
-        let number = self.qps.index(entry.word_from(Cqe::LCL_QPN));
-        match self.qps.find(number) {
-            Some(qp) if entry.get(Cqe::S_R) == 0 => {
-                Routine::Send(qp.complete_send(entry.get(Cqe::WQE_IDX)), number)
-            }
-            Some(qp) if qp.receives_plainly_on(self) && entry.get(Cqe::CQE_INLINE) == 0 => {
-                Routine::Receive(qp.complete_receive(), number)
-            }
-            _ => Routine::Not,
-        }
-    }
-
-    /// Frees the slot of any completion, delivers its inline payload, and acts on its error.
-    #[inline(always)]
-    pub(super) fn complete(&self, entry: Entry) -> Result<Completed> {
-        let mut status = CqeStatus(entry.get(Cqe::STATUS) as u8);
-        let index = entry.get(Cqe::WQE_IDX);
-        let inline = status == CqeStatus::SUCCESS
-            && entry.get(Cqe::CQE_INLINE) | entry.get(Cqe::RQ_INLINE) != 0;
-        // A payload is delivered before its slot is freed, since a poster may then reuse the slot.
-        let (wr_id, qp, datagram) = match self.source(entry)? {
-            Source::Send(qp) => (qp.complete_send(index), Some(qp), false),
-            Source::Receive(qp) => {
-                if inline {
-                    let payload = self.payload(entry).or_else(|| qp.payload_in_ring(entry));
-                    status =
-                        payload.map_or(CqeStatus::LOCAL_LENGTH_ERR, |payload| qp.scatter(payload));
-                }
-                (qp.complete_receive(), Some(qp), qp.is_datagram())
-            }
-            Source::Shared(srq, qp) => {
-                if inline {
-                    status = self
-                        .payload(entry)
-                        .map_or(CqeStatus::LOCAL_LENGTH_ERR, |payload| {
-                            srq.scatter(index, payload)
-                        });
-                }
-                (
-                    srq.complete(index),
-                    qp,
-                    qp.is_some_and(|qp| qp.is_datagram()),
-                )
-            }
-        };
-        if status != CqeStatus::SUCCESS {
-            self.report(entry, wr_id, status);
-            if let (true, Some(qp)) = (status.stops_qp(), qp) {
-                qp.fail();
-            }
-        }
-        Ok(Completed {
-            wr_id,
-            status,
-            datagram,
-        })
-    }
-
-    /// The payload in the entry's second half, if it is there and fits.
-    #[inline(always)]
-    fn payload(&self, entry: Entry) -> Option<Payload> {
-        let length = entry.get(Cqe::BYTE_CNT);
-        let present = entry.get(Cqe::CQE_INLINE) != 0
-            && length as usize <= self.ring.entry_bytes() - Cqe::BYTES;
-        present.then_some(Payload {
-            slot: entry.slot(),
-            offset: Cqe::BYTES,
-            length,
-        })
-    }
-
-    #[cold]
-    fn report(&self, entry: Entry, wr_id: u64, status: CqeStatus) {
-        let side = if entry.get(Cqe::S_R) == 0 {
-            "send"
-        } else {
-            "receive"
+    fn report(&self, entry: Entry<'_>, wr_id: u64, status: CqeStatus) {
+        let side = match entry.side() {
+            Side::Send => "send",
+            Side::Receive => "receive",
         };
         let (cq, qp) = (self.number, entry.get(Cqe::LCL_QPN));
         self.context.log.note(format_args!(
@@ -237,16 +76,253 @@ impl CompletionQueue {
             entry.decode()
         ));
     }
+}
 
-    /// Drops a completion that names no queue of ours.
-    #[cold]
-    pub(super) fn discard(&self, entry: Entry) {
-        self.context.log.note(format_args!(
-            "CQ {}: a completion names no queue: {:?}",
-            self.number,
-            entry.decode()
-        ));
-        self.ring.consume(entry);
-        self.publish();
+impl<'a> Poller<'a> {
+    #[inline(never)]
+    fn poll_more(mut self, output: Output<'_>) -> c_int {
+        let (room, mut rest) = (output.len(), &mut output[1..]);
+        while let Some(entry) = rest.first().and_then(|_| self.peek()) {
+            // SAFETY: the entry is the oldest.
+            if unsafe { self.take_routine(entry, &mut rest[0]) }.is_none() {
+                let done = room - rest.len();
+                return self.poll_rest(output, done);
+            }
+            rest = &mut rest[1..];
+        }
+        self.publish(self.owner().ring.consumed());
+        (room - rest.len()) as c_int
     }
+
+    /// Returns the count of entries consumed, unless this one is not routine.
+    ///
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest.
+    #[inline(always)]
+    unsafe fn take_routine(&mut self, entry: Entry<'a>, wc: &mut MaybeUninit<Wc>) -> Option<u32> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.complete_routine(entry, |side, wr_id| {
+                wc.write(match side {
+                    Side::Send => decode::send(entry, wr_id, entry.qpn_if_routine()),
+                    Side::Receive => decode::receive(entry, wr_id, entry.qpn_if_routine()),
+                });
+            })?;
+            Some(self.consume(entry))
+        }
+    }
+
+    #[inline(always)]
+    fn finish(self, done: usize) -> c_int {
+        if done == 0 {
+            return self.found_empty(0);
+        }
+        self.publish(self.owner().ring.consumed());
+        done as c_int
+    }
+
+    /// Returns `answer`. Having nothing to do, the thread first looks after the DCA pool.
+    #[inline(always)]
+    pub(super) fn found_empty(self, answer: c_int) -> c_int {
+        let cq = self.owner();
+        drop(self);
+        if cq.has_pool {
+            cq.look_after_pool(answer)
+        } else {
+            answer
+        }
+    }
+
+    #[inline(never)]
+    fn poll_rest(mut self, output: Output<'_>, mut done: usize) -> c_int {
+        while let Some(wc) = output.get_mut(done) {
+            let (entry, completed) = match self.complete_oldest() {
+                Ok(Some(found)) => found,
+                Ok(None) => break,
+                // The good completions go out first. The next call reports the stray one.
+                Err(_) if done != 0 => break,
+                Err(errno) => return -self.discard_stray(errno),
+            };
+            let wc = wc.write(decode::receive(
+                entry,
+                completed.wr_id,
+                entry.get(Cqe::LCL_QPN),
+            ));
+            if completed.datagram {
+                decode::add_sender(entry, wc);
+            }
+            if completed.status != CqeStatus::SUCCESS {
+                wc.fail(completed.status.verbs_status(), entry.get(Cqe::SUB_STATUS));
+            }
+            // SAFETY: the entry is this CQ's.
+            unsafe { self.consume(entry) };
+            done += 1;
+        }
+        self.finish(done)
+    }
+
+    /// Frees the slot of a routine completion, and gives its side and its id to `deliver`.
+    ///
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest.
+    #[inline(always)]
+    pub(super) unsafe fn complete_routine(
+        &self,
+        entry: Entry<'a>,
+        deliver: impl FnOnce(Side, u64),
+    ) -> Option<()> {
+        if entry.head() & UNUSUAL != 0 {
+            return None;
+        }
+        // SAFETY: no queue is removed but under our lock, and the device has completed a request.
+        unsafe {
+            let queue = |side| {
+                Some(
+                    &self.directories[side as usize]
+                        .find_routine(entry.qpn_if_routine())?
+                        .outstanding,
+                )
+            };
+            match entry.side() {
+                Side::Receive if entry.get(Cqe::CQE_INLINE) != 0 => return None,
+                Side::Receive => deliver(Side::Receive, queue(Side::Receive)?.complete_next()),
+                Side::Send => deliver(
+                    Side::Send,
+                    queue(Side::Send)?.complete_through(entry.get(Cqe::WQE_IDX)),
+                ),
+            }
+        }
+        Some(())
+    }
+
+    /// Frees the slot of the oldest completion, delivers its inline payload, and acts on its error.
+    /// Those of a destroyed XRC SRQ are passed over. Fails on one that names no queue of ours.
+    #[inline(always)]
+    pub(super) fn complete_oldest(&mut self) -> Result<Option<(Entry<'a>, Completed)>> {
+        let cq = self.owner();
+        while let Some(entry) = self.peek() {
+            let (side, number) = (entry.side(), entry.get(Cqe::LCL_QPN));
+            let view = &mut self.directories[side as usize];
+            // SAFETY: the view is that directory's, and no queue is removed but under our lock.
+            let source = unsafe { cq.directories[side as usize].find(view, number) };
+            // SAFETY: the entry is the oldest, and names that queue.
+            let completed = unsafe {
+                match (source, side) {
+                    (Some(source), _) => Some(self.complete_on(source, entry)),
+                    (None, Side::Send) => return Err(Errno::EIO),
+                    (None, Side::Receive) => {
+                        let complete = |srq: &SrqRing| self.complete_on_srq(srq, entry, false);
+                        cq.xrc_srqs.with(entry.get(Cqe::XRC_SRQN), complete)?
+                    }
+                }
+            };
+            let Some(completed) = completed else {
+                // SAFETY: the entry is this CQ's.
+                let consumed = unsafe { self.consume(entry) };
+                self.publish(consumed);
+                continue;
+            };
+            if completed.status != CqeStatus::SUCCESS {
+                cq.report(entry, completed.wr_id, completed.status);
+                if let Some(qp) = source
+                    .and_then(Source::owner)
+                    .filter(|_| completed.status.stops_qp())
+                {
+                    qp.fail();
+                }
+            }
+            return Ok(Some((entry, completed)));
+        }
+        Ok(None)
+    }
+
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest, and names `source`.
+    #[inline(always)]
+    unsafe fn complete_on(&self, source: &Source, entry: Entry<'a>) -> Completed {
+        let (outstanding, datagram) = (&source.outstanding, source.datagram);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (status, wr_id) = match (source.side, source.srq) {
+                (Side::Send, _) => (
+                    status(entry),
+                    outstanding.complete_through(entry.get(Cqe::WQE_IDX)),
+                ),
+                (Side::Receive, Some(srq)) => return self.complete_on_srq(&srq, entry, datagram),
+                (Side::Receive, None) => {
+                    let length = entry.get(Cqe::BYTE_CNT) as usize;
+                    let deliver = |payload| Some(source.owner()?.deliver(payload, length));
+                    (
+                        self.deliver_inline(entry, deliver),
+                        outstanding.complete_next(),
+                    )
+                }
+            };
+            Completed {
+                wr_id,
+                status,
+                datagram,
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest, and names `srq`.
+    #[inline(always)]
+    unsafe fn complete_on_srq(&self, srq: &SrqRing, entry: Entry<'a>, datagram: bool) -> Completed {
+        let slot = entry.get(Cqe::WQE_IDX);
+        Completed {
+            status: self.deliver_inline(entry, |payload| {
+                // SAFETY: the caller's promise.
+                Some(unsafe { srq.scatter(slot, payload?) })
+            }),
+            wr_id: srq.complete(slot),
+            datagram,
+        }
+    }
+
+    /// The status of a receive, once `deliver` has had any payload that arrived inline. It is given
+    /// the bytes if they are in the completion. This comes before the receive's slot is freed, since
+    /// a poster may then reuse the slot.
+    #[inline(always)]
+    fn deliver_inline<'p>(
+        &'p self,
+        entry: Entry<'a>,
+        deliver: impl FnOnce(Option<&'p [u8]>) -> Option<CqeStatus>,
+    ) -> CqeStatus {
+        let delivered = match (entry.get(Cqe::CQE_INLINE), entry.get(Cqe::RQ_INLINE)) {
+            _ if status(entry) != CqeStatus::SUCCESS => return status(entry),
+            (0, 0) => return CqeStatus::SUCCESS,
+            (0, _) => deliver(None),
+            _ => self
+                .payload(entry.get(Cqe::BYTE_CNT) as usize)
+                .and_then(|payload| deliver(Some(payload))),
+        };
+        delivered.unwrap_or(CqeStatus::LOCAL_LENGTH_ERR)
+    }
+
+    /// Drops the oldest completion, which names no queue of ours. Returns `errno`.
+    #[cold]
+    pub(super) fn discard_stray(&mut self, errno: Errno) -> c_int {
+        if let Some(entry) = self.peek() {
+            let (cq, fields) = (self.owner(), entry.decode());
+            cq.context.log.note(format_args!(
+                "CQ {}: a completion names no queue: {fields:?}",
+                cq.number
+            ));
+            // SAFETY: the entry is this CQ's.
+            let consumed = unsafe { self.consume(entry) };
+            self.publish(consumed);
+        }
+        errno.0
+    }
+}
+
+#[inline(always)]
+fn status(entry: Entry<'_>) -> CqeStatus {
+    CqeStatus(entry.get(Cqe::STATUS) as u8)
 }

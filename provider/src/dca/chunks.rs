@@ -2,16 +2,17 @@
 
 use hns_hw::PAGE_SIZE;
 
+use super::Borrower;
 use super::driver::{Driver, Extent};
 use crate::errno::Result;
-use crate::memory::{Buffer, Ref, Run};
-use crate::qp::QueuePair;
+use crate::heap::{Ref, try_slice};
+use crate::memory::{Arena, Buffer, Pages};
 
 struct Chunk {
     buffer: Buffer,
     /// `None` once the kernel has let go of it. It stays mapped while a QP may still write to it.
     handle: Option<u32>,
-    holders: Vec<Option<Ref<QueuePair>>>,
+    holders: Box<[Option<Ref<dyn Borrower>>]>,
     held: usize,
 }
 
@@ -35,11 +36,10 @@ impl Chunks {
         self.size - self.held_bytes
     }
 
-    pub fn add(&mut self, driver: &Driver, bytes: u64) -> Result<()> {
-        let buffer = Buffer::pinned_soon(driver.library, bytes as usize)?;
-        let (bytes, mut holders) = (buffer.length() as u64, Vec::new());
-        holders.try_reserve_exact(buffer.length() / PAGE_SIZE)?;
-        holders.resize(buffer.length() / PAGE_SIZE, None);
+    pub fn add(&mut self, driver: &Driver, arena: Ref<Arena>, bytes: u64) -> Result<()> {
+        let buffer = Buffer::new(arena, bytes as usize)?;
+        let bytes = buffer.pages().length() as u64;
+        let holders = try_slice(buffer.pages().count(), || None)?;
         if self.vacant.is_empty() {
             self.all.try_reserve(1)?;
             self.vacant.try_reserve(self.all.len() + 1)?;
@@ -47,7 +47,7 @@ impl Chunks {
             self.all.push(None);
         }
         let key = self.vacant[self.vacant.len() - 1];
-        let handle = Some(driver.register(&buffer, key)?);
+        let handle = Some(driver.register(buffer.address(), bytes, key)?);
         self.vacant.pop();
         self.all[key] = Some(Chunk {
             buffer,
@@ -82,7 +82,7 @@ impl Chunks {
         if let Some(chunk) =
             self.all[key].take_if(|chunk| chunk.handle.is_none() && chunk.held == 0)
         {
-            self.size -= chunk.buffer.length() as u64;
+            self.size -= chunk.buffer.pages().length() as u64;
             self.unused -= 1;
             self.vacant.push(key);
         }
@@ -96,16 +96,13 @@ impl Chunks {
     }
 
     /// The memory of `extent`, if it is the pool's.
-    pub fn run(&self, extent: Extent) -> Option<Run> {
-        Run::within(
-            &self.all.get(extent.key)?.as_ref()?.buffer,
-            extent.first,
-            extent.pages,
-        )
+    pub fn pages(&self, extent: Extent) -> Option<Pages> {
+        let chunk = self.all.get(extent.key)?.as_ref()?;
+        chunk.buffer.pages().part(extent.first, extent.pages)
     }
 
     /// A QP that we believe to hold a page of `extent`.
-    pub fn holder(&self, extent: Extent) -> Option<Ref<QueuePair>> {
+    pub fn holder(&self, extent: Extent) -> Option<Ref<dyn Borrower>> {
         self.all
             .get(extent.key)?
             .as_ref()?
@@ -115,8 +112,8 @@ impl Chunks {
             .find_map(|holder| *holder)
     }
 
-    /// Notes that `holder`, or nobody, now has `extent`, which [`Self::run`] has accepted.
-    pub fn assign(&mut self, extent: Extent, holder: Option<Ref<QueuePair>>) {
+    /// Notes that `holder`, or nobody, now has `extent`, which [`Self::pages`] has accepted.
+    pub fn assign(&mut self, extent: Extent, holder: Option<Ref<dyn Borrower>>) {
         let Some(chunk) = &mut self.all[extent.key] else {
             return;
         };

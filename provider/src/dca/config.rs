@@ -6,9 +6,8 @@ use crate::abi::hnsdv::hnsdv_context_attr;
 use crate::abi::hnsdv::hnsdv_context_attr_flags::HNSDV_CONTEXT_FLAGS_DCA;
 use crate::abi::hnsdv::hnsdv_context_comp_mask::*;
 use crate::errno::{Errno, Result};
-use crate::libibverbs::with_variable;
 use crate::log::{Log, warn};
-use crate::memory::system_page_size;
+use crate::os::{page_size, with_variable};
 
 const DEFAULT_UNIT_PAGES: u64 = 16;
 /// The kernel takes a chunk's length as 32 bits.
@@ -36,7 +35,7 @@ impl Config {
         const UNIT: u64 = HNSDV_CONTEXT_MASK_DCA_UNIT_SIZE as u64;
         const MAX: u64 = HNSDV_CONTEXT_MASK_DCA_MAX_SIZE as u64;
         const MIN: u64 = HNSDV_CONTEXT_MASK_DCA_MIN_SIZE as u64;
-        let page = system_page_size() as u64;
+        let page = page_size() as u64;
         let every_qp = variable(c"HNS_DCA", parse_switch).unwrap_or(false);
         if let Some(attr) = attr {
             log.supported("hnsdv's flags", attr.flags, DCA)

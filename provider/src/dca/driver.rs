@@ -12,8 +12,9 @@ use hns_kernel_abi::hns::AllocContextResp;
 use crate::errno::{Errno, Result};
 use crate::libibverbs::Argument::{Handle, In32, In64, NewHandle, Out32, Out64};
 use crate::libibverbs::{Argument, Library};
-use crate::memory::{Buffer, Mapping, system_page_size};
-use crate::sync::{Acquire, Release, coarse_time, yield_now};
+use crate::memory::Mapping;
+use crate::os::{coarse_time, page_size};
+use crate::sync::{Acquire, Release, yield_now};
 
 /// The kernel holds a lock bit for two firmware commands. A post waits this long for it.
 const LOCK_BIT_PATIENCE: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ pub struct Extent {
 }
 
 pub struct Driver {
-    pub library: &'static Library,
+    library: &'static Library,
     fd: c_int,
     dialect: Dialect,
     status: Option<Mapping>,
@@ -51,12 +52,14 @@ impl Driver {
             status: None,
             slots: reply.dca_qps,
         };
-        let page = Buffer::pinned_soon(library, system_page_size())?;
-        let handle = driver.register(&page, 0).or_else(|errno| {
+        // The device never learns of this page, so it needs no protection from a fork.
+        let page = Mapping::anonymous(page_size(), true)?;
+        let (address, bytes) = (page.start().as_ptr() as u64, page.length() as u64);
+        let handle = driver.register(address, bytes, 0).or_else(|errno| {
             driver.dialect = EARLY;
             // The wrong ids are refused before they have any effect.
             if matches!(errno, Errno::EPROTONOSUPPORT | Errno::EINVAL) {
-                driver.register(&page, 0)
+                driver.register(address, bytes, 0)
             } else {
                 Err(errno)
             }
@@ -74,17 +77,18 @@ impl Driver {
     }
 
     fn call<const N: usize>(&self, method: u16, arguments: [(u16, Argument<'_>); N]) -> Result<()> {
-        self.library.ioctl(self.fd, OBJECT, method, arguments)
+        // SAFETY: DCA's methods write only to their outputs. The device only reads a chunk.
+        unsafe { self.library.ioctl(self.fd, OBJECT, method, arguments) }
     }
 
-    pub fn register(&self, buffer: &Buffer, key: usize) -> Result<u32> {
+    pub fn register(&self, address: u64, bytes: u64, key: usize) -> Result<u32> {
         let (mut handle, ids) = (0, self.dialect);
         self.call(
             reg::METHOD,
             [
                 (ATTR_HANDLE, NewHandle(&mut handle)),
-                (ids.len, In32(buffer.length() as u32)),
-                (ids.addr, In64(buffer.address())),
+                (ids.len, In32(bytes as u32)),
+                (ids.addr, In64(address)),
                 (ids.key, In64(key as u64)),
             ],
         )?;

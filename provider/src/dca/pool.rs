@@ -4,23 +4,21 @@ use std::ffi::c_int;
 use std::mem::replace;
 use std::time::Duration;
 
-use hns_hw::PAGE_SIZE;
-use hns_kernel_abi::dca::{LARGEST_RING, NO_SLOT};
+use hns_kernel_abi::dca::LARGEST_RING;
 use hns_kernel_abi::hns::{AllocContextResp, context_config};
 
+use super::Borrower;
 use super::chunks::Chunks;
 use super::config::{Config, LARGEST_CHUNK};
 use super::driver::{Driver, Extent, Position};
 use crate::abi::hnsdv::hnsdv_dca_counters;
 use crate::errno::{Errno, Result};
+use crate::heap::{Ref, try_push};
 use crate::libibverbs::Library;
 use crate::log::Log;
-use crate::memory::{Ref, try_push};
-use crate::qp::QueuePair;
-use crate::sync::{
-    AtomicBool, AtomicU32, AtomicU64, Guarded, Mutex, Relaxed, Release, SpinLock, coarse_time,
-    yield_now,
-};
+use crate::memory::{Arena, Pages};
+use crate::os::coarse_time;
+use crate::sync::{AtomicU64, Mutex, Relaxed, yield_now};
 
 /// A QP that posts nothing between two rounds gives its ring back.
 const ROUND: Duration = Duration::from_millis(500);
@@ -37,48 +35,23 @@ const GROWTHS: u32 = 3;
 const REVOKE_TRIES: u32 = 10_000;
 const NEVER: u64 = u64::MAX;
 
-/// What a QP that borrows its ring keeps for the pool.
-pub struct Borrower {
-    /// Keeps the QP's commands to the kernel apart.
-    pub commands: SpinLock,
-    pub attached: AtomicBool,
-    /// Whether the ring may be given back while the QP works. One with a receive queue may not.
-    pub returnable: bool,
-    /// The QP's place in the status area, from RTR on.
-    pub slot: AtomicU32,
-    pages: usize,
-    /// The rest is under the pool's lock. This is the QP's index in `State::loans`.
-    loan: Guarded<usize>,
-    /// The count of attaches until which a return shows that the ring was taken too early.
-    busy_until: Guarded<u64>,
-}
-
-impl Borrower {
-    pub fn new(ring_bytes: usize) -> Self {
-        Self {
-            commands: SpinLock::new(true),
-            attached: AtomicBool::new(false),
-            returnable: false,
-            slot: AtomicU32::new(NO_SLOT),
-            pages: ring_bytes / PAGE_SIZE,
-            loan: Guarded::new(0),
-            busy_until: Guarded::new(0),
-        }
-    }
-
-    fn bytes(&self) -> u64 {
-        (self.pages * PAGE_SIZE) as u64
-    }
+/// What a QP tells the pool when it wants a ring.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub qp: Ref<dyn Borrower>,
+    pub position: Position,
+    /// The QP's place in the kernel's status area.
+    pub status_slot: u32,
 }
 
 struct Loan {
-    qp: Ref<QueuePair>,
+    qp: Ref<dyn Borrower>,
     extents: Vec<Extent>,
     /// The slot whose lock bit we hold.
     lease: Option<u32>,
     /// How many requests the QP had posted when a round last came by.
     posted: u64,
-    /// Which round that was. Loans move as others end, so the hand can meet one twice.
+    /// Which round that was. Loans move as others end, so a round can meet one twice.
     round: u64,
 }
 
@@ -87,8 +60,8 @@ struct State {
     chunks: Chunks,
     /// Those that cannot be returned, then those that can.
     loans: [Vec<Loan>; 2],
-    /// Goes round the returnable loans.
-    hand: usize,
+    /// The returnable loan to try next. It goes round them.
+    next: usize,
     /// The loans that the current round has still to look at.
     round_left: usize,
     rounds: u64,
@@ -99,19 +72,20 @@ struct State {
 pub struct Pool {
     config: Config,
     state: Mutex<State>,
-    /// When `tend` next has work, in milliseconds.
+    /// When `reclaim_if_due` next has work, in milliseconds.
     due: AtomicU64,
     driver: Driver,
+    arena: Ref<Arena>,
 }
 
 /// Why the pages that the kernel has lent cannot be used.
-enum Setback {
+enum AttachError {
     /// A failed QP's thread is still at them.
     Occupied,
     Failed(Errno),
 }
 
-impl<T: Into<Errno>> From<T> for Setback {
+impl<T: Into<Errno>> From<T> for AttachError {
     fn from(errno: T) -> Self {
         Self::Failed(errno.into())
     }
@@ -122,6 +96,7 @@ impl Pool {
     pub fn open(
         library: &'static Library,
         fd: c_int,
+        arena: Ref<Arena>,
         config: Config,
         reply: &AllocContextResp,
         log: &Log,
@@ -146,6 +121,7 @@ impl Pool {
             state: Mutex::default(),
             due: AtomicU64::new(NEVER),
             driver,
+            arena,
         })
     }
 
@@ -184,20 +160,23 @@ impl Pool {
         ));
     }
 
-    /// Gets `qp` a ring. The caller holds its command lock, and the lock of the queue it posts to.
-    pub fn attach(&self, qp: &QueuePair, position: Position) -> Result<()> {
-        let slot = qp.borrower().slot.load(Relaxed);
-        let lease = (qp.borrower().returnable && self.driver.lease(slot)?).then_some(slot);
+    /// Gets a QP a ring, and has `lay` make its views of the pages. The QP holds its control lock,
+    /// and the lock of the queue that it posts to.
+    ///
+    /// The pages stay mapped until the loan ends: by [`Self::forget`], or by a [`Borrower`]'s consent.
+    pub fn attach<T>(&self, request: Request, lay: impl Fn(&[Pages]) -> Result<T>) -> Result<T> {
+        let slot = request.status_slot;
+        let lease = (request.qp.account().returnable && self.driver.lease(slot)?).then_some(slot);
         let mut tries = 0;
         let errno = loop {
             // The lock is dropped between tries, since the other thread may be waiting for it.
-            let outcome = self.try_attach(&mut self.state.lock(), qp, position, lease);
+            let outcome = self.try_attach(&mut self.state.lock(), request, lease, &lay);
             match outcome {
-                Ok(()) => return Ok(()),
-                Err(Setback::Failed(errno)) => break errno,
-                Err(Setback::Occupied) if tries < REVOKE_TRIES => yield_now(),
-                Err(Setback::Occupied) => {
-                    self.decline_pages(qp, position);
+                Ok(views) => return Ok(views),
+                Err(AttachError::Failed(errno)) => break errno,
+                Err(AttachError::Occupied) if tries < REVOKE_TRIES => yield_now(),
+                Err(AttachError::Occupied) => {
+                    self.decline_pages(&*request.qp, request.position);
                     break Errno::ENOMEM;
                 }
             }
@@ -209,52 +188,51 @@ impl Pool {
         Err(errno)
     }
 
-    fn try_attach(
+    fn try_attach<T>(
         &self,
         state: &mut State,
-        qp: &QueuePair,
-        position: Position,
+        Request { qp, position, .. }: Request,
         lease: Option<u32>,
-    ) -> std::result::Result<(), Setback> {
-        let borrower = qp.borrower();
-        state.loans[usize::from(borrower.returnable)].try_reserve(1)?;
-        self.obtain_pages(state, qp, position)?;
-        let extents = self.occupy_pages(state, qp).inspect_err(|setback| {
-            if matches!(setback, Setback::Failed(_)) {
-                self.decline_pages(qp, position);
+        lay: impl Fn(&[Pages]) -> Result<T>,
+    ) -> std::result::Result<T, AttachError> {
+        let account = qp.account();
+        state.loans[usize::from(account.returnable)].try_reserve(1)?;
+        self.obtain_pages(state, &*qp, position)?;
+        let (extents, views) = self.occupy_pages(state, &*qp, lay).inspect_err(|error| {
+            if matches!(error, AttachError::Failed(_)) {
+                self.decline_pages(&*qp, position);
             }
         })?;
 
         extents
             .iter()
-            .for_each(|&extent| state.chunks.assign(extent, Some(Ref::new(qp))));
-        let loans = &mut state.loans[usize::from(borrower.returnable)];
-        borrower.loan.set(loans.len());
+            .for_each(|&extent| state.chunks.assign(extent, Some(qp)));
+        let loans = &mut state.loans[usize::from(account.returnable)];
+        account.set_loan(Some(loans.len()));
         loans.push(Loan {
-            qp: Ref::new(qp),
+            qp,
             extents,
             lease,
             posted: u64::MAX,
             round: 0,
         });
-        borrower.attached.store(true, Release);
         state.attaches += 1;
         self.schedule_round();
-        Ok(())
+        Ok(views)
     }
 
     /// Offers back pages that `qp` cannot use, which would otherwise stay until it next posts.
-    fn decline_pages(&self, qp: &QueuePair, position: Position) {
-        if qp.borrower().returnable {
+    fn decline_pages(&self, qp: &dyn Borrower, position: Position) {
+        if qp.account().returnable {
             let index = position.send / hns_hw::wqe::SEND_WQE_BYTES as u32;
             let _ = self.driver.detach(qp.handle(), index);
         }
     }
 
     /// Makes room as needed, until the kernel has lent `qp` its pages.
-    fn obtain_pages(&self, state: &mut State, qp: &QueuePair, position: Position) -> Result<()> {
-        let (needed, mut growths) = (qp.borrower().bytes(), 0);
-        let mut spare_others = state.attaches < qp.borrower().busy_until.get();
+    fn obtain_pages(&self, state: &mut State, qp: &dyn Borrower, position: Position) -> Result<()> {
+        let (needed, mut growths) = (qp.account().bytes(), 0);
+        let mut spare_others = state.attaches < qp.account().busy_until.load(Relaxed);
         loop {
             // Free bytes may be no use to the kernel: it knows of scattered runs, and of its ageing.
             if state.chunks.free_bytes() >= needed
@@ -290,24 +268,25 @@ impl Pool {
         if bytes == 0 || bytes + state.chunks.free_bytes() < needed {
             return Err(Errno::ENOMEM);
         }
-        state.chunks.add(&self.driver, bytes)
+        state.chunks.add(&self.driver, self.arena, bytes)
     }
 
     /// Learns which pages `qp` has been lent, clears them of any old holder, and lays its ring.
-    fn occupy_pages(
+    fn occupy_pages<T>(
         &self,
         state: &mut State,
-        qp: &QueuePair,
-    ) -> std::result::Result<Vec<Extent>, Setback> {
+        qp: &dyn Borrower,
+        lay: impl Fn(&[Pages]) -> Result<T>,
+    ) -> std::result::Result<(Vec<Extent>, T), AttachError> {
         let (mut extents, mut runs, mut known) = (Vec::new(), Vec::new(), 0);
-        while known < qp.borrower().pages {
+        while known < qp.account().pages {
             let mut extent = self.driver.query(qp.handle(), known)?;
-            extent.pages = extent.pages.min(qp.borrower().pages - known);
+            extent.pages = extent.pages.min(qp.account().pages - known);
             try_push(
                 &mut runs,
                 state
                     .chunks
-                    .run(extent)
+                    .pages(extent)
                     .filter(|_| extent.pages != 0)
                     .ok_or(Errno::EIO)?,
             )?;
@@ -315,47 +294,50 @@ impl Pool {
             known += extent.pages;
             while let Some(old) = state.chunks.holder(extent) {
                 if !old.try_revoke_ring() {
-                    return Err(Setback::Occupied);
+                    return Err(AttachError::Occupied);
                 }
-                state.end_loan(&old);
+                state.end_loan(&*old);
             }
         }
-        qp.ring().lay_over(&runs)?;
-        Ok(extents)
+        Ok((extents, lay(&runs)?))
     }
 
-    /// Takes the ring of the next idle QP: one of a few, or if `urgent` any.
-    fn reclaim_one(&self, state: &mut State, urgent: bool) -> bool {
-        let most = if urgent { usize::MAX } else { SWEEP };
+    /// Takes the ring of the next idle QP: one of a few, or if `must_succeed` any at all.
+    fn reclaim_one(&self, state: &mut State, must_succeed: bool) -> bool {
+        let most = if must_succeed { usize::MAX } else { SWEEP };
         (0..most.min(state.returnable().len())).any(|_| {
-            let taken = self.visit(state, urgent, |_, _| true);
+            let taken = self.try_next_loan(state, must_succeed, |_, _| true);
             taken
-                .inspect(|qp| qp.borrower().busy_until.set(state.attaches + BUSY_DISTANCE))
+                .inspect(|qp| {
+                    qp.account()
+                        .busy_until
+                        .store(state.attaches + BUSY_DISTANCE, Relaxed)
+                })
                 .is_some()
         })
     }
 
-    /// Moves the hand on by one loan, and ends it if its QP is idle and `wanted` agrees.
-    fn visit(
+    /// Moves on to the next returnable loan, and ends it if its QP is idle and `wanted` agrees.
+    fn try_next_loan(
         &self,
         state: &mut State,
-        urgent: bool,
-        wanted: impl FnOnce(&mut Loan, u64) -> bool,
-    ) -> Option<Ref<QueuePair>> {
-        let hand = if state.hand < state.returnable().len() {
-            state.hand
+        must_succeed: bool,
+        wanted: impl Fn(&mut Loan, u64) -> bool,
+    ) -> Option<Ref<dyn Borrower>> {
+        let index = if state.next < state.returnable().len() {
+            state.next
         } else {
             0
         };
-        let qp = state.returnable().get(hand)?.qp;
-        let taken = qp.offer_ring(urgent, |posted, send_index| {
-            if !wanted(&mut state.returnable()[hand], posted)
+        let qp = state.returnable().get(index)?.qp;
+        let taken = qp.offer_ring(must_succeed, &mut |posted, send_index| {
+            if !wanted(&mut state.returnable()[index], posted)
                 || self.driver.detach(qp.handle(), send_index).is_err()
             {
                 return false;
             }
             // Within the QP's locks, so that its next post finds the loan ended and the bit free.
-            let lease = state.end_loan(&qp).and_then(|loan| loan.lease);
+            let lease = state.end_loan(&*qp).and_then(|loan| loan.lease);
             lease
                 .into_iter()
                 .for_each(|slot| self.driver.end_lease(slot));
@@ -363,14 +345,17 @@ impl Pool {
             true
         });
         // An ended loan's place goes to the newest, which is the least likely to be idle.
-        state.hand = hand + 1;
+        state.next = index + 1;
         taken.then_some(qp)
     }
 
     /// Notes that the kernel has taken `qp`'s ring, and its status slot with the lock bit.
-    pub fn forget(&self, qp: &QueuePair) {
+    ///
+    /// # Safety
+    ///
+    /// `qp` no longer uses any view of the pages.
+    pub unsafe fn forget(&self, qp: &dyn Borrower) {
         let mut state = self.state.lock();
-        qp.borrower().slot.store(NO_SLOT, Relaxed);
         if state.end_loan(qp).is_some() {
             self.shrink(&mut state);
         }
@@ -378,7 +363,7 @@ impl Pool {
 
     /// Takes back the rings of QPs that have long been idle, and shrinks, if it is time to.
     #[inline(always)]
-    pub fn tend(&self) {
+    pub fn reclaim_if_due(&self) {
         let due = self.due.load(Relaxed);
         if due != NEVER && coarse_time().as_millis() as u64 >= due {
             self.go_round();
@@ -397,7 +382,7 @@ impl Pool {
         let round = state.rounds;
         for _ in 0..state.round_left.min(SWEEP) {
             state.round_left -= 1;
-            self.visit(&mut state, false, |loan, posted| {
+            self.try_next_loan(&mut state, false, |loan, posted| {
                 replace(&mut loan.round, round) != round
                     && replace(&mut loan.posted, posted) == posted
             });
@@ -448,18 +433,16 @@ impl State {
         &mut self.loans[usize::from(true)]
     }
 
-    fn end_loan(&mut self, qp: &QueuePair) -> Option<Loan> {
-        let borrower = qp.borrower();
-        if !borrower.attached.swap(false, Relaxed) {
-            return None;
-        }
-        let (loans, index) = (
-            &mut self.loans[usize::from(borrower.returnable)],
-            borrower.loan.get(),
+    fn end_loan(&mut self, qp: &dyn Borrower) -> Option<Loan> {
+        let account = qp.account();
+        let (index, loans) = (
+            account.loan()?,
+            &mut self.loans[usize::from(account.returnable)],
         );
+        account.set_loan(None);
         let loan = loans.swap_remove(index);
         if let Some(moved) = loans.get(index) {
-            moved.qp.borrower().loan.set(index);
+            moved.qp.account().set_loan(Some(index));
         }
         loan.extents
             .iter()

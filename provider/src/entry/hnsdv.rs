@@ -6,17 +6,19 @@ use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute_copy;
 use std::ptr::{self, NonNull};
 
-use super::{DEVICE_OPS, created, library, or_errno, status};
+use super::{DEVICE_OPS, Opened, library, or_errno, status};
 use crate::abi::hnsdv::hnsdv_query_context_comp_mask::HNSDV_CONTEXT_MASK_CONGEST_TYPE;
 use crate::abi::hnsdv::{
     hnsdv_context, hnsdv_context_attr, hnsdv_dca_counters, hnsdv_qp_init_attr,
 };
-use crate::abi::{Context as ibv_context, Device as ibv_device, QpInitEx as ibv_qp_init_attr_ex};
-use crate::context::{Context, Opened};
+use crate::abi::{
+    IbvContext as ibv_context, QpInitEx as ibv_qp_init_attr_ex, VerbsDevice as ibv_device,
+};
+use crate::context::Context;
 use crate::errno::{Errno, Result};
+use crate::heap::Ref;
 use crate::libibverbs::SharedObject;
-use crate::memory::Ref;
-use crate::qp::QueuePair;
+use crate::qp::Qp;
 
 type ibv_qp = c_void;
 
@@ -34,12 +36,14 @@ unsafe fn owner_of_device<'a, F>(
 ) -> Result<Owner<&'a ibv_device, F>> {
     // SAFETY: the application passes a device from libibverbs' list.
     let device = unsafe { device.as_ref() }.ok_or(Errno::EINVAL)?;
-    let ops = device.ops.get();
+    let ops = device.ops();
     if ptr::eq(ops, &DEVICE_OPS) {
         return Ok(Owner::Us(device));
     }
     // The provider that took the device is the library in which its operations lie.
-    let function = SharedObject::containing(ops.cast()).and_then(|other| other.symbol(name, None));
+    // SAFETY: libibverbs never unloads a provider.
+    let function =
+        unsafe { SharedObject::containing(ops.cast()) }.and_then(|other| other.symbol(name, None));
     // SAFETY: the caller's promise.
     Ok(Owner::Other(unsafe {
         transmute_copy::<NonNull<c_void>, F>(&function.ok_or(Errno::EOPNOTSUPP)?)
@@ -53,16 +57,11 @@ unsafe fn owner_of_context<F>(
 ) -> Result<Owner<Ref<Context>, F>> {
     // SAFETY: the application passes an open context, and one on our device is ours.
     unsafe {
-        let device = context
-            .as_ref()
-            .and_then(|context| context.device.get())
-            .ok_or(Errno::EINVAL)?;
-        Ok(
-            match owner_of_device(ptr::from_ref(device).cast_mut(), name)? {
-                Owner::Us(_) => Owner::Us((*context.cast::<Opened>()).get()),
-                Owner::Other(function) => Owner::Other(function),
-            },
-        )
+        let device = context.as_ref().ok_or(Errno::EINVAL)?.device();
+        Ok(match owner_of_device(device, name)? {
+            Owner::Us(_) => Owner::Us((*context.cast::<Opened>()).context()),
+            Owner::Other(function) => Owner::Other(function),
+        })
     }
 }
 
@@ -140,10 +139,9 @@ pub unsafe extern "C" fn hnsdv_create_qp(
         )) {
             Some(Owner::Us(context)) => {
                 let attr = qp_attr.as_mut().ok_or(Errno::EINVAL);
-                let qp = created(
-                    attr.and_then(|attr| QueuePair::create(context, attr, hns_qp_attr.as_ref())),
-                );
-                qp.map_or(ptr::null_mut(), |qp| Ref::<QueuePair>::new(&qp).as_ptr())
+                let qp =
+                    or_errno(attr.and_then(|attr| Qp::create(context, attr, hns_qp_attr.as_ref())));
+                qp.map_or(ptr::null_mut(), |qp| qp.to_c().as_ptr())
             }
             Some(Owner::Other(function)) => function(context, qp_attr, hns_qp_attr),
             None => ptr::null_mut(),

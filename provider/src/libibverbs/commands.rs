@@ -2,6 +2,16 @@
 //!
 //! Most take a request and a response buffer, each of which starts with a part that libibverbs
 //! fills in and ends with the driver's own. Only the first part's size matters here.
+//!
+//! # Safety
+//!
+//! libibverbs follows the pointers in what it is given. So every command here has the same
+//! conditions, which its callers cite as *the commands' conditions*:
+//!
+//! - A context is open, and any other object has been created and not yet destroyed. The one that
+//!   a command creates is new, and stays where it is from then on.
+//! - A raw pointer, be it an argument or within one, is what the verb's manual page asks for.
+//! - Memory that a request names, for the kernel or the device to use, outlives the object.
 
 use std::ffi::c_int;
 use std::mem::{offset_of, transmute};
@@ -12,6 +22,7 @@ use hns_kernel_abi::hns;
 use super::functions::{Any, Library, Size, Varying};
 use crate::abi::{self, hnsdv::hnsdv_context_attr};
 use crate::errno::{Errno, Result};
+use crate::os::uncancellable;
 
 /// A function that returns a status.
 macro_rules! command {
@@ -79,11 +90,11 @@ macro_rules! call {
         $(let mut request = Message::<$request, _>::with($driver);
           $(let mut response = Message::<$response, _>::with(Default::default());)?)?
         let function = $function;
-        // SAFETY: the objects are live, and each buffer has the size that goes with it.
-        let status = unsafe {
+        // SAFETY: the module's conditions, and each buffer has the size that goes with it.
+        let status = uncancellable(|| unsafe {
             function($($argument,)* $({ let _ = $request; request.start() }, request.size(),
                 $({ let _ = $response; response.start() }, response.size(),)?)? $($last)?)
-        };
+        });
         Errno::check(status)$($(.map(|()| { let _ = $response; response.driver }))?)?
     }};
 }
@@ -97,8 +108,9 @@ macro_rules! as_command {
 }
 
 impl Library {
-    pub fn register(&self, ops: &'static abi::DeviceOps) {
-        // SAFETY: the table is complete, and lasts for ever.
+    /// `ops` must be complete, with a terminated name and table of matches.
+    pub unsafe fn register(&self, ops: &'static abi::DeviceOps) {
+        // SAFETY: the caller's promise, and the table lasts for ever.
         unsafe { (self.verbs_register_driver)(ops) }
     }
 
@@ -111,21 +123,30 @@ impl Library {
     }
 
     /// The `verbs_context` that `context` is the end of.
-    pub fn extended(&self, context: &abi::Context) -> Any {
+    pub fn extended(&self, context: &abi::IbvContext) -> Any {
         (from_ref(context) as usize - self.release.context_offset()) as Any
     }
 
-    pub fn open_device(&self, device: &abi::Device, attr: Option<&hnsdv_context_attr>) -> Any {
+    /// `device` must be one that this provider has taken.
+    pub unsafe fn open_device(
+        &self,
+        device: &abi::VerbsDevice,
+        attr: Option<&hnsdv_context_attr>,
+    ) -> Any {
         // SAFETY: the device is ours, so it is our `alloc_context` that receives `attr`.
-        unsafe { (self.verbs_open_device)(device, attr) }
+        uncancellable(|| unsafe { (self.verbs_open_device)(device, attr) })
     }
 
     /// Allocates a `verbs_context` that ends in a zeroed `T`, which starts with an `ibv_context`.
     /// The descriptor is closed if this fails.
-    pub fn init_context<T>(&self, device: &abi::Device, fd: c_int) -> Result<NonNull<T>> {
+    pub unsafe fn init_context<T>(
+        &self,
+        device: &abi::VerbsDevice,
+        fd: c_int,
+    ) -> Result<NonNull<T>> {
         let offset = self.release.context_offset();
         // SAFETY: the size covers this release's `verbs_context`, which is at offset 0.
-        let start = unsafe {
+        let start = uncancellable(|| unsafe {
             (self._verbs_init_and_alloc_context)(
                 device,
                 fd,
@@ -133,7 +154,7 @@ impl Library {
                 0,
                 hns::DRIVER_ID,
             )
-        };
+        });
         // SAFETY: the offset is within the allocation.
         Ok(unsafe {
             NonNull::new(start)
@@ -148,31 +169,31 @@ impl Library {
     /// # Safety
     ///
     /// Nothing may use the context afterwards.
-    pub unsafe fn free_context(&self, context: NonNull<abi::Context>) {
+    pub unsafe fn free_context(&self, context: NonNull<abi::IbvContext>) {
         // SAFETY: the context came from `init_context`, which uses `calloc`.
         unsafe {
             let start = context
                 .byte_sub(self.release.context_offset())
                 .as_ptr()
                 .cast();
-            (self.verbs_uninit_context)(start);
+            uncancellable(|| (self.verbs_uninit_context)(start));
             libc::free(start);
         }
     }
 
-    pub fn dontfork(&self, start: Any, length: Size) -> Result<()> {
+    pub unsafe fn dontfork(&self, start: Any, length: Size) -> Result<()> {
         call!(self.ibv_dontfork_range, (start, length)).map_err(|_| Errno::ENOMEM)
     }
 
     /// A failure leaves nothing to undo: the pages are about to go.
-    pub fn dofork(&self, start: Any, length: Size) {
+    pub unsafe fn dofork(&self, start: Any, length: Size) {
         let _ = call!(self.ibv_dofork_range, (start, length));
     }
 
     /// Sends only the first `length` bytes of `request`.
-    pub fn get_context(
+    pub unsafe fn get_context(
         &self,
-        context: &abi::Context,
+        context: &abi::IbvContext,
         request: hns::AllocContext,
         length: Size,
     ) -> Result<hns::AllocContextResp> {
@@ -212,9 +233,9 @@ impl Library {
     }
 
     /// Fills `size` bytes at `attr`, as the application or we ask. Returns the firmware's version.
-    pub fn query_device(
+    pub unsafe fn query_device(
         &self,
-        context: &abi::Context,
+        context: &abi::IbvContext,
         input: Any,
         attr: *mut abi::DeviceAttr,
         size: Size,
@@ -228,12 +249,17 @@ impl Library {
         Ok(response[0])
     }
 
-    pub fn query_port(&self, context: &abi::Context, port: u8, attr: Any) -> Result<()> {
+    pub unsafe fn query_port(&self, context: &abi::IbvContext, port: u8, attr: Any) -> Result<()> {
         call!(self.ibv_cmd_query_port, (context, port, attr), QUERY_PORT: ())
     }
 
-    pub fn gid_type(&self, context: &abi::Context, port: u8, index: u8) -> Result<u32> {
-        let mut kind = 0;
+    pub unsafe fn gid_type(
+        &self,
+        context: &abi::IbvContext,
+        port: u8,
+        index: u8,
+    ) -> Result<abi::GidType> {
+        let mut kind = abi::GidType::default();
         call!(
             self.ibv_query_gid_type,
             (context, port, index.into(), &mut kind)
@@ -241,7 +267,11 @@ impl Library {
         .map(|()| kind)
     }
 
-    pub fn resolve_mac(&self, context: &abi::Context, attr: &abi::AhAttr) -> Result<[u8; 6]> {
+    pub unsafe fn resolve_mac(
+        &self,
+        context: &abi::IbvContext,
+        attr: &abi::AhAttr,
+    ) -> Result<[u8; 6]> {
         let mut mac = [0; 6];
         call!(
             self.ibv_resolve_eth_l2_from_gid,
@@ -250,73 +280,87 @@ impl Library {
         .map(|()| mac)
     }
 
-    pub fn alloc_pd(&self, context: &abi::Context, pd: &abi::Pd) -> Result<hns::AllocPdResp> {
+    pub unsafe fn alloc_pd(
+        &self,
+        context: &abi::IbvContext,
+        pd: &abi::IbvPd,
+    ) -> Result<hns::AllocPdResp> {
         call!(self.ibv_cmd_alloc_pd, (context, pd), ALLOC_PD: () => ALLOCATED_PD)
     }
 
-    pub fn dealloc_pd(&self, pd: &abi::Pd) -> Result<()> {
+    pub unsafe fn dealloc_pd(&self, pd: &abi::IbvPd) -> Result<()> {
         call!(self.ibv_cmd_dealloc_pd, (pd))
     }
 
-    pub fn open_xrcd(&self, context: &abi::Context, xrcd: &abi::Xrcd, attr: Any) -> Result<()> {
-        let size = size_of::<abi::Xrcd>() as c_int;
+    pub unsafe fn open_xrcd(
+        &self,
+        context: &abi::IbvContext,
+        xrcd: &abi::VerbsXrcd,
+        attr: Any,
+    ) -> Result<()> {
+        let size = size_of::<abi::VerbsXrcd>() as c_int;
         call!(self.ibv_cmd_open_xrcd, (context, xrcd, size, attr), OPEN_XRCD: () => OPENED_XRCD)
     }
 
-    pub fn close_xrcd(&self, xrcd: &abi::Xrcd) -> Result<()> {
+    pub unsafe fn close_xrcd(&self, xrcd: &abi::VerbsXrcd) -> Result<()> {
         call!(self.ibv_cmd_close_xrcd, (xrcd))
     }
 
-    pub fn reg_mr(
+    pub unsafe fn reg_mr(
         &self,
-        pd: &abi::Pd,
+        pd: &abi::IbvPd,
         mr: &abi::VerbsMr,
         start: Any,
         length: Size,
         iova: u64,
-        access: c_int,
+        access: abi::Access,
     ) -> Result<()> {
         call!(self.ibv_cmd_reg_mr, (pd, start, length, iova, access, mr), REG_MR: () => REGISTERED_MR)
     }
 
-    pub fn rereg_mr(
+    pub unsafe fn rereg_mr(
         &self,
         mr: &abi::VerbsMr,
-        flags: u32,
-        pd: Option<&abi::Pd>,
+        flags: abi::Rereg,
+        pd: Option<&abi::IbvPd>,
         start: Any,
         length: Size,
-        access: c_int,
+        access: abi::Access,
     ) -> Result<()> {
         call!(self.ibv_cmd_rereg_mr, (mr, flags, start, length, start as u64, access, pd), REREG_MR: () => REREGISTERED_MR)
     }
 
-    pub fn dereg_mr(&self, mr: &abi::VerbsMr) -> Result<()> {
+    pub unsafe fn dereg_mr(&self, mr: &abi::VerbsMr) -> Result<()> {
         call!(self.ibv_cmd_dereg_mr, (mr))
     }
 
-    pub fn alloc_mw(&self, pd: &abi::Pd, mw: &abi::Mw, kind: u32) -> Result<()> {
+    pub unsafe fn alloc_mw(
+        &self,
+        pd: &abi::IbvPd,
+        mw: &abi::IbvMw,
+        kind: abi::MwType,
+    ) -> Result<()> {
         call!(self.ibv_cmd_alloc_mw, (pd, kind, mw), ALLOC_MW: () => ALLOCATED_MW)
     }
 
-    pub fn dealloc_mw(&self, mw: &abi::Mw) -> Result<()> {
+    pub unsafe fn dealloc_mw(&self, mw: &abi::IbvMw) -> Result<()> {
         call!(self.ibv_cmd_dealloc_mw, (mw))
     }
 
-    pub fn create_cq(
+    pub unsafe fn create_cq(
         &self,
-        context: &abi::Context,
-        cq: &abi::Cq,
+        context: &abi::IbvContext,
+        cq: &abi::IbvCqEx,
         attr: &abi::CqInit,
         request: hns::CreateCq,
     ) -> Result<hns::CreateCqResp> {
         if self.release.create_cq_takes_attributes() {
             let function = as_command!(
                 self.ibv_cmd_create_cq_ex,
-                &abi::Context,
+                &abi::IbvContext,
                 &abi::CqInit,
                 Any,
-                &abi::Cq,
+                &abi::IbvCqEx,
                 Any,
                 Size,
                 Any,
@@ -327,9 +371,9 @@ impl Library {
         } else {
             let function = as_command!(
                 self.ibv_cmd_create_cq_ex,
-                &abi::Context,
+                &abi::IbvContext,
                 &abi::CqInit,
-                &abi::Cq,
+                &abi::IbvCqEx,
                 Any,
                 Size,
                 Any,
@@ -340,17 +384,17 @@ impl Library {
         }
     }
 
-    pub fn modify_cq(&self, cq: &abi::Cq, attr: Any) -> Result<()> {
+    pub unsafe fn modify_cq(&self, cq: &abi::IbvCqEx, attr: Any) -> Result<()> {
         call!(self.ibv_cmd_modify_cq, (cq, attr), MODIFY_CQ: ())
     }
 
-    pub fn destroy_cq(&self, cq: &abi::Cq) -> Result<()> {
+    pub unsafe fn destroy_cq(&self, cq: &abi::IbvCqEx) -> Result<()> {
         call!(self.ibv_cmd_destroy_cq, (cq))
     }
 
-    pub fn create_srq(
+    pub unsafe fn create_srq(
         &self,
-        context: &abi::Context,
+        context: &abi::IbvContext,
         srq: &abi::VerbsSrq,
         attr: &mut abi::SrqInitEx,
         request: hns::CreateSrq,
@@ -358,21 +402,21 @@ impl Library {
         call!(self.ibv_cmd_create_srq_ex, (context, srq, attr), CREATE_SRQ: request => CREATED_SRQ)
     }
 
-    pub fn modify_srq(&self, srq: &abi::VerbsSrq, attr: Any, mask: c_int) -> Result<()> {
+    pub unsafe fn modify_srq(&self, srq: &abi::VerbsSrq, attr: Any, mask: c_int) -> Result<()> {
         call!(self.ibv_cmd_modify_srq, (srq, attr, mask), MODIFY_SRQ: ())
     }
 
-    pub fn query_srq(&self, srq: &abi::VerbsSrq, attr: &mut abi::SrqAttr) -> Result<()> {
+    pub unsafe fn query_srq(&self, srq: &abi::VerbsSrq, attr: *mut abi::SrqAttr) -> Result<()> {
         call!(self.ibv_cmd_query_srq, (srq, attr), QUERY_SRQ: ())
     }
 
-    pub fn destroy_srq(&self, srq: &abi::VerbsSrq) -> Result<()> {
+    pub unsafe fn destroy_srq(&self, srq: &abi::VerbsSrq) -> Result<()> {
         call!(self.ibv_cmd_destroy_srq, (srq))
     }
 
-    pub fn create_qp(
+    pub unsafe fn create_qp(
         &self,
-        context: &abi::Context,
+        context: &abi::IbvContext,
         qp: &abi::VerbsQp,
         attr: &mut abi::QpInitEx,
         request: hns::CreateQp,
@@ -380,7 +424,7 @@ impl Library {
         if self.release.create_qp_takes_buffer() {
             let function = as_command!(
                 self.ibv_cmd_create_qp_ex2,
-                &abi::Context,
+                &abi::IbvContext,
                 &abi::VerbsQp,
                 &mut abi::QpInitEx,
                 Any,
@@ -393,7 +437,7 @@ impl Library {
         } else {
             let function = as_command!(
                 self.ibv_cmd_create_qp_ex2,
-                &abi::Context,
+                &abi::IbvContext,
                 &abi::VerbsQp,
                 &mut abi::QpInitEx,
                 Any,
@@ -405,39 +449,44 @@ impl Library {
         }
     }
 
-    pub fn open_qp(&self, context: &abi::Context, qp: &abi::VerbsQp, attr: Any) -> Result<()> {
+    pub unsafe fn open_qp(
+        &self,
+        context: &abi::IbvContext,
+        qp: &abi::VerbsQp,
+        attr: Any,
+    ) -> Result<()> {
         let size = size_of::<abi::VerbsQp>() as c_int;
         call!(self.ibv_cmd_open_qp, (context, qp, size, attr), OPEN_QP: () => OPENED_QP)
     }
 
-    pub fn query_qp(
+    pub unsafe fn query_qp(
         &self,
         qp: &abi::VerbsQp,
-        attr: &mut abi::QpAttr,
-        mask: c_int,
-        init: &mut abi::QpInit,
+        attr: *mut abi::QpAttr,
+        mask: abi::QpMask,
+        init: *mut abi::QpInit,
     ) -> Result<()> {
         call!(self.ibv_cmd_query_qp, (qp, attr, mask, init), QUERY_QP: ())
     }
 
     /// A kernel that says less leaves the rest of the response zero.
-    pub fn modify_qp(
+    pub unsafe fn modify_qp(
         &self,
         qp: &abi::VerbsQp,
         attr: &abi::QpAttr,
-        mask: c_int,
+        mask: abi::QpMask,
     ) -> Result<hns::ModifyQpResp> {
         call!(self.ibv_cmd_modify_qp_ex, (qp, attr, mask), MODIFY_QP: () => MODIFIED_QP)
     }
 
-    pub fn destroy_qp(&self, qp: &abi::VerbsQp) -> Result<()> {
+    pub unsafe fn destroy_qp(&self, qp: &abi::VerbsQp) -> Result<()> {
         call!(self.ibv_cmd_destroy_qp, (qp))
     }
 
-    pub fn create_ah(
+    pub unsafe fn create_ah(
         &self,
-        pd: &abi::Pd,
-        ah: &abi::Ah,
+        pd: &abi::IbvPd,
+        ah: &abi::IbvAh,
         attr: &abi::AhAttr,
     ) -> Result<hns::CreateAhResp> {
         let mut response = Message::<CREATED_AH, _>::with(hns::CreateAhResp::default());
@@ -448,7 +497,7 @@ impl Library {
         .map(|()| response.driver)
     }
 
-    pub fn destroy_ah(&self, ah: &abi::Ah) -> Result<()> {
+    pub unsafe fn destroy_ah(&self, ah: &abi::IbvAh) -> Result<()> {
         call!(self.ibv_cmd_destroy_ah, (ah))
     }
 }

@@ -8,6 +8,7 @@ use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr, RDMA_VERBS_IOCTL, flag};
 
 use super::Library;
 use crate::errno::{Errno, Result};
+use crate::os::uncancellable;
 
 /// An attribute's value, or the place for it.
 pub enum Argument<'a> {
@@ -47,7 +48,11 @@ struct Call<const N: usize> {
 
 impl Library {
     /// Calls a method with attributes that are all mandatory.
-    pub fn ioctl<const N: usize>(
+    ///
+    /// # Safety
+    ///
+    /// The method writes nowhere but to the outputs among `arguments`.
+    pub unsafe fn ioctl<const N: usize>(
         &self,
         fd: c_int,
         object_id: u16,
@@ -68,7 +73,8 @@ impl Library {
                 .map(|(id, argument)| argument.attribute(*id)),
         };
         // SAFETY: the kernel writes only to `call` and to the outputs, which `arguments` borrows.
-        Errno::check(unsafe { (self.ioctl)(fd, RDMA_VERBS_IOCTL.into(), (&raw mut call).cast()) })?;
+        let ioctl = || unsafe { (self.ioctl)(fd, RDMA_VERBS_IOCTL.into(), (&raw mut call).cast()) };
+        Errno::check(uncancellable(ioctl))?;
         for ((_, argument), attribute) in arguments.iter_mut().zip(&call.attributes) {
             if let Argument::NewHandle(handle) = argument {
                 **handle = attribute.data as u32;

@@ -96,7 +96,7 @@ impl Release {
 
     /// The offset of `comp_mask` in `verbs_qp`.
     pub fn qp_comp_mask_offset(self) -> usize {
-        size_of::<abi::QpEx>() + self.row().more_qp_methods * size_of::<usize>()
+        size_of::<abi::IbvQpEx>() + self.row().more_qp_methods * size_of::<usize>()
     }
 
     /// The members of `verbs_context_ops`, in order.

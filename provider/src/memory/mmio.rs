@@ -2,11 +2,13 @@
 //! argument for each.
 
 use std::arch::asm;
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 use hns_hw::doorbell::Doorbell;
+use hns_hw::wqe::SEND_WQE_BYTES;
 
-use super::{Mapping, Slot};
+use super::Mapping;
 
 #[cfg(not(all(
     any(target_arch = "x86_64", target_arch = "aarch64"),
@@ -46,15 +48,23 @@ pub fn from_device() {
     }
 }
 
-/// A doorbell register. Whoever holds it also keeps its mapping.
+/// A doorbell register, which may also be the start of a direct-WQE window.
 #[derive(Clone, Copy)]
 pub struct Register(NonNull<u64>);
 
+// SAFETY: the device takes stores from any CPU, in any order.
+unsafe impl Send for Register {}
+// SAFETY: as above.
+unsafe impl Sync for Register {}
+
 impl Register {
-    pub fn within(mapping: &Mapping, offset: usize) -> Self {
-        assert!(offset + hns_hw::wqe::SEND_WQE_BYTES <= mapping.length);
+    /// # Safety
+    ///
+    /// `mapping` is the device's, and outlives every use of the register.
+    pub unsafe fn within(mapping: &Mapping, offset: usize) -> Self {
+        assert!(offset % size_of::<u64>() == 0 && offset + SEND_WQE_BYTES <= mapping.length());
         // SAFETY: the offset is within the mapping.
-        Self(unsafe { mapping.start.add(offset) }.cast())
+        Self(unsafe { mapping.start().add(offset) }.cast())
     }
 
     /// One 64-bit store, in the plain form that any hypervisor can emulate.
@@ -72,9 +82,9 @@ impl Register {
 
     /// Copies a whole send WQE into a direct-WQE window.
     #[inline(always)]
-    pub fn push(self, wqe: Slot) {
-        let (window, wqe) = (self.0.as_ptr(), wqe.0);
-        // SAFETY: both the window and the slot are 64 bytes long, and aligned.
+    pub fn push(self, wqe: &Cell<[u8; SEND_WQE_BYTES]>) {
+        let (window, wqe) = (self.0.as_ptr(), wqe.as_ptr());
+        // SAFETY: both the window and the WQE are 64 bytes long.
         unsafe {
             // The one store that the chip takes as a 64-byte write.
             #[cfg(target_arch = "aarch64")]

@@ -2,20 +2,27 @@
 //!
 //! Each queue object has a cache line to itself, so that threads do not fight over their records.
 
-use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU32};
 
-use super::{Buffer, Ref, try_push};
+use super::mapping::Unforked;
 use crate::errno::Result;
+use crate::heap::Ref;
 use crate::libibverbs::Library;
 use crate::sync::Mutex;
 
 /// Records are mapped this many at a time, and take memory a page at a time.
 const LINES_PER_SLAB: usize = 1024;
 
+/// A producer index, which wraps at 16 bits. The upper half of its word stays zero.
+#[repr(C, align(4))]
+struct Head(AtomicU16);
+
+/// A QP uses both heads, an SRQ the first, and a CQ `consumed`.
 #[repr(C, align(64))]
 struct Line {
-    indices: [u32; 2],
-    next_free: Option<NonNull<Line>>,
+    heads: [Head; 2],
+    consumed: AtomicU32,
 }
 
 /// A context's records. Their memory stays until the context is closed.
@@ -24,89 +31,74 @@ pub struct Records(Mutex<Slabs>);
 
 #[derive(Default)]
 struct Slabs {
-    all: Vec<Buffer>,
-    /// The lines ever handed out. Those of the last slab beyond it are untouched.
-    issued: usize,
-    free: Option<NonNull<Line>>,
+    all: Vec<Unforked>,
+    /// It has room for every line, so that freeing one needs no memory.
+    free: Vec<Ref<Line>>,
 }
 
-impl Records {
-    pub fn take(&self, library: &'static Library) -> Result<Record> {
-        let mut slabs = self.0.lock();
-        let line = match slabs.free {
-            Some(line) => {
-                // SAFETY: a free line is in a live slab, and belongs to the list.
-                slabs.free = unsafe { line.as_ref().next_free };
-                line
-            }
-            None => {
-                let (slab, index) = (slabs.issued / LINES_PER_SLAB, slabs.issued % LINES_PER_SLAB);
-                if slab == slabs.all.len() {
-                    try_push(
-                        &mut slabs.all,
-                        Buffer::mapped(library, LINES_PER_SLAB * size_of::<Line>(), 0)?,
-                    )?;
-                }
-                slabs.issued += 1;
-                // SAFETY: the index is within the slab.
-                unsafe { slabs.all[slab].start.cast::<Line>().add(index) }
-            }
-        };
-        // SAFETY: the line is ours alone, and the device does not know it yet.
-        unsafe {
-            line.write(Line {
-                indices: [0; 2],
-                next_free: None,
-            })
-        };
-        Ok(Record {
-            line,
-            home: Ref::new(self),
-        })
+impl Slabs {
+    fn grow(&mut self, library: &'static Library) -> Result<()> {
+        self.all.try_reserve(1)?;
+        self.free
+            .try_reserve((self.all.len() + 1) * LINES_PER_SLAB)?;
+        let slab = Unforked::new(library, LINES_PER_SLAB * size_of::<Line>(), false)?;
+        // SAFETY: zeros are lines. The slab goes with `Records`, which each `Record` has a `Ref` to.
+        let lines =
+            unsafe { Ref::new(slab.pages.start().cast::<[Line; LINES_PER_SLAB]>().as_ref()) };
+        let line = |index| lines.map(|lines| &lines[index]);
+        self.free.extend((0..LINES_PER_SLAB).rev().map(line));
+        self.all.push(slab);
+        Ok(())
     }
 }
 
-/// Two 32-bit indices. A QP uses both; a CQ or an SRQ only the first.
+/// One queue object's indices, which start at zero.
 pub struct Record {
-    line: NonNull<Line>,
+    line: Ref<Line>,
     home: Ref<Records>,
 }
 
 impl Record {
-    #[inline(always)]
-    fn index<const WHICH: usize>(&self) -> *mut u32 {
-        // SAFETY: the line is live, and the constant index is checked.
-        unsafe { &raw mut (*self.line.as_ptr()).indices[WHICH] }
+    pub fn new(home: Ref<Records>, library: &'static Library) -> Result<Self> {
+        let mut slabs = home.0.lock();
+        loop {
+            match slabs.free.pop() {
+                Some(line) => return Ok(Self { line, home }),
+                None => slabs.grow(library)?,
+            }
+        }
     }
 
     /// The address, for telling the kernel.
-    pub fn address<const WHICH: usize>(&self) -> u64 {
-        self.index::<WHICH>() as u64
+    pub fn head_address(&self, which: usize) -> u64 {
+        self.line.heads[which].0.as_ptr() as u64
     }
 
     #[inline(always)]
-    pub fn set<const WHICH: usize>(&self, value: u32) {
-        // SAFETY: the word is live and aligned, and only the holder of the queue's lock writes it.
-        unsafe { self.index::<WHICH>().write_volatile(value) }
+    pub fn set_head(&self, which: usize, head: u64) {
+        self.line.heads[which].0.store(head as u16, Relaxed);
     }
 
-    /// Stores a producer index, which wraps at 16 bits. The word's upper half stays zero.
+    /// The address, for telling the kernel.
+    pub fn consumed_address(&self) -> u64 {
+        self.line.consumed.as_ptr() as u64
+    }
+
     #[inline(always)]
-    pub fn set_head<const WHICH: usize>(&self, head: u64) {
-        // SAFETY: as in `set`.
-        unsafe {
-            self.index::<WHICH>()
-                .cast::<u16>()
-                .write_volatile(head as u16)
-        }
+    pub fn set_consumed(&self, index: u32) {
+        self.line.consumed.store(index, Relaxed);
+    }
+
+    pub fn clear(&self) {
+        self.set_head(0, 0);
+        self.set_head(1, 0);
+        self.set_consumed(0);
     }
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
-        let mut slabs = self.home.0.lock();
-        // SAFETY: the line is live, and its queue is gone.
-        unsafe { (*self.line.as_ptr()).next_free = slabs.free };
-        slabs.free = Some(self.line);
+        self.clear();
+        self.home.0.lock().free.push(self.line);
     }
 }

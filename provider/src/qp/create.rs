@@ -2,24 +2,31 @@
 
 use std::ffi::c_void;
 
-use hns_hw::registers::DIRECT_WQE_STRIDE;
 use hns_hw::wqe::SEND_WQE_BYTES;
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 
+use super::borrow::{Borrowing, Held};
+use super::control::Control;
 use super::geometry::Geometry;
-use super::receive::ReceiveQueue;
-use super::send::SendQueue;
-use super::{QueuePair, RECEIVE_RECORD, SEND_RECORD, batch};
+use super::receive::{ReceiveLayout, ReceiveQueue, Receiver};
+use super::send::{SendQueue, Sender};
+use super::{Qp, RECEIVE_RECORD, SEND_RECORD, WorkQueue, batch};
 use crate::abi::hnsdv::hnsdv_qp_congest_ctrl_type::*;
 use crate::abi::hnsdv::hnsdv_qp_create_flags::HNSDV_QP_CREATE_ENABLE_DCA_MODE;
 use crate::abi::hnsdv::hnsdv_qp_init_attr;
 use crate::abi::hnsdv::hnsdv_qp_init_attr_mask::*;
-use crate::abi::{self, Masked, QpCap, QpInitEx, qp_init_mask, qp_state, qp_type};
+use crate::abi::{self, Masked, QpCap, QpInitEx, QpInitMask, QpType, VerbsXrcd};
 use crate::context::{Context, Dialect};
-use crate::dca::Borrower;
+use crate::cq::{Cq, Side, Source};
+use crate::dca::Account;
+use crate::domain::{Pd, allocate_ring};
 use crate::errno::{Errno, Result};
-use crate::memory::{Buffer, Mapping, Purpose, Ref, Ring, Use, try_box};
-use crate::sync::{AtomicBool, AtomicU32, Relaxed};
+use crate::heap::{Handle, Object, Ref, Use, create_until, try_box};
+use crate::memory::mmio::Register;
+use crate::memory::{Buffer, DirectWqeWindow, Purpose};
+use crate::queue::Inbox;
+use crate::srq::Srq;
+use crate::sync::{AtomicU64, Mutex, QueueLock, Relaxed, Sharing};
 
 /// What `hnsdv_create_qp` adds.
 #[derive(Default)]
@@ -72,263 +79,329 @@ impl Extras {
     }
 }
 
-/// Copies what `attr` validly says for its type of QP, and refuses what the device lacks.
-fn validate(context: &Context, attr: &QpInitEx) -> Result<QpInitEx> {
-    let (log, mask, kind) = (&context.log, attr.comp_mask, attr.qp_type);
-    log.supported(
-        "the QP's comp_mask",
-        mask,
-        qp_init_mask::PD | qp_init_mask::XRCD | qp_init_mask::SEND_OPS_FLAGS,
-    )?;
-    match kind {
-        qp_type::RC | qp_type::UD | qp_type::XRC_SEND | qp_type::XRC_RECV => {}
-        _ => {
-            return Err(log.refuse(
-                Errno::EOPNOTSUPP,
-                format_args!("qp_type {kind} is not RC, UD or XRC"),
-            ));
-        }
-    }
-    if let Some(operations) = attr
-        .send_ops_flags
-        .under(mask, qp_init_mask::SEND_OPS_FLAGS)
-    {
-        log.supported("send_ops_flags", operations, batch::operations(kind))?;
-    }
-    let mut valid = QpInitEx {
-        qp_context: attr.qp_context,
-        qp_type: kind,
-        sq_sig_all: attr.sq_sig_all,
-        ..QpInitEx::default()
-    };
-    if kind == qp_type::XRC_RECV {
-        let xrcd = log.required(
-            "the QP's xrcd",
-            attr.xrcd.under(mask, qp_init_mask::XRCD).flatten(),
-        )?;
-        (valid.comp_mask, valid.xrcd) = (qp_init_mask::XRCD, Masked::new(Some(xrcd)));
-        return Ok(valid);
-    }
-    let domain = log.required(
-        "the QP's pd",
-        attr.pd.under(mask, qp_init_mask::PD).flatten(),
-    )?;
-    (valid.comp_mask, valid.pd) = (qp_init_mask::PD, Masked::new(Some(domain)));
-    valid.send_cq = Some(log.required("the QP's send_cq", attr.send_cq)?);
-    if kind != qp_type::XRC_SEND {
-        valid.recv_cq = Some(log.required("the QP's recv_cq", attr.recv_cq)?);
-        valid.srq = attr.srq;
-    }
-    Ok(valid)
+/// What the application has validly asked for.
+#[derive(Default)]
+struct Spec {
+    kind: QpType,
+    pd: Option<Ref<Pd>>,
+    xrcd: Option<Ref<VerbsXrcd>>,
+    send_cq: Option<Ref<Cq>>,
+    recv_cq: Option<Ref<Cq>>,
+    srq: Option<Ref<Srq>>,
+    geometry: Geometry,
+    /// Whether it is to have the `ibv_wr_*` methods.
+    batches: bool,
+    borrows: bool,
+    extras: Extras,
 }
 
-impl QueuePair {
+impl Spec {
+    /// Takes what `attr` says for its type of QP, and refuses what the device lacks.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Qp::create`].
+    unsafe fn read(
+        context: &Context,
+        attr: &QpInitEx,
+        extras: Option<&hnsdv_qp_init_attr>,
+    ) -> Result<Self> {
+        let (log, mask, kind) = (&context.log, attr.comp_mask, attr.qp_type);
+        log.known("the QP's comp_mask", mask)?;
+        if !matches!(
+            kind,
+            QpType::RC | QpType::UD | QpType::XRC_SEND | QpType::XRC_RECV
+        ) {
+            return Err(log.refuse(
+                Errno::EOPNOTSUPP,
+                format_args!("qp_type {} is not RC, UD or XRC", kind.0),
+            ));
+        }
+        let mut spec = Self {
+            kind,
+            ..Self::default()
+        };
+        // SAFETY: the caller's promise. Only what this type of QP uses is read.
+        unsafe {
+            if let Some(operations) = attr.send_ops_flags.under(mask, QpInitMask::SEND_OPS_FLAGS) {
+                log.supported(
+                    "send_ops_flags",
+                    operations.bits(),
+                    batch::operations(kind).bits(),
+                )?;
+                spec.batches = kind != QpType::XRC_RECV;
+            }
+            if kind == QpType::XRC_RECV {
+                let xrcd = attr.xrcd.under(mask, QpInitMask::XRCD);
+                spec.xrcd =
+                    Some(log.required("the QP's xrcd", xrcd.and_then(|xrcd| Ref::from_c(xrcd)))?);
+            } else {
+                let pd = attr.pd.under(mask, QpInitMask::PD);
+                spec.pd = Some(log.required("the QP's pd", pd.and_then(|pd| Ref::from_c(pd)))?);
+                spec.send_cq = Some(log.required("the QP's send_cq", Ref::from_c(attr.send_cq))?);
+            }
+            if matches!(kind, QpType::RC | QpType::UD) {
+                spec.recv_cq = Some(log.required("the QP's recv_cq", Ref::from_c(attr.recv_cq))?);
+                spec.srq = Ref::from_c(attr.srq);
+            }
+        }
+        if let Some(extras) = extras {
+            spec.extras = Extras::read(context, extras)?;
+        }
+        spec.geometry = Geometry::new(&context.limits, log, kind, spec.srq.is_some(), &attr.cap)?;
+        if kind == QpType::UD {
+            context.needs_hip09("UD QPs")?;
+        }
+        spec.borrows = matches!(kind, QpType::RC | QpType::XRC_SEND)
+            && context.pool.as_ref().is_some_and(|pool| {
+                spec.extras.dca || pool.takes_unasked(spec.geometry.bytes(), log)
+            });
+        Ok(spec)
+    }
+
+    /// `attr`, less whatever the QP does not use.
+    fn for_kernel(&self, attr: &QpInitEx) -> QpInitEx {
+        fn head<T, Head>(object: Option<Ref<T>>) -> *mut Head {
+            object.map_or(std::ptr::null_mut(), Ref::to_c)
+        }
+        QpInitEx {
+            qp_context: attr.qp_context,
+            send_cq: head(self.send_cq),
+            recv_cq: head(self.recv_cq),
+            srq: head(self.srq),
+            cap: self.geometry.request,
+            qp_type: self.kind,
+            sq_sig_all: attr.sq_sig_all,
+            comp_mask: self.pd.map_or(QpInitMask::XRCD, |_| QpInitMask::PD),
+            pd: Masked::new(head(self.pd)),
+            xrcd: Masked::new(head(self.xrcd)),
+            ..QpInitEx::default()
+        }
+    }
+}
+
+impl<T> WorkQueue<T> {
+    fn new(sharing: Sharing, queue: T, source: Source) -> Self {
+        Self {
+            inbox: Inbox::new(),
+            lock: QueueLock::new(sharing, queue),
+            source,
+        }
+    }
+}
+
+impl Qp {
     /// Creates a QP, and writes its sizes back to `attr`.
-    pub fn create(
+    ///
+    /// # Safety
+    ///
+    /// `attr` is as ibv_create_qp_ex(3) asks.
+    pub unsafe fn create(
         context: Ref<Context>,
         attr: &mut QpInitEx,
         extras: Option<&hnsdv_qp_init_attr>,
-    ) -> Result<Box<Self>> {
-        let mut asked = validate(&context, attr)?;
-        let extras = extras.map_or(Ok(Extras::default()), |extras| {
-            Extras::read(&context, extras)
-        })?;
-        let geometry = Geometry::new(
-            &context.limits,
-            &context.log,
-            asked.qp_type,
-            asked.srq.is_some(),
-            &attr.cap,
-        )?;
-        if asked.qp_type == qp_type::UD {
-            context.needs_hip09("UD QPs")?;
-        }
-        let borrows = matches!(asked.qp_type, qp_type::RC | qp_type::XRC_SEND)
-            && context.pool.as_ref().is_some_and(|pool| {
-                extras.dca || pool.takes_unasked(geometry.bytes(), &context.log)
-            });
-        let mut qp = Self::allocate(context, &asked, &geometry, borrows)?;
-
-        let request = CreateQp {
-            buf_addr: qp.buffer.as_ref().map_or(0, Buffer::address),
-            sdb_addr: qp.record.address::<SEND_RECORD>(),
-            db_addr: if geometry.receive_depth == 0 {
-                0
-            } else {
-                qp.record.address::<RECEIVE_RECORD>()
-            },
-            log_sq_bb_count: geometry.send_depth.ilog2() as u8,
-            log_sq_stride: SEND_WQE_BYTES.ilog2() as u8,
-            comp_mask: extras.congestion.0,
-            cong_type_flags: extras.congestion.1,
-            ..CreateQp::default()
-        };
-        asked.cap = geometry.request;
-        let reply = context.log.kernel(
-            "create_qp",
-            context
-                .library
-                .create_qp(&context, &qp.verbs, &mut asked, request),
-        )?;
-        qp.granted = geometry.grant(asked.cap.max_inline_data);
-        if let Err(errno) = qp.adopt(&reply) {
-            if context.library.destroy_qp(&qp.verbs).is_err() {
-                // The device may still reach the ring and the record.
-                std::mem::forget(qp);
-            }
-            return Err(errno);
-        }
-
-        if attr.comp_mask & qp_init_mask::SEND_OPS_FLAGS != 0 && qp.sq.kind != qp_type::XRC_RECV {
-            qp.offer_batches();
-        }
-        if qp.sq.kind != qp_type::XRC_RECV {
-            qp.evict(|_| true);
-            qp.recv_cq
-                .iter()
-                .for_each(|cq| cq.forget_number(qp.number()));
-            context.qps.insert(qp.number(), &qp);
+    ) -> Result<Handle<Self>> {
+        // SAFETY: the caller's promise.
+        let spec = unsafe { Spec::read(&context, attr, extras) }?;
+        let admitted = |qp: &Self| qp.cqs().all(|(cq, source)| cq.admits(source, qp.number()));
+        let qp = create_until(|| Self::create_unlisted(context, &spec, attr), admitted)?;
+        for (cq, source) in qp.cqs() {
+            // SAFETY: `destroy` unlists it.
+            unsafe { cq.list(source, qp.number(), Ref::new(&*qp)) };
         }
         attr.cap = qp.granted;
         Ok(qp)
     }
 
-    /// Opens an XRC target that another process may have created.
-    pub fn open(context: Ref<Context>, attr: *mut c_void) -> Result<Box<Self>> {
-        let asked = QpInitEx {
-            qp_type: qp_type::XRC_RECV,
-            ..QpInitEx::default()
+    fn create_unlisted(
+        context: Ref<Context>,
+        spec: &Spec,
+        attr: &QpInitEx,
+    ) -> Result<Handle<Self>> {
+        let (mut qp, geometry) = (Self::allocate(context, spec)?, &spec.geometry);
+        let request = CreateQp {
+            buf_addr: qp.buffer.as_ref().map_or(0, Buffer::address),
+            sdb_addr: qp.record.head_address(SEND_RECORD),
+            db_addr: if geometry.receive_depth == 0 {
+                0
+            } else {
+                qp.record.head_address(RECEIVE_RECORD)
+            },
+            log_sq_bb_count: geometry.send_depth.ilog2() as u8,
+            log_sq_stride: SEND_WQE_BYTES.ilog2() as u8,
+            comp_mask: spec.extras.congestion.0,
+            cong_type_flags: spec.extras.congestion.1,
+            ..CreateQp::default()
         };
-        let qp = Self::allocate(context, &asked, &Geometry::default(), false)?;
-        context.log.kernel(
-            "open_qp",
-            context.library.open_qp(&context, &qp.verbs, attr),
-        )?;
+        let mut asked = spec.for_kernel(attr);
+        // SAFETY: the commands' conditions.
+        let answer = unsafe {
+            context
+                .library
+                .create_qp(&context.verbs, &qp.verbs, &mut asked, request)
+        };
+        let reply = context.log.kernel("create_qp", answer)?;
+        qp.granted = geometry.grant(asked.cap.max_inline_data);
+        qp.adopt(&reply);
+        if spec.batches {
+            let by_owner = Sender::wait(&qp).parts().composer.by_owner;
+            batch::offer(&mut qp.verbs.qp_ex, spec.kind, spec.borrows, by_owner);
+            qp.verbs
+                .mark_extended(context.library.release.qp_comp_mask_offset());
+        }
+        // SAFETY: the kernel has created it.
+        let qp = unsafe { Handle::new(qp) };
+        if spec.borrows && reply.cap_flags & qp_cap::DCA_ATTACH == 0 {
+            qp.discard();
+            return Err(context.log.refuse(
+                Errno::EOPNOTSUPP,
+                format_args!("create_qp: the kernel lends this QP no ring"),
+            ));
+        }
         Ok(qp)
     }
 
-    fn allocate(
-        context: Ref<Context>,
-        attr: &QpInitEx,
-        geometry: &Geometry,
-        borrows: bool,
-    ) -> Result<Box<Self>> {
-        let domain = attr.pd.under(attr.comp_mask, qp_init_mask::PD).flatten();
+    /// Opens an XRC target that another process may have created.
+    ///
+    /// # Safety
+    ///
+    /// `attr` is as ibv_open_qp(3) asks.
+    pub unsafe fn open(context: Ref<Context>, attr: *mut c_void) -> Result<Handle<Self>> {
+        let qp = Self::allocate(
+            context,
+            &Spec {
+                kind: QpType::XRC_RECV,
+                ..Spec::default()
+            },
+        )?;
+        // SAFETY: the commands' conditions, and the caller's promise.
+        unsafe {
+            context.log.kernel(
+                "open_qp",
+                context.library.open_qp(&context.verbs, &qp.verbs, attr),
+            )?;
+            Ok(Handle::new(qp))
+        }
+    }
+
+    fn allocate(context: Ref<Context>, spec: &Spec) -> Result<Box<Self>> {
+        let (geometry, borrows) = (&spec.geometry, spec.borrows);
         // Any thread that needs a ring may take an idle borrower's, so a thread domain is not enough.
-        let locked = borrows || domain.is_none_or(|domain| domain.needs_locks());
+        let sharing = spec
+            .pd
+            .filter(|_| !borrows)
+            .map_or(Sharing::ANY_THREAD, |pd| pd.sharing);
         let buffer = (!borrows && geometry.bytes() != 0)
-            .then(|| Buffer::ring(context.library, geometry.bytes(), domain, Purpose::Qp))
+            .then(|| allocate_ring(context, spec.pd, geometry.bytes(), Purpose::Qp))
             .transpose()?;
         // A payload that arrives inline needs its WQE, which it may replace or the kernel take.
-        let shadowed = context.rq_inline || (borrows && context.regions.is_some());
+        let shadowed = context.rq_inline || (borrows && context.inline_receives);
+        let (datagram, shared) = (
+            spec.kind == QpType::UD,
+            spec.srq.map(|srq| srq.map(|srq| &srq.ring)),
+        );
         let qp = try_box(Self {
             verbs: abi::VerbsQp::default(),
-            sq: SendQueue::new(geometry, attr.qp_type, locked, context.doorbell),
-            rq: ReceiveQueue::new(geometry, locked, shadowed)?,
-            ring: Ring::new(buffer.as_ref()),
-            record: context.records.take(context.library)?,
-            state: AtomicU32::new(qp_state::RESET),
-            closing: AtomicBool::new(false),
+            kind: spec.kind,
+            record: Context::record(context)?,
+            sq: WorkQueue::new(
+                sharing,
+                SendQueue::new(geometry, context.doorbell)?,
+                Source::new(Side::Send, datagram, None),
+            ),
+            rq: WorkQueue::new(
+                sharing,
+                ReceiveQueue::new(geometry)?,
+                Source::new(Side::Receive, datagram, shared),
+            ),
+            receiving: ReceiveLayout::new(geometry, buffer.as_ref(), shadowed)?,
+            control: Mutex::new(Control::new()),
+            geometry: *geometry,
             granted: QpCap::default(),
             context,
-            send_cq: attr.send_cq.map(Use::new),
-            recv_cq: attr.recv_cq.map(Use::new),
-            srq: attr.srq.map(Use::new),
-            borrower: borrows
-                .then(|| try_box(Borrower::new(geometry.bytes())))
-                .transpose()?,
-            direct_window: None,
+            send_cq: spec.send_cq.map(Use::new),
+            recv_cq: spec.recv_cq.map(Use::new),
+            _srq: spec.srq.map(Use::new),
+            borrowing: borrows.then(|| Borrowing {
+                account: Account::new(geometry.bytes()),
+                batch_thread: AtomicU64::new(0),
+            }),
+            _direct: None,
             buffer,
-            domain: domain.map(Use::new),
+            pd: spec.pd.map(Use::new),
         })?;
         // A borrower gets its ids with its ring.
-        if !borrows {
-            qp.sq.queue.ids.provide()?;
+        if let Some(buffer) = &qp.buffer {
+            // SAFETY: the buffer is the QP's for life.
+            let mut views = unsafe { qp.views(&[buffer.pages()]) }?;
+            let (mut sq, mut rq) = (Sender::wait(&qp), Receiver::wait(&qp));
+            sq.take_views(&mut views);
+            rq.take_views(&mut views);
+            sq.cursor().provide_ids()?;
             if geometry.receive_depth != 0 {
-                qp.rq.queue.ids.provide()?;
+                rq.cursor().provide_ids()?;
             }
         }
         Ok(qp)
     }
 
     /// Sets the queues up for what the kernel has granted.
-    fn adopt(&mut self, reply: &CreateQpResp) -> Result<()> {
-        let context = self.context;
+    fn adopt(&mut self, reply: &CreateQpResp) {
         let mut granted = reply.cap_flags;
-        if let Some(borrower) = &mut self.borrower {
-            if granted & qp_cap::DCA_ATTACH == 0 {
-                return Err(context.log.refuse(
-                    Errno::EOPNOTSUPP,
-                    format_args!("create_qp: the kernel lends this QP no ring"),
-                ));
-            }
-            borrower.returnable =
+        if let Some(borrowing) = &mut self.borrowing {
+            borrowing.account.returnable =
                 granted & qp_cap::DCA_DETACH != 0 && self.granted.max_recv_wr == 0;
             // A borrowed ring holds other QPs' owner bits, and the QP's number takes the direct ones.
             granted &= !(qp_cap::OWNER_DB | qp_cap::DIRECT_WQE);
         }
-        if granted & qp_cap::DIRECT_WQE != 0 && self.sq.kind != qp_type::XRC_RECV {
-            let window = Mapping::device(
-                context.cmd_fd.get(),
-                reply.dwqe_mmap_key,
-                DIRECT_WQE_STRIDE as usize,
-            );
-            self.direct_window = Some(
-                context
-                    .log
-                    .kernel("mapping the direct-WQE window", window)?,
-            );
+        if granted & qp_cap::DIRECT_WQE != 0 && self.kind != QpType::XRC_RECV {
+            let fd = self.context.verbs.cmd_fd.load(Relaxed);
+            self._direct = DirectWqeWindow::map(fd, reply.dwqe_mmap_key)
+                .inspect_err(|Errno(errno)| {
+                    self.context.log.note(format_args!(
+                        "{self} does without direct WQE, for want of a mapping (errno {errno})"
+                    ));
+                })
+                .ok();
         }
-        self.adopt_send_queue(granted & qp_cap::OWNER_DB != 0);
-        self.adopt_receive_queue(granted & qp_cap::RQ_RECORD_DB != 0);
-        Ok(())
+        self.receiving.adopt(granted & qp_cap::RQ_RECORD_DB != 0);
+        let mut sq = Sender::wait(self);
+        sq.parts()
+            .composer
+            .adopt(self.number(), granted & qp_cap::OWNER_DB != 0);
+        if let Some(window) = &self._direct {
+            // SAFETY: the window is the QP's for life.
+            sq.use_direct_wqe(unsafe { Register::within(window.mapping(), 0) });
+        }
     }
 
-    pub fn destroy(&self) -> Result<()> {
+    /// Each queue, with the CQ that it completes on.
+    pub(super) fn cqs(&self) -> impl Iterator<Item = (&Cq, &Source)> {
+        [
+            (&self.send_cq, &self.sq.source),
+            (&self.recv_cq, &self.rq.source),
+        ]
+        .into_iter()
+        .filter_map(|(cq, source)| Some((cq.as_deref()?, source)))
+    }
+}
+
+impl Object for Qp {
+    unsafe fn destroy(&self) -> Result<()> {
+        // A thread may have polled the last completion while its poster is still on its way out.
+        self.outlast_calls();
+        self.control.lock().closing = true;
         // No lock is held across the call, which waits for the QP's events to be acknowledged.
-        self.set_closing(true);
-        if let Err(errno) = self.context.library.destroy_qp(&self.verbs) {
-            self.set_closing(false);
-            let _held = self.sq.queue.lock.hold();
-            if self.has_failed() {
-                self.flush();
-            }
+        // SAFETY: the commands' conditions.
+        if let Err(errno) = unsafe { self.context.library.destroy_qp(&self.verbs) } {
+            let mut control = self.control.lock();
+            control.closing = false;
+            self.flush_if_failed(&control);
             return self.context.log.kernel("destroy_qp", Err(errno));
         }
-        self.retire();
+        self.cqs().for_each(|(cq, source)| cq.unlist(source));
+        // SAFETY: the QP is not used again.
+        unsafe { self.leave_pool() };
         Ok(())
-    }
-
-    /// Leaves the context's CQs, pool and directory, once the kernel has destroyed the QP.
-    pub fn retire(&self) {
-        self.evict(|owner| Ref::new(owner).is(self));
-    }
-
-    /// Retires the QP that the directory has under this one's number, if `is_meant`.
-    fn evict(&self, is_meant: impl FnOnce(&Self) -> bool) {
-        let Context {
-            qps, qp_numbers, ..
-        } = &*self.context;
-        qps.evict(qp_numbers, self.number(), is_meant, |owner| {
-            owner.forget_completions();
-            owner.surrender_ring();
-        });
-    }
-
-    /// Whoever sends a command for the QP on its own accord holds the send queue's lock meanwhile.
-    fn set_closing(&self, closing: bool) {
-        let _held = self.sq.queue.lock.hold();
-        self.closing.store(closing, Relaxed);
-    }
-
-    pub(super) fn forget_completions(&self) {
-        let second = self.recv_cq.as_ref().filter(|cq| {
-            self.send_cq
-                .as_ref()
-                .is_none_or(|first| !first.get().is(cq))
-        });
-        for cq in self.send_cq.iter().chain(second) {
-            cq.forget_qp(self);
-        }
     }
 }

@@ -1,13 +1,15 @@
 //! The sizes of a QP's three rings. The kernel works them out too, and both must agree.
 
+use std::ops::Range;
+
 use hns_hw::wqe::{RC_WQE_INLINE_BYTES, RC_WQE_SGES, SEND_WQE_BYTES, Sge};
 use hns_hw::{Chip, Layout, PAGE_SIZE};
 
-use crate::abi::{QpCap, qp_type};
+use crate::abi::{QpCap, QpType};
 use crate::context::Limits;
 use crate::errno::Result;
 use crate::log::Log;
-use crate::receive::EntryFormat;
+use crate::queue::receive::EntryFormat;
 
 /// The device's smallest work queue.
 const MIN_DEPTH: u32 = 64;
@@ -32,17 +34,17 @@ impl Geometry {
     pub fn new(
         limits: &Limits,
         log: &Log,
-        kind: u32,
+        kind: QpType,
         has_srq: bool,
         asked: &QpCap,
     ) -> Result<Self> {
-        let least = u32::from(kind != qp_type::XRC_RECV);
+        let least = u32::from(kind != QpType::XRC_RECV);
         log.within("max_send_wr", asked.max_send_wr, least, limits.queue_depth)?;
         log.within("max_send_sge", asked.max_send_sge, 0, limits.sges)?;
         let mut geometry = Self::default();
-        geometry.size_send_queue(limits, kind == qp_type::UD, asked);
+        geometry.size_send_queue(limits, kind == QpType::UD, asked);
         // With an SRQ, verbs says that the receive sizes are ignored.
-        if !has_srq && matches!(kind, qp_type::RC | qp_type::UD) {
+        if !has_srq && matches!(kind, QpType::RC | QpType::UD) {
             log.within("max_recv_wr", asked.max_recv_wr, 0, limits.queue_depth)?;
             log.within(
                 "max_recv_sge",
@@ -107,22 +109,25 @@ impl Geometry {
         };
     }
 
-    pub fn extended_offset(&self) -> usize {
-        (self.send_depth as usize * SEND_WQE_BYTES).next_multiple_of(PAGE_SIZE)
+    /// Where the send WQEs lie in the whole ring. Each part starts at one of the device's pages,
+    /// whatever the system's are.
+    pub fn send(&self) -> Range<usize> {
+        0..self.send_depth as usize * SEND_WQE_BYTES
     }
 
-    pub fn receive_offset(&self) -> usize {
-        self.extended_offset()
-            + (self.extended_sges as usize * Sge::BYTES).next_multiple_of(PAGE_SIZE)
+    pub fn extended(&self) -> Range<usize> {
+        let start = self.send().end.next_multiple_of(PAGE_SIZE);
+        start..start + self.extended_sges as usize * Sge::BYTES
     }
 
-    pub fn receive_bytes(&self) -> usize {
-        (self.receive_depth as usize) << self.receive_format.shift
+    pub fn receive(&self) -> Range<usize> {
+        let start = self.extended().end.next_multiple_of(PAGE_SIZE);
+        start..start + ((self.receive_depth as usize) << self.receive_format.shift)
     }
 
-    /// The whole ring. Its parts are aligned to the device's pages, whatever the system's are.
+    /// The whole ring.
     pub fn bytes(&self) -> usize {
-        self.receive_offset() + self.receive_bytes().next_multiple_of(PAGE_SIZE)
+        self.receive().end.next_multiple_of(PAGE_SIZE)
     }
 
     /// What the application gets, given the inline size that the kernel answered.

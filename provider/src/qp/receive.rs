@@ -1,19 +1,23 @@
 //! A QP's own receive queue, and `ibv_post_recv`.
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicU64;
 
-use hns_hw::cqe::{Cqe, CqeStatus};
+use hns_hw::cqe::CqeStatus;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 
+use super::borrow::{Held, Views, is_working};
+use super::control::Control;
 use super::geometry::Geometry;
-use super::{QueuePair, RECEIVE_RECORD};
-use crate::abi::{BadRequest, RecvWr, Sge, qp_state};
-use crate::cq::CompletionQueue;
+use super::{Qp, RECEIVE_RECORD};
+use crate::abi::{QpState, RecvWr};
+use crate::dca::Position;
 use crate::errno::{Errno, Result};
-use crate::memory::{Entry, Place, Ref, Shadow, Slot, Window, WorkQueue, mmio};
-use crate::receive::{self, EntryFormat, Payload, SGE_SHIFT};
-
-type Bad<'a> = BadRequest<'a, RecvWr>;
+use crate::heap::try_slice;
+use crate::memory::{Buffer, mmio};
+use crate::queue::receive::{self, Bad, EntryFormat};
+use crate::queue::{Cursor, Entries, FreeRun, Producer, SEGMENT_SHIFT, Segment};
+use crate::sync::Guard;
 
 /// Which routine suits the queue.
 #[derive(Clone, Copy)]
@@ -28,263 +32,337 @@ enum Routine {
     General,
 }
 
-#[repr(C, align(64))]
-pub struct ReceiveQueue {
-    pub queue: WorkQueue,
+/// What is fixed about a receive queue.
+pub struct ReceiveLayout {
     routine: Routine,
-    /// The CQ, if a completion there needs nothing but its slot freed: so not for UD or an SRQ.
-    plain_cq: Option<Ref<CompletionQueue>>,
-    format: EntryFormat,
-    offset: u32,
     /// Whether the device reads the head from the record.
     recorded: bool,
-    shadow: Option<Shadow>,
+    format: EntryFormat,
+    /// The queue's part of the QP's own buffer.
+    ring: Option<Entries>,
+    /// A private copy of the entries, for when the ring itself may not keep them.
+    shadow: Option<(Entries, Vec<AtomicU64>)>,
 }
 
-impl ReceiveQueue {
-    pub fn new(geometry: &Geometry, locked: bool, shadowed: bool) -> Result<Self> {
+impl ReceiveLayout {
+    pub fn new(geometry: &Geometry, buffer: Option<&Buffer>, shadowed: bool) -> Result<Self> {
+        let (format, range) = (geometry.receive_format, geometry.receive());
+        let entries = |start| Entries::new(start, geometry.receive_depth, format.shift);
+        let ring =
+            buffer.filter(|buffer| !range.is_empty() && range.end <= buffer.pages().length());
+        let shadow = (shadowed && !range.is_empty())
+            .then(|| try_slice(range.len() / size_of::<u64>(), AtomicU64::default).map(Vec::from))
+            .transpose()?;
         Ok(Self {
-            queue: WorkQueue::new(geometry.receive_depth, locked),
             routine: Routine::General,
-            plain_cq: None,
-            format: geometry.receive_format,
-            offset: geometry.receive_offset() as u32,
             recorded: false,
-            shadow: (shadowed && geometry.receive_depth != 0)
-                .then(|| Shadow::new(geometry.receive_bytes()))
-                .transpose()?,
+            format,
+            ring: ring.map(|buffer| entries(buffer.pages().start().wrapping_add(range.start))),
+            shadow: shadow.map(|words| (entries(words.as_ptr().cast()), words)),
         })
     }
 
-    /// Writes a request as number `index`, if it has one SGE and a place.
-    #[inline(always)]
-    fn append_single<const WIDE: bool, const SHADOWED: bool>(
-        &self,
-        request: &RecvWr,
-        window: Window,
-        index: u64,
-    ) -> Option<()> {
-        let sge = (request.num_sge == 1)
-            .then(|| request.sg_list.first())
-            .filter(|sge| sge.length != 0)?;
-        let place = window.place(index, if WIDE { self.format.shift } else { SGE_SHIFT })?;
-        let fill = |mut entry: Slot| {
-            entry.copy_sge(0, sge);
-            if WIDE {
-                self.format.end_list(entry, size_of::<Sge>());
-            }
+    /// Takes what the kernel has decided at the QP's creation.
+    pub fn adopt(&mut self, recorded: bool) {
+        self.recorded = recorded;
+        self.routine = match (self.format.shift, &self.shadow) {
+            _ if !recorded || !self.exists() => Routine::General,
+            (SEGMENT_SHIFT, None) => Routine::Narrow,
+            (_, None) => Routine::Wide,
+            (_, Some(_)) => Routine::Shadowed,
         };
-        fill(place.label(request.wr_id));
-        if let (true, Some(shadow)) = (SHADOWED, &self.shadow) {
-            fill(shadow.slot(self.entry_offset(index as u32)));
-        }
-        Some(())
     }
 
     fn exists(&self) -> bool {
         self.format.sges != 0
     }
 
+    /// Has `fill` write the entry at the run's place, and its copy too if `SHADOWED`.
     #[inline(always)]
-    fn entry_offset(&self, index: u32) -> usize {
-        ((index & self.queue.ids.mask()) as usize) << self.format.shift
+    fn write<const SHADOWED: bool>(
+        &self,
+        run: &FreeRun<'_>,
+        wr_id: u64,
+        fill: impl Fn(&[Segment]),
+    ) {
+        fill(run.label(wr_id));
+        if let (true, Some((shadow, _))) = (SHADOWED, &self.shadow) {
+            // SAFETY: the slot is free, and a free run is the poster's.
+            fill(unsafe { shadow.get(run.index() as u32) });
+        }
     }
 }
 
-impl QueuePair {
-    pub(super) fn adopt_receive_queue(&mut self, recorded: bool) {
-        let plain = self.rq.exists() && !self.is_datagram();
-        let rq = &mut self.rq;
-        rq.recorded = recorded;
-        rq.plain_cq = self.recv_cq.as_ref().filter(|_| plain).map(|cq| cq.get());
-        rq.routine = match (rq.format.room(), &rq.shadow) {
-            _ if !recorded || !rq.exists() => Routine::General,
-            (1, None) => Routine::Narrow,
-            (_, None) => Routine::Wide,
-            (_, Some(_)) => Routine::Shadowed,
-        };
-    }
+#[repr(C)]
+pub struct ReceiveQueue {
+    producer: Producer,
+    borrows: bool,
+    /// These two are the control's, as of the last news.
+    state: QpState,
+    resets: u64,
+}
 
-    #[inline(always)]
-    pub fn receives_plainly_on(&self, cq: &CompletionQueue) -> bool {
-        self.rq.plain_cq.map(Ref::as_ptr) == Some(Ref::new(cq).as_ptr())
-    }
+pub type Receiver<'a> = Guard<'a, Qp, ReceiveQueue>;
+type Appended = std::result::Result<(), (Errno, &'static str)>;
 
-    /// Frees the oldest receive's slot, and gives its id.
-    #[inline(always)]
-    pub fn complete_receive(&self) -> u64 {
-        self.rq.queue.complete_next()
-    }
-
-    /// The payload that the device wrote over the oldest receive's WQE, if it is there and fits.
-    pub fn payload_in_ring(&self, entry: Entry) -> Option<Payload> {
-        let (rq, length) = (&self.rq, entry.get(Cqe::BYTE_CNT));
-        let present = entry.get(Cqe::RQ_INLINE) != 0
-            && rq.exists()
-            && self.buffer.is_some()
-            && length <= 1 << rq.format.shift;
-        present.then(|| Payload {
-            slot: self
-                .ring
-                .contiguous_slot(rq.offset as usize + rq.entry_offset(rq.queue.oldest())),
-            offset: 0,
-            length,
+impl ReceiveQueue {
+    pub fn new(geometry: &Geometry) -> Result<Self> {
+        Ok(Self {
+            producer: Producer::new(geometry.receive_depth, geometry.receive_format.shift)?,
+            borrows: false,
+            state: QpState::RESET,
+            resets: 0,
         })
     }
+}
 
-    /// Delivers a payload that arrived inline for the oldest receive.
-    pub fn scatter(&self, payload: Payload) -> CqeStatus {
-        let rq = &self.rq;
-        let (Some(regions), Some(domain), true) =
-            (&self.context.regions, &self.domain, rq.exists())
-        else {
-            return CqeStatus::LOCAL_QP_OP_ERR;
-        };
-        let offset = rq.entry_offset(rq.queue.oldest());
-        let entry = match &rq.shadow {
-            Some(shadow) => shadow.slot(offset),
-            None => self.ring.contiguous_slot(rq.offset as usize + offset),
-        };
-        rq.format.scatter(entry, regions, domain.number, payload)
+impl Receiver<'_> {
+    #[inline(always)]
+    pub(super) fn cursor(&mut self) -> Cursor<'_> {
+        // SAFETY: this is the queue's shift.
+        unsafe { self.cursor_with(self.owner().receiving.format.shift) }
     }
 
-    /// The head's place, through a new window.
-    fn reopen_receive_queue(&self) -> std::result::Result<Place, (Errno, &'static str)> {
-        let rq = &self.rq;
-        self.provide_ring(&rq.queue)
-            .map_err(|errno| (errno, "the DCA pool has no ring for it"))?;
-        let place = rq
-            .queue
-            .open(&self.ring, rq.offset as usize, rq.format.shift);
-        if self.has_failed() {
-            rq.queue.close();
+    /// # Safety
+    ///
+    /// `shift` is the queue's.
+    #[inline(always)]
+    unsafe fn cursor_with(&mut self, shift: u32) -> Cursor<'_> {
+        let shared = &self.owner().rq;
+        // SAFETY: the caller's promise, and the others are the receive queue's own.
+        unsafe {
+            self.producer
+                .cursor(&shared.inbox, &shared.source.outstanding, shift)
         }
-        place.ok_or((Errno::ENOMEM, "the queue is full"))
     }
 
     #[inline(always)]
-    fn append_receive(&self, request: &RecvWr) -> std::result::Result<(), (Errno, &'static str)> {
-        let (rq, head) = (&self.rq, self.rq.queue.head.get());
-        if self.state() == qp_state::RESET {
-            return Err((Errno::EINVAL, "the QP is in the reset state"));
+    fn append(&mut self, request: &RecvWr) -> Appended {
+        const NO_RING: &str = "the DCA pool has no ring for it";
+        let (qp, layout) = (self.owner(), &self.owner().receiving);
+        let sges = request.sges(layout.format.sges).filter(|_| layout.exists());
+        if qp.rq.inbox.has_news() || sges.is_some() && qp.borrowing.is_some() && !self.borrows {
+            self.prepare().map_err(|errno| (errno, NO_RING))?;
         }
-        if !rq.exists() {
-            return Err((Errno::EOPNOTSUPP, "the QP has no receive queue"));
-        }
-        if !rq.format.allows(request) {
-            return Err((Errno::EINVAL, "it has too many SGEs"));
-        }
-        let place = rq
-            .queue
-            .place(rq.format.shift)
-            .map_or_else(|| self.reopen_receive_queue(), Ok)?;
-        let sges = request.sg_list.of(request.num_sge as usize);
-        rq.format.write(place.label(request.wr_id), sges);
-        if let Some(shadow) = &rq.shadow {
-            rq.format
-                .write(shadow.slot(rq.entry_offset(head as u32)), sges);
-        }
-        rq.queue.head.set(head + 1);
+        let sges = match sges {
+            _ if self.state == QpState::RESET => {
+                Err((Errno::EINVAL, "the QP is in the reset state"))
+            }
+            _ if !layout.exists() => Err((Errno::EOPNOTSUPP, "the QP has no receive queue")),
+            sges => sges.ok_or((Errno::EINVAL, "it has too many SGEs")),
+        }?;
+        let run = match self.cursor().free_run() {
+            Some(run) => run,
+            None => {
+                let opened = self.cursor().open().map_err(|errno| (errno, NO_RING))?;
+                opened.ok_or((Errno::ENOMEM, "the queue is full"))?
+            }
+        };
+        layout.write::<true>(&run, request.wr_id, |entry| {
+            layout.format.write(entry, sges)
+        });
+        run.take();
         Ok(())
+    }
+
+    #[inline(always)]
+    fn record_head(&self, head: u64) {
+        // The entries must be in memory before the index that covers them.
+        mmio::to_device();
+        self.owner().record.set_head(RECEIVE_RECORD, head);
+    }
+
+    #[cold]
+    #[inline(never)]
+    extern "C" fn leave_with_news(mut self) -> c_int {
+        self.act_on_news(true);
+        // Hides the result from the optimiser, so that callers jump here and keep no frame.
+        std::hint::black_box(0)
+    }
+
+    /// Posts `list` after `fresh` requests that have been written but not yet published.
+    #[inline(never)]
+    extern "C" fn post_rest(
+        mut self,
+        mut list: Option<&RecvWr>,
+        bad: Bad<'_>,
+        mut fresh: u64,
+    ) -> c_int {
+        let mut refusal = None;
+        while let (Some(request), None) = (list, refusal) {
+            refusal = self.append(request).err().map(|why| (request, why));
+            (list, fresh) = (request.next(), fresh + u64::from(refusal.is_none()));
+        }
+        let (qp, head) = (self.owner(), self.producer.head());
+        if fresh != 0 {
+            self.record_head(head);
+            if !qp.receiving.recorded && self.state != QpState::ERR {
+                let doorbell = Doorbell::new(DoorbellKind::RQ, qp.number());
+                qp.context.doorbell.ring(doorbell.producer(head as u16));
+            }
+        }
+        if qp.rq.inbox.has_news_after_stores() {
+            self.act_on_news(fresh != 0);
+        }
+        drop(self);
+        refusal.map_or(0, |(request, (errno, why))| {
+            let (asked, sges, depth) = (
+                request.num_sge(),
+                qp.granted.max_recv_sge,
+                qp.granted.max_recv_wr,
+            );
+            receive::refuse(
+                &qp.context.log,
+                qp,
+                request,
+                bad,
+                errno,
+                format_args!("{why} (num_sge {asked}, max_recv_sge {sges}, max_recv_wr {depth})"),
+            )
+        })
     }
 }
 
-pub extern "C" fn post_recv(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    match qp.rq.routine {
-        Routine::Narrow => post::<false, false>(qp, list, bad),
+impl Held for Receiver<'_> {
+    fn qp(&self) -> &Qp {
+        self.owner()
+    }
+
+    fn follow(&mut self, control: &Control) {
+        if std::mem::replace(&mut self.resets, control.resets) != control.resets {
+            self.cursor().rewind();
+            if self.owner().borrowing.is_some() {
+                self.cursor().spare_ids();
+            }
+        }
+        self.state = control.state();
+        if self.position().is_some() {
+            self.owner().rq.inbox.clear();
+        }
+    }
+
+    fn borrows(&mut self) -> &mut bool {
+        &mut self.borrows
+    }
+
+    fn take_views(&mut self, views: &mut Views) {
+        self.cursor().set_ring(std::mem::take(&mut views.receive));
+    }
+
+    /// A QP with a receive queue keeps its ring, and so attaches only before its first post.
+    fn position(&self) -> Option<Position> {
+        (self.owner().receiving.exists() && is_working(self.state)).then(Position::default)
+    }
+}
+
+impl Qp {
+    /// Delivers the payload of the oldest receive: `in_completion`, or else the `length` bytes that
+    /// the device wrote over the WQE.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the poller. The device has completed that receive, and its slot is not yet free.
+    #[inline(always)]
+    pub(super) unsafe fn scatter(&self, in_completion: Option<&[u8]>, length: usize) -> CqeStatus {
+        let (layout, oldest) = (&self.receiving, self.rq.source.outstanding.tail() as u32);
+        let lists = layout
+            .shadow
+            .as_ref()
+            .map(|(shadow, _)| shadow)
+            .or(layout.ring.as_ref());
+        let (Some(lists), Some(pd)) = (lists, &self.pd) else {
+            return CqeStatus::LOCAL_QP_OP_ERR;
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            let in_ring = || {
+                let entry = layout.ring.as_ref()?.get(oldest);
+                (length <= size_of_val(entry))
+                    .then(|| std::slice::from_raw_parts(entry.as_ptr().cast(), length))
+            };
+            in_completion
+                .or_else(in_ring)
+                .map_or(CqeStatus::LOCAL_LENGTH_ERR, |payload| {
+                    layout
+                        .format
+                        .scatter(lists.get(oldest), &self.context.keys, pd.number, payload)
+                })
+        }
+    }
+}
+
+pub extern "C" fn post_recv(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    match qp.receiving.routine {
+        // SAFETY: that routine is for such entries.
+        Routine::Narrow => unsafe { post::<false>(qp, list, bad, SEGMENT_SHIFT) },
         _ => post_other(qp, list, bad),
     }
 }
 
 #[inline(never)]
-extern "C" fn post_other(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    match qp.rq.routine {
-        Routine::Wide => post::<true, false>(qp, list, bad),
+extern "C" fn post_other(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    match qp.receiving.routine {
+        // SAFETY: this is the queue's shift.
+        Routine::Wide => unsafe { post::<false>(qp, list, bad, qp.receiving.format.shift) },
         Routine::Shadowed => post_shadowed(qp, list, bad),
         _ => post_any(qp, list, bad),
     }
 }
 
 #[inline(never)]
-extern "C" fn post_shadowed(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    post::<true, true>(qp, list, bad)
+extern "C" fn post_shadowed(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    // SAFETY: this is the queue's shift.
+    unsafe { post::<true>(qp, list, bad, qp.receiving.format.shift) }
 }
 
-/// Posts requests of one SGE within the window, and calls nothing to do so.
+/// Posts requests of one SGE within the free run, and calls nothing to do so.
+///
+/// # Safety
+///
+/// `shift` is the queue's.
 #[inline(always)]
-fn post<const WIDE: bool, const SHADOWED: bool>(
-    qp: &QueuePair,
+unsafe fn post<const SHADOWED: bool>(
+    qp: &Qp,
     list: Option<&RecvWr>,
     bad: Bad<'_>,
+    shift: u32,
 ) -> c_int {
-    let rq = &qp.rq;
-    let Some(mut request) = list.filter(|_| rq.queue.lock.acquire_quickly()) else {
+    let Some((mut request, mut rq)) =
+        list.and_then(|request| Some((request, Receiver::quickly(qp)?)))
+    else {
         return post_any(qp, list, bad);
     };
-    let (window, mut head) = (rq.queue.window(), rq.queue.head.get());
-    loop {
-        if rq
-            .append_single::<WIDE, SHADOWED>(request, window, head)
-            .is_none()
-        {
-            return post_rest(qp, Some(request), bad, head);
-        }
-        head += 1;
-        let Some(next) = request.next() else { break };
+    // SAFETY: the caller's promise.
+    let Some(mut run) = unsafe { rq.cursor_with(shift) }.free_run() else {
+        return rq.post_rest(Some(request), bad, 0);
+    };
+    let layout = &qp.receiving;
+    let fresh = loop {
+        let Some(sge) = request.only_buffer() else {
+            break run.leave();
+        };
+        layout.write::<SHADOWED>(&run, request.wr_id, |entry| {
+            layout.format.write_one(entry, sge)
+        });
+        let Some(next) = request.next() else {
+            let head = run.take();
+            rq.record_head(head);
+            return if qp.rq.inbox.has_news_after_stores() {
+                rq.leave_with_news()
+            } else {
+                0
+            };
+        };
         request = next;
-    }
-    rq.queue.head.set(head);
-    // The entries must be in memory before the index that covers them.
-    mmio::to_device();
-    qp.record.set_head::<RECEIVE_RECORD>(head);
-    rq.queue.lock.release();
-    0
-}
-
-#[inline(never)]
-extern "C" fn post_any(qp: &QueuePair, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    qp.rq.queue.lock.acquire();
-    post_rest(qp, list, bad, qp.rq.queue.head.get())
-}
-
-/// Takes over with the lock held, and with requests written up to `head` but not yet published.
-#[inline(never)]
-extern "C" fn post_rest(
-    qp: &QueuePair,
-    mut list: Option<&RecvWr>,
-    bad: Bad<'_>,
-    head: u64,
-) -> c_int {
-    let rq = &qp.rq;
-    let published = rq.queue.head.replace(head);
-    let mut refusal = None;
-    while let (Some(request), None) = (list, refusal) {
-        refusal = qp.append_receive(request).err().map(|why| (request, why));
-        list = request.next();
-    }
-    let head = rq.queue.head.get();
-    if head != published {
-        mmio::to_device();
-        qp.record.set_head::<RECEIVE_RECORD>(head);
-        if qp.has_failed() {
-            qp.flush();
-        } else if !rq.recorded {
-            qp.context
-                .doorbell
-                .ring(Doorbell::new(DoorbellKind::RQ, qp.number()).producer(head as u16));
+        match run.step() {
+            Ok(on) => run = on,
+            Err(fresh) => break fresh,
         }
-    }
-    rq.queue.lock.release();
-    refusal.map_or(0, |(request, (errno, why))| {
-        let (asked, limits) = (request.num_sge, &qp.granted);
-        let (sges, depth) = (limits.max_recv_sge, limits.max_recv_wr);
-        receive::refuse(
-            &qp.context,
-            qp,
-            request,
-            bad,
-            errno,
-            format_args!("{why} (num_sge {asked}, max_recv_sge {sges}, max_recv_wr {depth})"),
-        )
-    })
+    };
+    rq.post_rest(Some(request), bad, fresh)
+}
+
+#[inline(never)]
+extern "C" fn post_any(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    Receiver::wait(qp).post_rest(list, bad, 0)
 }

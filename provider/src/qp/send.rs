@@ -1,196 +1,268 @@
-//! The send queue: its window, its doorbell and its limits.
+//! The send queue: its free run, its doorbell, and how it follows the QP's state.
 
-use hns_hw::doorbell::{Doorbell, DoorbellKind};
-use hns_hw::wqe::{Header, RC_WQE_INLINE_BYTES, SEND_WQE_BYTES, Sink};
+use std::ffi::c_int;
+
+use hns_hw::Layout;
+use hns_hw::doorbell::Doorbell;
+use hns_hw::wqe::{self, Header, SEND_WQE_BYTES, Sink};
 
 use super::batch::Batch;
-use super::compose::{Composed, Refusal};
+use super::borrow::{Held, Views, is_working};
+use super::compose::{Composed, Composer, Explained, Refusal};
+use super::control::Control;
 use super::geometry::Geometry;
-use super::{QueuePair, SEND_RECORD};
-use crate::abi::{qp_state, qp_type};
+use super::{Qp, SEND_RECORD};
+use crate::abi::{QpState, QpType};
+use crate::dca::Position;
+use crate::errno::{Errno, Result};
 use crate::memory::mmio::{self, Register};
-use crate::memory::{Place, Slot, WorkQueue};
-use crate::sync::Guarded;
+use crate::queue::{Cursor, FreeRun, Producer, Segment, WQE_SHIFT, Wqe};
+use crate::sync::{Guard, Resumed};
 
-pub const WQE_SHIFT: u32 = SEND_WQE_BYTES.ilog2();
-
-#[repr(C, align(64))]
+#[repr(C)]
 pub struct SendQueue {
-    pub queue: WorkQueue,
+    pub(super) producer: Producer,
+    composer: Composer,
+    batch: Batch,
     register: Register,
-    /// The doorbell, less its service level and its head.
-    tag: Doorbell,
-    /// The doorbell, less its head.
-    doorbell: Guarded<Doorbell>,
-    /// The QP's type.
-    pub kind: u32,
-    /// What every header in the window has: the lap's owner bit and, under DCA, the QP's number.
-    pub header: Guarded<Header>,
-    /// The same for a request that must not run yet.
-    pub draft_header: Guarded<Header>,
-    pub next_extended: Guarded<u32>,
-    pub extended_mask: u32,
-    pub extended_offset: u32,
-    pub inline_limit: Guarded<u32>,
-    /// The limit for inline data within an RC WQE.
-    pub short_inline_limit: Guarded<u32>,
-    pub qkey: Guarded<u32>,
     /// Whether a lone WQE is written to `register` whole.
     direct: bool,
-    /// Whether the device may run a WQE as soon as its owner bit is valid, doorbell or not.
-    pub by_owner: bool,
-    /// Whether the kernel picks the service level.
-    pub by_dscp: Guarded<bool>,
-    pub batch: Batch,
+    borrows: bool,
+    /// These two are the control's, as of the last news.
+    state: QpState,
+    resets: u64,
+}
+
+pub type Sender<'a> = Guard<'a, Qp, SendQueue>;
+/// The send queue between the calls of a batch.
+pub type Parked<'a> = Resumed<'a, Qp, SendQueue>;
+
+/// The parts of a send queue, borrowed one by one.
+pub struct Parts<'a> {
+    pub cursor: Cursor<'a>,
+    pub composer: &'a mut Composer,
+    pub batch: &'a mut Batch,
 }
 
 impl SendQueue {
-    pub fn new(geometry: &Geometry, kind: u32, locked: bool, register: Register) -> Self {
-        Self {
-            queue: WorkQueue::new(geometry.send_depth, locked),
-            register,
-            tag: Doorbell::ZERO,
-            doorbell: Guarded::new(Doorbell::ZERO),
-            kind,
-            header: Guarded::new(Header::NONE),
-            draft_header: Guarded::new(Header::NONE),
-            next_extended: Guarded::new(0),
-            extended_mask: geometry.extended_sges.saturating_sub(1),
-            extended_offset: geometry.extended_offset() as u32,
-            inline_limit: Guarded::new(0),
-            short_inline_limit: Guarded::new(0),
-            qkey: Guarded::new(0),
-            direct: false,
-            by_owner: false,
-            by_dscp: Guarded::new(false),
+    pub fn new(geometry: &Geometry, register: Register) -> Result<Self> {
+        Ok(Self {
+            producer: Producer::new(geometry.send_depth, WQE_SHIFT)?,
+            composer: Composer::new(geometry),
             batch: Batch::new(),
-        }
+            register,
+            direct: false,
+            borrows: false,
+            state: QpState::RESET,
+            resets: 0,
+        })
+    }
+
+    pub fn use_direct_wqe(&mut self, window: Register) {
+        (self.register, self.direct) = (window, true);
     }
 }
 
-impl QueuePair {
-    pub(super) fn adopt_send_queue(&mut self, by_owner: bool) {
-        if let Some(window) = &self.direct_window {
-            (self.sq.register, self.sq.direct) = (Register::within(window, 0), true);
+/// The WQE that an entry of the send queue is.
+#[inline(always)]
+pub fn wqe(entry: &[Segment]) -> Wqe<'_> {
+    Wqe::at(entry).expect("a send queue's entry")
+}
+
+impl Sender<'_> {
+    #[inline(always)]
+    pub(super) fn parts(&mut self) -> Parts<'_> {
+        let (shared, sq) = (&self.owner().sq, &mut **self);
+        Parts {
+            // SAFETY: these are the send queue's own.
+            cursor: unsafe {
+                sq.producer
+                    .cursor(&shared.inbox, &shared.source.outstanding, WQE_SHIFT)
+            },
+            composer: &mut sq.composer,
+            batch: &mut sq.batch,
         }
-        self.sq.by_owner = by_owner;
-        self.sq.tag = Doorbell::new(DoorbellKind::SQ, self.number());
-        self.set_service_level(0);
-        self.limit_inline(u32::MAX);
-    }
-
-    pub(super) fn limit_inline(&self, mtu: u32) {
-        let limit = self.granted.max_inline_data.min(mtu);
-        self.sq.inline_limit.set(limit);
-        self.sq
-            .short_inline_limit
-            .set(limit.min(RC_WQE_INLINE_BYTES as u32));
     }
 
     #[inline(always)]
-    pub(super) fn set_service_level(&self, level: u8) {
-        self.sq.doorbell.set(self.sq.tag.service_level(level));
-    }
-
-    pub(super) fn rewind_send_queue(&self) {
-        let sq = &self.sq;
-        if sq.by_owner {
-            // The first lap's owner bits would be valid again.
-            for index in 0..sq.queue.depth().min(sq.queue.head.get()) {
-                self.send_slot(index).header(Header::NONE);
-            }
-        }
-        sq.queue.rewind();
-        sq.next_extended.set(0);
-        self.limit_inline(u32::MAX);
-    }
-
-    /// The slot of request `index`, in a ring that is not borrowed.
-    #[inline(always)]
-    pub(super) fn send_slot(&self, index: u64) -> Slot {
-        self.ring
-            .contiguous_slot(((index as u32 & self.sq.queue.ids.mask()) as usize) << WQE_SHIFT)
-    }
-
-    /// Frees the slot that a completion names, and gives its id.
-    #[inline(always)]
-    pub fn complete_send(&self, index: u32) -> u64 {
-        self.sq.queue.complete_through(index)
+    pub(super) fn cursor(&mut self) -> Cursor<'_> {
+        self.parts().cursor
     }
 
     pub(super) fn may_send(&self) -> Composed {
-        match self.state() {
-            _ if self.sq.kind == qp_type::XRC_RECV => Err(Refusal::NoQueue),
-            qp_state::RESET | qp_state::INIT | qp_state::RTR => Err(Refusal::State),
+        match self.state {
+            _ if self.owner().kind == QpType::XRC_RECV => Err(Refusal::NoQueue),
+            state @ (QpState::RESET | QpState::INIT | QpState::RTR) => Err(Refusal::State(state)),
             _ => Ok(()),
         }
     }
 
-    /// The head's place, through a new window. A failed QP's closes again at once, so that every
-    /// post to it comes by here and ends in a flush.
+    /// Catches up with any news, and gets a DCA ring. Refuses what the QP's state does not allow.
     #[inline(always)]
-    pub(super) fn reopen_send_queue(&self) -> Composed<Place> {
-        let sq = &self.sq;
-        self.may_send()?;
-        self.provide_ring(&sq.queue).map_err(Refusal::NoRing)?;
-        let place = sq
-            .queue
-            .open(&self.ring, 0, WQE_SHIFT)
+    pub(super) fn get_ready(&mut self) -> Composed {
+        let qp = self.owner();
+        if qp.sq.inbox.has_news() || qp.borrowing.is_some() && !self.borrows {
+            self.prepare().map_err(Refusal::NoRing)?;
+        }
+        self.may_send()
+    }
+
+    /// The head's place in a new free run, of a queue that is ready.
+    #[inline(always)]
+    pub(super) fn open_run(&mut self) -> Composed<(FreeRun<'_>, &mut Composer, &mut Batch)> {
+        let (qp, owner) = (
+            self.owner(),
+            Header::owner(self.producer.head(), self.producer.depth()),
+        );
+        let name = qp
+            .borrowing
+            .as_ref()
+            .map_or(Header::NONE, |_| Header::dca(qp.number()));
+        let Parts {
+            cursor,
+            composer,
+            batch,
+        } = self.parts();
+        let run = cursor
+            .open()
+            .map_err(Refusal::NoRing)?
             .ok_or(Refusal::Full)?;
-        let name = if self.borrower.is_some() {
-            Header::dca(self.number())
-        } else {
-            Header::NONE
-        };
-        let header = Header::owner(sq.queue.head.get(), sq.queue.depth()) | name;
-        sq.header.set(header);
-        sq.draft_header.set(if sq.by_owner {
-            header ^ Header::OWNER
-        } else {
-            header
-        });
-        if self.has_failed() {
-            sq.queue.close();
-        }
-        Ok(place)
+        composer.start_run(owner | name);
+        Ok((run, composer, batch))
     }
 
-    /// Tells the device of the requests up to `head`. If `lone`, only the last is new.
+    /// Tells the device of the requests up to `head`. If only the last of them is new, as `lone`
+    /// says, it may be sent as a direct WQE.
     #[inline(always)]
-    pub(super) fn ring_send_doorbell(&self, head: u64, lone: impl FnOnce() -> bool) {
-        let sq = &self.sq;
-        if sq.direct && lone() {
-            let (mut wqe, level) = (
-                self.send_slot(head - 1),
-                sq.doorbell.get().get(Doorbell::SL),
-            );
-            wqe.header(wqe.current_header() | Header::direct(level as u8, head as u16));
-            self.record_send_head(head);
-            sq.register.push(wqe);
+    pub(super) fn ring_doorbell(&mut self, head: u64, lone: impl FnOnce(&Batch) -> bool) {
+        let (qp, doorbell) = (self.owner(), self.composer.doorbell());
+        if self.direct && lone(&self.batch) {
+            let register = self.register;
+            if let Some(mut wqe) = self.cursor().written(head - 1).map(wqe) {
+                let level = doorbell.get(Doorbell::SL) as u8;
+                wqe.header(wqe.current_header() | Header::direct(level, head as u16));
+                qp.record_send_head(head);
+                return register.push(wqe.bytes());
+            }
+        }
+        qp.record_send_head(head);
+        self.register
+            .ring(self.composer.doorbell().producer(head as u16));
+    }
+
+    /// Ends a call that has rung the doorbell.
+    #[inline(always)]
+    pub(super) fn leave(self) -> c_int {
+        if self.owner().sq.inbox.has_news_after_stores() {
+            self.leave_with_news()
         } else {
-            self.record_send_head(head);
-            sq.register.ring(sq.doorbell.get().producer(head as u16));
+            0
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    extern "C" fn leave_with_news(mut self) -> c_int {
+        self.act_on_news(true);
+        // Hides the result from the optimiser, so that callers jump here and keep no frame.
+        std::hint::black_box(0)
+    }
+
+    /// Publishes the `fresh` requests before the head, whatever the QP's state.
+    #[inline(always)]
+    pub(super) fn publish(&mut self, fresh: u64) {
+        let (qp, head) = (self.owner(), self.producer.head());
+        match (fresh, self.state) {
+            (0, _) => {}
+            (_, QpState::ERR) => qp.record_send_head(head),
+            _ => self.ring_doorbell(head, |_| fresh == 1),
+        }
+        if qp.sq.inbox.has_news_after_stores() {
+            self.act_on_news(fresh != 0);
+        }
+    }
+
+    #[cold]
+    pub(super) fn refuse(&self, wr_id: u64, refusal: Refusal) -> Errno {
+        let qp = self.owner();
+        let why = Explained(&qp.granted, refusal);
+        qp.context.log.refuse(
+            refusal.errno(),
+            format_args!("{qp} refuses the send with wr_id {wr_id:#x}: {why}"),
+        )
+    }
+
+    /// Rewrites a header in owner-bit mode, in which no ring is borrowed.
+    #[inline(always)]
+    pub(super) fn change_header(&mut self, index: u64, change: impl FnOnce(Header) -> Header) {
+        if let Some(mut wqe) = self.cursor().written(index).map(wqe) {
+            wqe.header(change(wqe.current_header()));
+        }
+    }
+
+    /// Starts again from empty, after a reset.
+    fn rewind(&mut self) {
+        if self.composer.by_owner {
+            // The first lap's owner bits would be valid again.
+            for index in 0..self.producer.depth().min(self.producer.head()) {
+                self.change_header(index, |_| Header::NONE);
+            }
+        }
+        let Parts {
+            cursor,
+            composer,
+            batch,
+        } = self.parts();
+        cursor.rewind();
+        composer.set_next_extended(0);
+        batch.rewind();
+        if self.owner().borrowing.is_some() {
+            self.cursor().spare_ids();
+        }
+    }
+}
+
+impl Held for Sender<'_> {
+    fn qp(&self) -> &Qp {
+        self.owner()
+    }
+
+    fn follow(&mut self, control: &Control) {
+        if std::mem::replace(&mut self.resets, control.resets) != control.resets {
+            self.rewind();
+        }
+        let qp = self.owner();
+        self.composer
+            .follow(&control.path, qp.kind, qp.granted.max_inline_data);
+        self.state = control.state();
+        if self.position().is_some() {
+            qp.sq.inbox.clear();
+        }
+    }
+
+    fn borrows(&mut self) -> &mut bool {
+        &mut self.borrows
+    }
+
+    fn take_views(&mut self, views: &mut Views) {
+        self.cursor().set_ring(std::mem::take(&mut views.send));
+        self.composer.extended = std::mem::take(&mut views.extended);
+    }
+
+    fn position(&self) -> Option<Position> {
+        (self.may_send().is_ok() && is_working(self.state)).then(|| Position {
+            send: self.producer.slot_of(self.producer.head()) * SEND_WQE_BYTES as u32,
+            extended: self.composer.next_extended() * wqe::Sge::BYTES as u32,
+        })
+    }
+}
+
+impl Qp {
     /// The record comes before the doorbell, so that a flush covers all that the device knows of.
     #[inline(always)]
     fn record_send_head(&self, head: u64) {
         // The WQEs must be in memory before anything points at them.
         mmio::to_device();
-        self.record.set_head::<SEND_RECORD>(head);
-    }
-
-    /// Publishes the requests from `first` on, whatever the QP's state, and releases the lock.
-    #[inline(always)]
-    pub(super) fn finish_sending(&self, first: u64) {
-        let head = self.sq.queue.head.get();
-        if head != first && self.has_failed() {
-            self.record_send_head(head);
-            self.flush();
-        } else if head != first {
-            self.ring_send_doorbell(head, || first + 1 == head);
-        }
-        self.sq.queue.lock.release();
+        self.record.set_head(SEND_RECORD, head);
     }
 }

@@ -1,19 +1,19 @@
 //! Feeds the provider completions that no device should write, among ordinary calls.
 
+use std::mem::replace;
+
 use hns_hw::cqe::Cqe;
 use hns_hw::{Chip, Layout};
 use hns_kernel_abi::hns::context_config;
 
 use super::kernel::{self, Traits};
 use super::rig::{self, Rig};
-use crate::abi::{
-    self, Masked, PollAttr, QpCap, Sge, SrqAttr, SrqInitEx, access, qp_state, qp_type, srq_mask,
-    srq_type,
-};
-use crate::memory::Ref;
-use crate::qp::{QueuePair, post_recv};
-use crate::region::Region;
-use crate::srq::{SharedQueue, post_srq_recv};
+use crate::abi::{Access, QpCap, QpState, QpType, Sge, VerbsXrcd};
+use crate::dca::Borrower;
+use crate::heap::{Handle, Ref};
+use crate::mr::Mr;
+use crate::qp::Qp;
+use crate::sync::Relaxed;
 
 /// The registered bytes, with as many unregistered ones on each side.
 const REGISTERED: usize = 256;
@@ -46,7 +46,7 @@ impl Input<'_> {
     }
 
     /// Any bytes at all, or any that name one of `qps`, or such that also succeed.
-    fn completion(&mut self, qps: &[Box<QueuePair>], srq: u32) -> [u8; 2 * Cqe::BYTES] {
+    fn completion(&mut self, qps: &[Handle<Qp>], srq: u32) -> [u8; 2 * Cqe::BYTES] {
         let (plausibility, mut bytes) = (self.below(8), [self.byte(); 2 * Cqe::BYTES]);
         bytes[..Cqe::BYTES].fill_with(|| self.byte());
         let mut entry = Cqe::from_bytes(&bytes);
@@ -66,47 +66,27 @@ impl Input<'_> {
     }
 }
 
-fn shared_queue(rig: &Rig, xrcd: Option<&abi::Xrcd>) -> Box<SharedQueue> {
-    let mut attr = SrqInitEx {
-        attr: SrqAttr {
-            max_wr: 8,
-            max_sge: 3,
-            srq_limit: 0,
-        },
-        comp_mask: srq_mask::TYPE | srq_mask::PD | srq_mask::XRCD | srq_mask::CQ,
-        srq_type: Masked::new(xrcd.map_or(srq_type::BASIC, |_| srq_type::XRC)),
-        pd: Masked::new(Some(Ref::new(&**rig.domain))),
-        xrcd: Masked::new(xrcd.map(Ref::new)),
-        cq: Masked::new(Some(Ref::new(&**rig.cq))),
-        ..SrqInitEx::default()
-    };
-    SharedQueue::create(rig.context, &mut attr).unwrap()
-}
-
 /// Takes up to `most` completions through the extended API, and reads every field of each.
-fn poll_extended(cq: &crate::cq::CompletionQueue, most: usize) -> Vec<u64> {
-    let (verbs, mut ids) = (cq.verbs(), Vec::new());
-    let mut status = verbs.start_poll.get().unwrap()(cq, &PollAttr { comp_mask: 0 });
-    let started = status == 0;
-    while status == 0 && ids.len() <= most {
+fn poll_extended(rig: &Rig, most: usize) -> Vec<u64> {
+    let mut ids = Vec::new();
+    rig.poll_extended(most, |verbs, cq| {
         let readers = [
-            &verbs.read_opcode,
-            &verbs.read_wc_flags,
-            &verbs.read_imm_data,
-            &verbs.read_byte_len,
-            &verbs.read_src_qp,
+            verbs.read_opcode,
+            verbs.read_wc_flags,
+            verbs.read_imm_data,
+            verbs.read_byte_len,
+            verbs.read_src_qp,
         ];
-        std::hint::black_box((
-            readers.map(|read| read.get().unwrap()(cq)),
-            verbs.read_sl.get().unwrap()(cq),
-            verbs.read_cvlan.get().unwrap()(cq),
-        ));
-        ids.push(verbs.wr_id.get());
-        status = verbs.next_poll.get().unwrap()(cq);
-    }
-    if started {
-        verbs.end_poll.get().unwrap()(cq);
-    }
+        // SAFETY: the session is open.
+        std::hint::black_box(unsafe {
+            (
+                readers.map(|read| read.unwrap()(cq)),
+                verbs.read_sl.unwrap()(cq),
+                verbs.read_cvlan.unwrap()(cq),
+            )
+        });
+        ids.push(verbs.wr_id.load(Relaxed));
+    });
     ids
 }
 
@@ -127,16 +107,20 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
         (input.below(2) == 0).then(|| rig::pool(4096, 1 << 16, 0)),
     );
     let mut memory = vec![UNTOUCHED; 3 * REGISTERED];
-    let region = Region::register(
-        &rig.domain,
-        memory.as_mut_ptr().wrapping_add(REGISTERED).cast(),
-        REGISTERED,
-        IOVA,
-        access::LOCAL_WRITE as i32,
-    )
+    let start = memory.as_mut_ptr().wrapping_add(REGISTERED).cast();
+    // SAFETY: the rig and the memory outlive the MR.
+    let mr = unsafe {
+        Mr::register(
+            Ref::new(&rig.pd),
+            start,
+            REGISTERED,
+            IOVA,
+            Access::LOCAL_WRITE,
+        )
+    }
     .unwrap();
-    let xrcd = abi::Xrcd::default();
-    let srqs = [shared_queue(&rig, None), shared_queue(&rig, Some(&xrcd))];
+    let xrcd = VerbsXrcd::default();
+    let (basic, mut xrc) = (rig.srq(None), rig.srq(Some(&xrcd)));
     let create = |index: usize| {
         let cap = QpCap {
             max_send_wr: 128,
@@ -146,16 +130,16 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
             max_inline_data: 0,
         };
         let kind = [
-            qp_type::RC,
-            qp_type::RC,
-            qp_type::XRC_SEND,
+            QpType::RC,
+            QpType::RC,
+            QpType::XRC_SEND,
             if chip == Chip::Hip09 {
-                qp_type::UD
+                QpType::UD
             } else {
-                qp_type::RC
+                QpType::RC
             },
         ][index];
-        rig.qp(kind, cap, (index == 0).then_some(&*srqs[0]))
+        rig.qp(kind, cap, (index == 0).then_some(&basic))
     };
     let mut qps: Vec<_> = (0..QPS).map(create).collect();
 
@@ -166,17 +150,13 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
         issued += 1;
         let mut ids = Vec::new();
         match action {
-            0..=4 => rig.complete(&input.completion(&qps, srqs[1].number)),
+            0..=4 => rig.complete(&input.completion(&qps, xrc.ring.number())),
             5..=6 => drop(rig::write(qp, issued)),
-            7..=8 => drop(post_recv(
-                qp,
-                Some(&rig::request(issued, &input.sges(region.lkey()))),
-                None,
-            )),
-            9 => drop(post_srq_recv(
-                &srqs[index % 2],
-                Some(&rig::request(issued, &input.sges(region.lkey()))),
-                None,
+            7..=8 => drop(rig::receive(qp, issued, &input.sges(mr.lkey()))),
+            9 => drop(rig::receive_shared(
+                [&basic, &xrc][index % 2],
+                issued,
+                &input.sges(mr.lkey()),
             )),
             10..=11 => ids.extend(
                 rig.poll(1 + input.below(4))
@@ -184,16 +164,15 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
                     .iter()
                     .map(|wc| wc.wr_id),
             ),
-            12 => ids = poll_extended(&rig.cq, input.below(4)),
+            12 => ids = poll_extended(&rig, 1 + input.below(4)),
             13 => {
-                rig::move_to(qp, qp_state::RESET);
+                rig::move_to(qp, QpState::RESET);
                 rig::connect(qp);
             }
             14 if index % 2 == 0 => rig.context.pool.iter().for_each(|pool| pool.go_round()),
-            14 => {
-                kernel::with(|kernel| kernel.enter(qps[input.below(QPS)].handle(), qp_state::ERR))
-            }
-            _ => rig::destroy(std::mem::replace(&mut qps[index], create(index))),
+            14 => kernel::with(|kernel| kernel.enter(qps[input.below(QPS)].handle(), QpState::ERR)),
+            _ if input.below(4) == 0 => replace(&mut xrc, rig.srq(Some(&xrcd))).destroy().unwrap(),
+            _ => replace(&mut qps[index], create(index)).destroy().unwrap(),
         }
         assert!(
             ids.iter().all(|&id| id < issued),
@@ -202,8 +181,11 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
         delivered += ids.len();
     }
 
-    qps.into_iter().for_each(rig::destroy);
-    srqs.iter().for_each(|srq| srq.destroy().unwrap());
+    qps.into_iter().for_each(|qp| qp.destroy().unwrap());
+    [basic, xrc]
+        .into_iter()
+        .for_each(|srq| srq.destroy().unwrap());
+    mr.destroy().unwrap();
     if let Some(pool) = &rig.context.pool {
         assert_eq!(
             (pool.counters().attached_qps, pool.counters().free_size),

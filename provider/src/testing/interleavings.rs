@@ -1,17 +1,24 @@
-//! loom runs the real post, poll, reclaim and destroy code in every order, on a pool of one ring.
+//! loom runs the real post, poll, event, reset, reclaim and destroy code in every order: on a pool
+//! of one ring, and on a QP under a thread domain.
 //!
 //! Besides what each test asserts, loom reports any race on a queue's cells and any deadlock, and
 //! the kernel any command that overlaps another on one QP or comes after its end.
 
+use std::mem::MaybeUninit;
 use std::rc::Rc;
 
+use hns_hw::Layout;
+use hns_hw::cqe::{Cqe, CqeStatus};
 use loom::thread::{Builder, JoinHandle};
 
 use super::kernel::{self, Traits};
 use super::rig::{self, Rig, fetch, pool, sender, write};
-use crate::abi::{QpAttr, QpInit, qp_mask, qp_state, qp_type};
-use crate::memory::{Ref, system_page_size};
-use crate::qp::QueuePair;
+use crate::abi::{Masked, ParentInit, ParentMask, QpCap, QpMask, QpState, QpType, TdInit};
+use crate::dca::Borrower;
+use crate::domain::{Pd, Td};
+use crate::heap::{Handle, Ref};
+use crate::os::page_size;
+use crate::qp::Qp;
 
 const PREEMPTIONS: usize = 3;
 const STACK_BYTES: usize = 1 << 16;
@@ -29,37 +36,103 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + 'static) -> JoinHandle<T>
         .unwrap()
 }
 
-/// Runs `scene` with two QPs, of which the first has the ring and one write outstanding.
-fn explore(scene: fn(&Rc<Rig>, Box<QueuePair>, Box<QueuePair>)) {
+fn in_every_order(whole: impl Fn() + Copy + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
     (model.preemption_bound, model.max_branches) = (Some(PREEMPTIONS), 10_000);
-    model.check(move || {
-        let whole = move || {
-            let page = system_page_size() as u32;
-            let rig = Rc::new(Rig::new(
-                Traits::default(),
-                Some(pool(page, page.into(), page.into())),
-            ));
-            let [holder, other] = [(); 2].map(|()| rig.qp(qp_type::RC, sender(page / 64), None));
-            assert_eq!(write(&holder, 1), 0);
-            scene(&rig, holder, other);
-        };
-        spawn(whole).join().unwrap();
+    model.check(move || spawn(whole).join().unwrap());
+}
+
+/// Runs `scene` with two QPs, of which the first has the ring and one write outstanding.
+fn explore(scene: fn(&Rc<Rig>, Handle<Qp>, Handle<Qp>)) {
+    in_every_order(move || {
+        let page = page_size() as u32;
+        let rig = Rc::new(Rig::new(
+            Traits::default(),
+            Some(pool(page, page.into(), page.into())),
+        ));
+        let [holder, other] = [(); 2].map(|()| rig.qp(QpType::RC, sender(page / 64), None));
+        assert_eq!(write(&holder, 1), 0);
+        scene(&rig, holder, other);
     });
 }
 
-fn drain(rig: &Rig, holder: &QueuePair) {
+/// Runs `scene` with a QP that the kernel has just failed, with a send and a receive outstanding.
+/// It does so under a thread domain, and under none.
+fn explore_failure(scene: fn(&Rc<Rig>, &Qp)) {
+    for thread_domain in [true, false] {
+        in_every_order(move || {
+            let rig = Rc::new(Rig::new(Traits::default(), None));
+            let td = Td::allocate(rig.context, &TdInit { comp_mask: 0 }).unwrap();
+            let attr = ParentInit {
+                pd: rig.pd.to_c().as_ptr(),
+                td: if thread_domain {
+                    td.to_c().as_ptr()
+                } else {
+                    std::ptr::null_mut()
+                },
+                comp_mask: ParentMask::empty(),
+                alloc: Masked::new(None),
+                free: Masked::new(None),
+                pd_context: Masked::new(std::ptr::null_mut()),
+            };
+            // SAFETY: only the scene's own thread posts, and loom reports it if another comes in.
+            let pd = unsafe { Pd::allocate_parent(rig.context, &attr) }.unwrap();
+            let cap = QpCap {
+                max_recv_wr: 1,
+                max_recv_sge: 1,
+                ..sender(1)
+            };
+            let qp = rig.qp_in(&pd, QpType::RC, cap, None);
+            assert_eq!([write(&qp, 1), rig::receive(&qp, 1, &[])], [0; 2]);
+            kernel::with(|kernel| kernel.enter(qp.handle(), QpState::ERR));
+            scene(&rig, &qp);
+            qp.destroy().unwrap();
+            pd.destroy().unwrap();
+            td.destroy().unwrap();
+        });
+    }
+}
+
+fn meanwhile<T: Send + 'static>(qp: &Qp, act: impl FnOnce(&Qp) -> T + 'static) -> JoinHandle<T> {
+    // SAFETY: each scene joins its threads before it lets the QP go.
+    let qp = unsafe { Ref::new(qp) };
+    spawn(move || act(&qp))
+}
+
+type Learner = fn(&Rc<Rig>, &Qp) -> JoinHandle<()>;
+
+/// The two ways in which another thread learns of the failure: an event, and a completion.
+const LEARNERS: [Learner; 2] = [
+    |_, qp| meanwhile(qp, Qp::check_for_failure),
+    |rig, qp| {
+        let (rig, mut bytes) = (rig.clone(), [0; 2 * Cqe::BYTES]);
+        let entry = Cqe::ZERO.with(Cqe::STATUS, CqeStatus::LOCAL_PROT_ERR.bits());
+        entry
+            .with(Cqe::LCL_QPN, qp.number().into())
+            .write_bytes(&mut bytes);
+        rig.complete(&bytes);
+        spawn(move || drop(rig.poll(1).unwrap()))
+    },
+];
+
+fn flushed_to(qp: &Qp) -> (u32, u32) {
+    kernel::with(|kernel| {
+        let qp = kernel.qp(qp.handle());
+        (qp.flushed_to, qp.receives_flushed_to)
+    })
+}
+
+fn drain(rig: &Rig, holder: &Qp) {
     rig.complete_send(holder, 0);
     assert_eq!(rig.poll(1).unwrap()[0].wr_id, 1);
 }
 
-fn write_meanwhile(qp: &QueuePair, wr_id: u64) -> JoinHandle<i32> {
-    let qp = Ref::new(qp);
-    spawn(move || write(&qp, wr_id))
+fn write_meanwhile(qp: &Qp, wr_id: u64) -> JoinHandle<i32> {
+    meanwhile(qp, move |qp| write(qp, wr_id))
 }
 
 /// A write was either put where the device will look for it, or refused for want of a ring.
-fn check(qp: &QueuePair, index: usize, wr_id: u64, status: i32) -> bool {
+fn check(qp: &Qp, index: usize, wr_id: u64, status: i32) -> bool {
     match status {
         0 => assert_eq!(fetch(qp, index), Some(wr_id)),
         other => assert_eq!(other, libc::ENOMEM),
@@ -105,7 +178,7 @@ fn a_reclaim_never_touches_a_qp_that_is_being_destroyed() {
     explore(|rig, holder, other| {
         drain(rig, &holder);
         let rival = write_meanwhile(&other, 3);
-        rig::destroy(holder);
+        holder.destroy().unwrap();
         if !check(&other, 0, 3, rival.join().unwrap()) {
             assert!(check(&other, 0, 3, write(&other, 3)));
         }
@@ -119,12 +192,12 @@ fn a_query_and_a_reset_never_overlap_a_detach() {
         let rival = write_meanwhile(&other, 3);
         holder
             .query(
-                &mut QpAttr::default(),
-                qp_mask::STATE,
-                &mut QpInit::default(),
+                &mut MaybeUninit::uninit(),
+                QpMask::STATE,
+                &mut MaybeUninit::uninit(),
             )
             .unwrap();
-        rig::move_to(&holder, qp_state::RESET);
+        rig::move_to(&holder, QpState::RESET);
         check(&other, 0, 3, rival.join().unwrap());
     });
 }
@@ -132,7 +205,7 @@ fn a_query_and_a_reset_never_overlap_a_detach() {
 #[test]
 fn a_failed_qps_post_is_flushed_and_spares_the_rings_next_holder() {
     explore(|_, failed, heir| {
-        kernel::with(|kernel| kernel.enter(failed.handle(), qp_state::ERR));
+        kernel::with(|kernel| kernel.enter(failed.handle(), QpState::ERR));
         let late = write_meanwhile(&failed, 2);
         assert_eq!(
             [write(&heir, 3), write(&heir, 4), late.join().unwrap()],
@@ -150,7 +223,7 @@ fn a_failed_qps_post_is_flushed_and_spares_the_rings_next_holder() {
 fn a_post_that_races_with_the_move_to_error_is_flushed() {
     explore(|_, holder, _| {
         let poster = write_meanwhile(&holder, 2);
-        rig::move_to(&holder, qp_state::ERR);
+        rig::move_to(&holder, QpState::ERR);
         assert_eq!(poster.join().unwrap(), 0);
         assert_eq!(
             kernel::with(|kernel| kernel.qp(holder.handle()).flushed_to),
@@ -162,12 +235,95 @@ fn a_post_that_races_with_the_move_to_error_is_flushed() {
 #[test]
 fn a_flush_never_fails_the_next_connection() {
     explore(|_, _holder, qp| {
-        rig::move_to(&qp, qp_state::ERR);
+        rig::move_to(&qp, QpState::ERR);
         let poster = write_meanwhile(&qp, 2);
-        rig::move_to(&qp, qp_state::RESET);
-        rig::move_to(&qp, qp_state::INIT);
+        rig::move_to(&qp, QpState::RESET);
+        rig::move_to(&qp, QpState::INIT);
         poster.join().unwrap();
         let state = kernel::with(|kernel| kernel.qp(qp.handle()).state);
-        assert_eq!(state, qp_state::INIT);
+        assert_eq!(state, QpState::INIT);
+    });
+}
+
+fn posts_beside<const LEARNER: usize>(rig: &Rc<Rig>, qp: &Qp) {
+    let learner = LEARNERS[LEARNER](rig, qp);
+    let sge = crate::abi::Sge {
+        addr: 0,
+        length: 1,
+        lkey: 0,
+    };
+    assert_eq!([write(qp, 2), rig::receive(qp, 2, &[sge])], [0; 2]);
+    learner.join().unwrap();
+    assert_eq!(flushed_to(qp), (2, 2));
+}
+
+#[test]
+fn a_post_that_overlaps_another_threads_flush_is_flushed_too() {
+    explore_failure(posts_beside::<0>);
+    explore_failure(posts_beside::<1>);
+}
+
+fn batch_beside<const LEARNER: usize>(rig: &Rc<Rig>, qp: &Qp) {
+    let learner = LEARNERS[LEARNER](rig, qp);
+    assert_eq!(rig::write_in_batch(qp, 2, || ()), 0);
+    learner.join().unwrap();
+    assert_eq!(flushed_to(qp), (2, 1));
+}
+
+#[test]
+fn a_batch_that_overlaps_another_threads_flush_is_flushed_too() {
+    explore_failure(batch_beside::<0>);
+    explore_failure(batch_beside::<1>);
+}
+
+fn batch_awaiting<const LEARNER: usize>(rig: &Rc<Rig>, qp: &Qp) {
+    let learn = || LEARNERS[LEARNER](rig, qp).join().unwrap();
+    assert_eq!(
+        (rig::write_in_batch(qp, 2, learn), flushed_to(qp)),
+        (0, (2, 1))
+    );
+}
+
+#[test]
+fn whoever_learns_of_a_failure_does_not_wait_for_an_open_batch() {
+    explore_failure(batch_awaiting::<0>);
+    explore_failure(batch_awaiting::<1>);
+}
+
+fn reconnection_beside<const LEARNER: usize>(rig: &Rc<Rig>, qp: &Qp) {
+    let learner = LEARNERS[LEARNER](rig, qp);
+    rig::move_to(qp, QpState::RESET);
+    rig::connect(qp);
+    assert_eq!(write(qp, 2), 0);
+    learner.join().unwrap();
+    assert_eq!(
+        kernel::with(|kernel| kernel.qp(qp.handle()).state),
+        QpState::RTS
+    );
+    rig.complete_send(qp, 0);
+    assert_eq!(
+        rig.poll(2)
+            .unwrap()
+            .iter()
+            .map(|wc| wc.wr_id)
+            .collect::<Vec<_>>(),
+        [2]
+    );
+}
+
+#[test]
+fn news_of_a_failure_never_reaches_the_next_connection() {
+    explore_failure(reconnection_beside::<0>);
+    explore_failure(reconnection_beside::<1>);
+}
+
+#[test]
+fn a_batch_that_races_with_a_reset_leaves_nothing_for_the_next_connection() {
+    explore(|_, holder, _| {
+        let batch = meanwhile(&holder, |qp| rig::write_in_batch(qp, 2, || ()));
+        rig::move_to(&holder, QpState::RESET);
+        assert!([0, libc::EINVAL].contains(&batch.join().unwrap()));
+        rig::connect(&holder);
+        assert_eq!((write(&holder, 3), fetch(&holder, 0)), (0, Some(3)));
     });
 }

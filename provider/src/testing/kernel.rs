@@ -13,10 +13,10 @@ use hns_kernel_abi::dca::{self, attach, dereg, detach, query, reg, shrink};
 use hns_kernel_abi::hns::{self, context_config, qp_cap};
 use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr};
 
-use crate::abi::{self, qp_mask, qp_state};
+use crate::abi::{self, QpMask, QpState};
 use crate::libibverbs::release::Release;
 use crate::libibverbs::{BUFFER_SIZES, Library};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Relaxed};
 
 type Any = *mut c_void;
 
@@ -50,7 +50,7 @@ impl Default for Traits {
 
 #[derive(Default)]
 pub struct Qp {
-    pub state: u32,
+    pub state: QpState,
     pub request: hns::CreateQp,
     pub cap: abi::QpCap,
     /// The chunk's key and the page within it, for each page of a borrowed ring.
@@ -60,6 +60,8 @@ pub struct Qp {
     busy: bool,
     /// The send queue's head when the QP was last moved to the error state.
     pub flushed_to: u32,
+    /// The same for the receive queue.
+    pub receives_flushed_to: u32,
 }
 
 pub struct Chunk {
@@ -112,16 +114,25 @@ impl Kernel {
 
     fn number(&mut self) -> u32 {
         self.numbers += 1;
+        while self.qps.contains_key(&self.numbers) {
+            self.numbers += 1;
+        }
         self.numbers
     }
 
     /// Changes a QP's state, as the provider asks or as a fault makes the kernel do.
-    pub fn enter(&mut self, handle: u32, state: u32) {
+    pub fn enter(&mut self, handle: u32, state: QpState) {
         let qp = self.qp(handle);
         qp.state = state;
-        if matches!(state, qp_state::ERR | qp_state::RESET) {
-            // SAFETY: the record is live while the QP is.
-            qp.flushed_to = unsafe { (qp.request.sdb_addr as *const u32).read_volatile() };
+        if matches!(state, QpState::ERR | QpState::RESET) {
+            let head = |record| {
+                // SAFETY: a record is live while the QP is.
+                unsafe { (record as *const u32).as_ref() }
+                    .copied()
+                    .unwrap_or(0)
+            };
+            qp.flushed_to = head(qp.request.sdb_addr);
+            qp.receives_flushed_to = head(qp.request.db_addr);
             qp.pages.clear();
         }
     }
@@ -138,7 +149,7 @@ impl Kernel {
     /// Lends every other free page first, so that rings are scattered.
     fn attach(&mut self, handle: u32) -> Result<usize, c_int> {
         let qp = self.qp(handle);
-        if qp.state == qp_state::ERR {
+        if qp.state == QpState::ERR {
             return Err(libc::EINVAL);
         }
         qp.detached = false;
@@ -273,7 +284,7 @@ functions! {
 
     fn _verbs_init_and_alloc_context(_: Any, fd: c_int, size: usize) -> Any {
         let start = libc::calloc(1, size);
-        (*start.byte_add(Release::OLDEST.context_offset()).cast::<abi::Context>()).cmd_fd.set(fd);
+        (*start.byte_add(Release::OLDEST.context_offset()).cast::<abi::IbvContext>()).cmd_fd.store(fd, Relaxed);
         start
     }
     fn ibv_dontfork_range(_: Any, length: usize) -> c_int {
@@ -308,7 +319,7 @@ functions! {
         0
     }
     fn ibv_cmd_reg_mr(_: Any, _: Any, _: usize, _: u64, _: c_int, mr: &abi::VerbsMr) -> c_int {
-        mr.ibv_mr.lkey.set(with(Kernel::number) << 8);
+        mr.ibv_mr.lkey.store(with(Kernel::number) << 8, Relaxed);
         0
     }
     fn ibv_cmd_create_cq_ex(_: Any, _: Any, _: Any, request: Any, _: usize, response: Any) -> c_int {
@@ -321,31 +332,31 @@ functions! {
         part::<hns::CreateSrqResp>(response, "ib_uverbs_create_srq_resp").srqn = with(Kernel::number);
         0
     }
-    fn ibv_cmd_create_qp_ex2(_: Any, qp: &abi::Qp, attr: &abi::QpInitEx, request: Any, _: usize, response: Any) -> c_int {
+    fn ibv_cmd_create_qp_ex2(_: Any, qp: &abi::IbvQp, attr: &abi::QpInitEx, request: Any, _: usize, response: Any) -> c_int {
         let request: hns::CreateQp = *part(request, "ibv_create_qp_ex");
         let number = with(|kernel| {
             let number = kernel.number();
             kernel.qps.insert(number, Qp { request, cap: attr.cap, ..Qp::default() });
             number
         });
-        qp.handle.set(number);
-        qp.qp_num.set(number);
+        qp.handle.store(number, Relaxed);
+        qp.qp_num.store(number, Relaxed);
         let lent = if request.buf_addr == 0 { qp_cap::DCA_ATTACH | qp_cap::DCA_DETACH } else { 0 };
         part::<hns::CreateQpResp>(response, "ib_uverbs_ex_create_qp_resp").cap_flags = qp_cap::RQ_RECORD_DB | lent;
         0
     }
-    fn ibv_cmd_modify_qp_ex(qp: &abi::Qp, attr: &abi::QpAttr, mask: c_int, _: Any, _: usize, response: Any) -> c_int {
-        let handle = qp.handle.get();
-        on_qp(handle, |kernel| (mask & qp_mask::STATE != 0).then(|| kernel.enter(handle, attr.qp_state)));
+    fn ibv_cmd_modify_qp_ex(qp: &abi::IbvQp, attr: &abi::QpAttr, mask: QpMask, _: Any, _: usize, response: Any) -> c_int {
+        let handle = qp.handle.load(Relaxed);
+        on_qp(handle, |kernel| mask.contains(QpMask::STATE).then(|| kernel.enter(handle, attr.qp_state)));
         part::<hns::ModifyQpResp>(response, "ib_uverbs_ex_modify_qp_resp").dcan = handle;
         0
     }
-    fn ibv_cmd_query_qp(qp: &abi::Qp, attr: &mut abi::QpAttr) -> c_int {
-        attr.qp_state = on_qp(qp.handle.get(), |kernel| kernel.qp(qp.handle.get()).state);
+    fn ibv_cmd_query_qp(qp: &abi::IbvQp, attr: &mut abi::QpAttr) -> c_int {
+        attr.qp_state = on_qp(qp.handle.load(Relaxed), |kernel| kernel.qp(qp.handle.load(Relaxed)).state);
         0
     }
-    fn ibv_cmd_destroy_qp(qp: &abi::Qp) -> c_int {
-        on_qp(qp.handle.get(), |kernel| kernel.qps.remove(&qp.handle.get()));
+    fn ibv_cmd_destroy_qp(qp: &abi::IbvQp) -> c_int {
+        on_qp(qp.handle.load(Relaxed), |kernel| kernel.qps.remove(&qp.handle.load(Relaxed)));
         0
     }
     fn ioctl(_: c_int, _: c_ulong, header: *mut IoctlHdr) -> c_int {
@@ -359,7 +370,8 @@ functions! {
 pub fn library() -> &'static Library {
     static LIBRARY: OnceLock<Library> = OnceLock::new();
     LIBRARY.get_or_init(|| {
-        Library::resolve(Release::OLDEST, |name| NonNull::new(find(name) as Any))
+        // SAFETY: they behave as far as the tests use them.
+        unsafe { Library::resolve(Release::OLDEST, |name| NonNull::new(find(name) as Any)) }
             .expect("every function")
     })
 }

@@ -6,31 +6,29 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
-use std::sync::OnceLock;
 
 use hns_hw::Layout;
 use hns_hw::cqe::Cqe;
 
 use super::kernel::{self, STATUS_AREA, STATUS_BYTES, Traits};
 use crate::abi::hnsdv::{hnsdv_context_attr, hnsdv_qp_init_attr};
-use crate::abi::{
-    self, CqInit, Masked, QpAttr, QpCap, QpInitEx, Sge, Wc, qp_init_mask, qp_mask, qp_state,
-};
+use crate::abi::*;
 use crate::context::Context;
-use crate::cq::CompletionQueue;
-use crate::domain::Domain;
-use crate::memory::Ref;
-use crate::qp::{QueuePair, post_send};
-use crate::srq::SharedQueue;
+use crate::cq::Cq;
+use crate::domain::Pd;
+use crate::entry::Opened;
+use crate::heap::{Handle, Ref};
+use crate::qp::{Qp, post_recv, post_send};
+use crate::srq::Srq;
 use crate::sync::{Acquire, AtomicU32, Mutex, Release};
 
 pub const CQ_DEPTH: u32 = 64;
-const RTS: u32 = qp_state::RTR + 1;
 
 pub struct Rig {
+    opened: NonNull<Opened>,
     pub context: Ref<Context>,
-    pub domain: ManuallyDrop<Box<Domain>>,
-    pub cq: ManuallyDrop<Box<CompletionQueue>>,
+    pub pd: ManuallyDrop<Handle<Pd>>,
+    pub cq: ManuallyDrop<Handle<Cq>>,
     /// What stands for the device's pages and the status area.
     pub file: File,
     produced: AtomicU32,
@@ -48,53 +46,56 @@ pub fn pool(unit: u32, max: u64, min: u64) -> hnsdv_context_attr {
     }
 }
 
-fn device() -> &'static abi::Device {
-    static ADDRESS: OnceLock<usize> = OnceLock::new();
-    let address = ADDRESS.get_or_init(|| Box::into_raw(Box::<abi::Device>::default()) as usize);
-    // SAFETY: it is leaked, and never written.
-    unsafe { &*(*address as *const abi::Device) }
-}
-
 impl Rig {
     pub fn new(traits: Traits, pool: Option<hnsdv_context_attr>) -> Self {
         kernel::CURRENT.set(Some(Rc::new(Mutex::default())));
         kernel::with(|kernel| kernel.traits = traits);
-        // SAFETY: the descriptor is new.
-        let file = unsafe { File::from_raw_fd(libc::memfd_create(c"device".as_ptr(), 0)) };
-        file.set_len(STATUS_AREA + u64::from(STATUS_BYTES)).unwrap();
-        let context =
-            crate::entry::open(kernel::library(), device(), file.as_raw_fd(), pool.as_ref())
-                .unwrap()
-                .get();
-        Self {
-            context,
-            domain: ManuallyDrop::new(Domain::allocate(context).unwrap()),
-            cq: ManuallyDrop::new(
-                CompletionQueue::create(
-                    context,
-                    &CqInit {
-                        cqe: CQ_DEPTH,
-                        ..CqInit::default()
-                    },
-                )
-                .unwrap(),
-            ),
-            file,
-            produced: AtomicU32::new(0),
+        let (device, cq) = (
+            VerbsDevice::default(),
+            CqInit {
+                cqe: CQ_DEPTH,
+                ..CqInit::default()
+            },
+        );
+        // SAFETY: the descriptor is new, and this kernel does not look at the device.
+        unsafe {
+            let file = File::from_raw_fd(libc::memfd_create(c"device".as_ptr(), 0));
+            file.set_len(STATUS_AREA + u64::from(STATUS_BYTES)).unwrap();
+            let opened =
+                crate::entry::open(kernel::library(), &device, file.as_raw_fd(), pool.as_ref())
+                    .unwrap();
+            let context = opened.as_ref().context();
+            Self {
+                opened,
+                context,
+                pd: ManuallyDrop::new(Pd::allocate(context).unwrap()),
+                cq: ManuallyDrop::new(Cq::create(context, &cq).unwrap()),
+                file,
+                produced: AtomicU32::new(0),
+            }
         }
     }
 
     /// A QP in RTS, which borrows its ring if it can.
-    pub fn qp(&self, qp_type: u32, cap: QpCap, srq: Option<&SharedQueue>) -> Box<QueuePair> {
-        let cq = Some(Ref::new(&**self.cq));
+    pub fn qp(&self, qp_type: QpType, cap: QpCap, srq: Option<&Handle<Srq>>) -> Handle<Qp> {
+        self.qp_in(&self.pd, qp_type, cap, srq)
+    }
+
+    pub fn qp_in(
+        &self,
+        pd: &Handle<Pd>,
+        qp_type: QpType,
+        cap: QpCap,
+        srq: Option<&Handle<Srq>>,
+    ) -> Handle<Qp> {
         let mut attr = QpInitEx {
-            send_cq: cq,
-            recv_cq: cq,
-            srq: srq.map(Ref::new),
+            send_cq: self.cq.to_c().as_ptr(),
+            recv_cq: self.cq.to_c().as_ptr(),
+            srq: srq.map_or(ptr::null_mut(), |srq| srq.to_c().as_ptr()),
             cap,
             qp_type,
-            comp_mask: qp_init_mask::PD,
-            pd: Masked::new(Some(Ref::new(&**self.domain))),
+            comp_mask: QpInitMask::PD | QpInitMask::SEND_OPS_FLAGS,
+            pd: Masked::new(pd.to_c().as_ptr()),
             ..QpInitEx::default()
         };
         let borrow = hnsdv_qp_init_attr {
@@ -103,9 +104,45 @@ impl Rig {
             congest_type: 0,
             reserved: [0; 3],
         };
-        let qp = QueuePair::create(self.context, &mut attr, Some(&borrow)).unwrap();
+        // SAFETY: the objects are live.
+        let qp = unsafe { Qp::create(self.context, &mut attr, Some(&borrow)) }.unwrap();
         connect(&qp);
         qp
+    }
+
+    /// An SRQ, which is for XRC if it has an `xrcd`.
+    pub fn srq(&self, xrcd: Option<&VerbsXrcd>) -> Handle<Srq> {
+        let mut attr = SrqInitEx {
+            attr: SrqAttr {
+                max_wr: 8,
+                max_sge: 3,
+                srq_limit: 0,
+            },
+            comp_mask: SrqMask::all(),
+            srq_type: Masked::new(xrcd.map_or(SrqType::BASIC, |_| SrqType::XRC)),
+            pd: Masked::new(self.pd.to_c().as_ptr()),
+            xrcd: Masked::new(xrcd.map_or(ptr::null(), ptr::from_ref).cast_mut()),
+            cq: Masked::new(self.cq.to_c().as_ptr()),
+            ..SrqInitEx::default()
+        };
+        // SAFETY: the objects are live.
+        unsafe { Srq::create(&self.context, &mut attr) }.unwrap()
+    }
+
+    /// Takes up to `most` completions through the extended API, and has `read` see each.
+    pub fn poll_extended(&self, most: usize, mut read: impl FnMut(&IbvCqEx, NonNull<IbvCqEx>)) {
+        let cq = self.cq.to_c::<IbvCqEx>();
+        // SAFETY: the calls come in the documented order.
+        unsafe {
+            let verbs = cq.as_ref();
+            if verbs.start_poll.unwrap()(cq, &PollAttr { comp_mask: 0 }) == 0 {
+                read(verbs, cq);
+                (1..most)
+                    .take_while(|_| verbs.next_poll.unwrap()(cq) == 0)
+                    .for_each(|_| read(verbs, cq));
+                verbs.end_poll.unwrap()(cq);
+            }
+        }
     }
 
     /// Writes a completion as the device would, unless the CQ is full.
@@ -126,7 +163,7 @@ impl Rig {
 
     /// Completes `qp`'s send in slot `index`.
     #[cfg(test)]
-    pub fn complete_send(&self, qp: &QueuePair, index: u64) {
+    pub fn complete_send(&self, qp: &Qp, index: u64) {
         let mut bytes = [0; 2 * Cqe::BYTES];
         Cqe::ZERO
             .with(Cqe::LCL_QPN, qp.number().into())
@@ -151,36 +188,32 @@ impl Drop for Rig {
     fn drop(&mut self) {
         // SAFETY: neither the objects nor the context are used again.
         unsafe {
-            ManuallyDrop::drop(&mut self.cq);
-            ManuallyDrop::drop(&mut self.domain);
-            crate::entry::free_context(NonNull::new_unchecked(
-                self.context.opened().as_ptr().cast(),
-            ));
+            ManuallyDrop::take(&mut self.cq).discard();
+            ManuallyDrop::take(&mut self.pd).discard();
+            crate::entry::free_context(self.opened);
         }
         kernel::CURRENT.set(None);
     }
 }
 
-pub fn move_to(qp: &QueuePair, state: u32) {
+pub fn move_to(qp: &Qp, state: QpState) {
     let mut attr = QpAttr::default();
     attr.qp_state = state;
-    qp.modify(&attr, qp_mask::STATE).unwrap();
+    qp.modify(&attr, QpMask::STATE).unwrap();
 }
 
-pub fn connect(qp: &QueuePair) {
-    [qp_state::INIT, qp_state::RTR, RTS]
+pub fn connect(qp: &Qp) {
+    [QpState::INIT, QpState::RTR, QpState::RTS]
         .into_iter()
         .for_each(|state| move_to(qp, state));
 }
 
-pub fn destroy(qp: Box<QueuePair>) {
-    crate::memory::Handle::new(qp)
-        .free_after(QueuePair::destroy)
-        .unwrap();
-}
-
 /// A work request of type `T`, from the members that both kinds start with.
-pub fn request<T>(wr_id: u64, sges: &[Sge]) -> T {
+///
+/// # Safety
+///
+/// `T` is one of them, and is not used once `sges` have gone.
+unsafe fn request<T>(wr_id: u64, sges: &[Sge]) -> T {
     let mut request = MaybeUninit::<T>::zeroed();
     // SAFETY: both kinds are valid when zero, and start with an id, a link, a list and its length.
     unsafe {
@@ -194,26 +227,49 @@ pub fn request<T>(wr_id: u64, sges: &[Sge]) -> T {
     }
 }
 
+/// Returns the errno.
+pub fn receive(qp: &Qp, wr_id: u64, sges: &[Sge]) -> c_int {
+    // SAFETY: the request does not outlast the call.
+    post_recv(qp, Some(&unsafe { request(wr_id, sges) }), None)
+}
+
+pub fn receive_shared(srq: &Srq, wr_id: u64, sges: &[Sge]) -> c_int {
+    // SAFETY: the request does not outlast the call.
+    srq.ring.post(Some(&unsafe { request(wr_id, sges) }), None)
+}
+
 /// Posts a write of one buffer, whose address is the request's id. Returns the errno.
-pub fn write(qp: &QueuePair, wr_id: u64) -> c_int {
-    post_send(
-        qp,
-        Some(&request(
-            wr_id,
-            &[Sge {
-                addr: wr_id,
-                length: 1,
-                lkey: 0,
-            }],
-        )),
-        None,
-    )
+pub fn write(qp: &Qp, wr_id: u64) -> c_int {
+    let sge = Sge {
+        addr: wr_id,
+        length: 1,
+        lkey: 0,
+    };
+    // SAFETY: the request does not outlast the call. As a datagram it has a null address handle.
+    unsafe { post_send(qp, Some(&request(wr_id, &[sge])), None) }
+}
+
+/// The same as a batch, in the middle of which `meanwhile` runs.
+#[cfg(test)]
+pub fn write_in_batch(qp: &Qp, wr_id: u64, meanwhile: impl FnOnce()) -> c_int {
+    let head = NonNull::from(qp).cast::<IbvQpEx>();
+    // SAFETY: the calls come in the documented order.
+    unsafe {
+        let verbs = head.as_ref();
+        verbs.wr_start.unwrap()(head);
+        verbs.wr_id.store(wr_id, Release);
+        verbs.wr_rdma_write.unwrap()(head, 0, 0);
+        meanwhile();
+        verbs.wr_set_sge.unwrap()(head, 0, wr_id, 1);
+        verbs.wr_complete.unwrap()(head)
+    }
 }
 
 /// The id of the write that the device would find in slot `index` of `qp`'s borrowed ring, if the
 /// kernel has lent it one and the WQE there names it.
 #[cfg(test)]
-pub fn fetch(qp: &QueuePair, index: usize) -> Option<u64> {
+pub fn fetch(qp: &Qp, index: usize) -> Option<u64> {
+    use crate::dca::Borrower;
     use hns_hw::PAGE_SIZE;
     use hns_hw::wqe::{self, RcWqe, SEND_WQE_BYTES};
     let offset = index * SEND_WQE_BYTES;

@@ -9,22 +9,25 @@ use hns_kernel_abi::hns::context_config;
 
 use super::kernel::{self, STATUS_AREA, STATUS_BYTES, Traits};
 use super::rig::{self, Rig, fetch, pool, sender, write};
-use crate::abi::{PollAttr, QpCap, pair, qp_state, qp_type, wc_flag};
-use crate::memory::system_page_size;
-use crate::qp::{QueuePair, post_recv};
+use crate::abi::{QpCap, QpState, QpType, VerbsXrcd, WcFlags, pair};
+use crate::dca::Borrower;
+use crate::heap::Handle;
+use crate::os::{ASSUMED_PAGE_SIZE, page_size};
+use crate::qp::Qp;
+use crate::sync::Relaxed;
 
 /// A QP whose ring is one system page.
-fn qp(rig: &Rig) -> Box<QueuePair> {
-    rig.qp(qp_type::RC, sender(system_page_size() as u32 / 64), None)
+fn qp(rig: &Rig) -> Handle<Qp> {
+    rig.qp(QpType::RC, sender(page_size() as u32 / 64), None)
 }
 
 fn rings(traits: Traits, most: u64) -> Rig {
-    let page = system_page_size() as u64;
+    let page = page_size() as u64;
     Rig::new(traits, Some(pool(page as u32, most * page, 0)))
 }
 
 /// Posts request number `index`, and polls its completion.
-fn round_trip(rig: &Rig, qp: &QueuePair, index: u64) {
+fn round_trip(rig: &Rig, qp: &Qp, index: u64) {
     assert_eq!(write(qp, index + 1), 0);
     rig.complete_send(qp, index);
     assert_eq!(rig.poll(1).unwrap()[0].wr_id, index + 1);
@@ -88,7 +91,7 @@ fn a_kernel_that_sizes_by_sges_alone_is_asked_for_room_for_inline_data() {
         None,
     );
     let qp = rig.qp(
-        qp_type::RC,
+        QpType::RC,
         QpCap {
             max_send_wr: 256,
             max_send_sge: 4,
@@ -106,7 +109,7 @@ fn an_invalidated_key_is_in_host_order_through_both_polling_apis() {
     const KEY: u32 = 0x0102_0304;
     let rig = Rig::new(Traits::default(), None);
     let qp = rig.qp(
-        qp_type::RC,
+        QpType::RC,
         QpCap {
             max_recv_wr: 2,
             max_recv_sge: 1,
@@ -123,23 +126,23 @@ fn an_invalidated_key_is_in_host_order_through_both_polling_apis() {
         .with(Cqe::RKEY_IMMTDATA, KEY.into())
         .write_bytes(&mut bytes);
     for wr_id in [1, 2] {
-        assert_eq!(post_recv(&qp, Some(&rig::request(wr_id, &[])), None), 0);
+        assert_eq!(rig::receive(&qp, wr_id, &[]), 0);
         rig.complete(&bytes);
     }
 
     let wc = rig.poll(1).unwrap()[0];
     assert_eq!(
         (wc._imm_data_qp_num, wc._src_qp_wc_flags),
-        (pair(KEY, qp.number()), pair(0, wc_flag::WITH_INV))
+        (pair(KEY, qp.number()), pair(0, WcFlags::WITH_INV.bits()))
     );
-    let verbs = rig.cq.verbs();
-    assert_eq!(
-        verbs.start_poll.get().unwrap()(&rig.cq, &PollAttr { comp_mask: 0 }),
-        0
-    );
-    let read =
-        [&verbs.read_imm_data, &verbs.read_wc_flags].map(|read| read.get().unwrap()(&rig.cq));
-    assert_eq!((verbs.wr_id.get(), read), (2, [KEY, wc_flag::WITH_INV]));
+    let mut seen = Vec::new();
+    rig.poll_extended(2, |verbs, cq| {
+        // SAFETY: the session is open.
+        let read =
+            [verbs.read_imm_data, verbs.read_wc_flags].map(|read| unsafe { read.unwrap()(cq) });
+        seen.push((verbs.wr_id.load(Relaxed), read));
+    });
+    assert_eq!(seen, [(2, [KEY, WcFlags::WITH_INV.bits()])]);
 }
 
 #[test]
@@ -163,12 +166,12 @@ fn a_stray_completion_is_reported_without_losing_those_around_it() {
 #[test]
 fn memory_is_in_whole_system_pages_and_rings_in_the_devices_whatever_the_page_size() {
     for page in [4096, 16384, 65536] {
-        super::PAGE_SIZE.set(Some(page));
+        ASSUMED_PAGE_SIZE.set(Some(page));
         let rig = Rig::new(Traits::default(), Some(pool(1, u64::MAX, 0)));
-        let _own_ring = rig.qp(qp_type::UD, sender(64), None);
+        let _own_ring = rig.qp(QpType::UD, sender(64), None);
         // Rings of one device page each, so that one system page holds them all.
         let qps: Vec<_> = (0..page / PAGE_SIZE)
-            .map(|_| rig.qp(qp_type::RC, sender(64), None))
+            .map(|_| rig.qp(QpType::RC, sender(64), None))
             .collect();
         assert!(qps.iter().all(|qp| write(qp, qp.number().into()) == 0));
         assert!(
@@ -177,10 +180,10 @@ fn memory_is_in_whole_system_pages_and_rings_in_the_devices_whatever_the_page_si
         );
         let counters = rig.context.pool.as_ref().unwrap().counters();
         assert_eq!((counters.pool_size, counters.free_size), (page as u64, 0));
-        // The probe's page, the CQ, the records, the UD ring and the pool.
+        // The CQ, the records, the UD ring and the pool.
         let lengths = kernel::with(|kernel| kernel.kept_from_children.clone());
         assert!(
-            lengths.len() == 5 && lengths.iter().all(|length| length % page == 0),
+            lengths.len() == 4 && lengths.iter().all(|length| length % page == 0),
             "{lengths:?}"
         );
     }
@@ -189,7 +192,7 @@ fn memory_is_in_whole_system_pages_and_rings_in_the_devices_whatever_the_page_si
 #[test]
 fn a_scattered_ring_is_written_page_by_page() {
     let rig = Rig::new(Traits::default(), Some(pool(1 << 16, 1 << 16, 0)));
-    let qp = rig.qp(qp_type::RC, sender(4 * PAGE_SIZE as u32 / 64), None);
+    let qp = rig.qp(QpType::RC, sender(4 * PAGE_SIZE as u32 / 64), None);
     for index in 0..256 {
         assert_eq!(
             (write(&qp, index + 1), fetch(&qp, index as usize)),
@@ -208,7 +211,7 @@ fn the_lock_bit_is_held_for_as_long_as_the_ring() {
         },
         1,
     );
-    let locked = |qp: &QueuePair| {
+    let locked = |qp: &Qp| {
         let (slot, mut word) = (
             StatusSlot::locate(qp.handle(), STATUS_BYTES as usize).unwrap(),
             [0; 8],
@@ -275,7 +278,7 @@ fn a_sweep_over_many_qps_uses_one_ring() {
     let counters = rig.context.pool.as_ref().unwrap().counters();
     assert_eq!(
         (counters.pool_size, counters.attaches, counters.reclaims),
-        (system_page_size() as u64, 300, 299)
+        (page_size() as u64, 300, 299)
     );
 }
 
@@ -313,7 +316,7 @@ fn a_qp_that_failed_unnoticed_is_kept_off_the_pages_that_it_lost() {
     let rig = rings(Traits::default(), 1);
     let (failed, heir) = (qp(&rig), qp(&rig));
     assert_eq!(write(&failed, 1), 0);
-    kernel::with(|kernel| kernel.enter(failed.handle(), qp_state::ERR));
+    kernel::with(|kernel| kernel.enter(failed.handle(), QpState::ERR));
     assert_eq!(
         [write(&heir, 2), write(&heir, 3), write(&failed, 4)],
         [0; 3]
@@ -323,12 +326,12 @@ fn a_qp_that_failed_unnoticed_is_kept_off_the_pages_that_it_lost() {
         kernel::with(|kernel| kernel.qp(failed.handle()).flushed_to),
         2
     );
-    rig::destroy(heir);
+    heir.destroy().unwrap();
     assert_eq!(rig.context.pool.as_ref().unwrap().counters().pool_size, 0);
 }
 
 #[test]
-fn a_number_is_reused_while_its_destroyer_waits_for_an_event_to_be_acknowledged() {
+fn a_number_is_passed_over_while_its_destroyer_waits_for_an_event_to_be_acknowledged() {
     let rig = rings(Traits::default(), 1);
     let old = qp(&rig);
     assert_eq!(write(&old, 7), 0);
@@ -338,8 +341,85 @@ fn a_number_is_reused_while_its_destroyer_waits_for_an_event_to_be_acknowledged(
         kernel.numbers = old.number() - 1;
     });
     let new = qp(&rig);
-    assert_eq!(new.number(), old.number());
-    old.retire();
+    assert_ne!(new.number(), old.number());
+    assert_eq!(kernel::with(|kernel| kernel.qps.len()), 1);
+    kernel::with(|kernel| kernel.qps.insert(old.handle(), kernel::Qp::default()));
+    old.destroy().unwrap();
     round_trip(&rig, &new, 0);
     assert!(rig.poll(1).unwrap().is_empty());
+}
+
+#[test]
+fn a_destroyed_xrc_srqs_completions_are_dropped_and_its_number_waits_for_that() {
+    let (rig, xrcd) = (Rig::new(Traits::default(), None), VerbsXrcd::default());
+    let (old, sender) = (rig.srq(Some(&xrcd)), qp(&rig));
+    let (number, mut bytes) = (old.ring.number(), [0; 2 * Cqe::BYTES]);
+    let same_number = || {
+        kernel::with(|kernel| kernel.numbers = number - 1);
+        rig.srq(Some(&xrcd)).ring.number() == number
+    };
+    let entry = Cqe::ZERO
+        .with(Cqe::S_R, 1)
+        .with(Cqe::XRC_SRQN, number.into());
+    entry.write_bytes(&mut bytes);
+    assert_eq!(rig::receive_shared(&old, 9, &[]), 0);
+    rig.complete(&bytes);
+    old.destroy().unwrap();
+    assert!(!same_number());
+    round_trip(&rig, &sender, 0);
+    assert!(same_number());
+}
+
+#[test]
+fn a_cq_finds_each_of_its_qps_as_they_come_and_go_whatever_their_numbers() {
+    for stride in [1, 8, 512, 4099] {
+        let (rig, mut qps) = (Rig::new(Traits::default(), None), Vec::new());
+        // Some of the tables are outgrown before the poller has seen them.
+        for (count, kept) in [(3, 3), (100, 7), (300, 300), (0, 1)] {
+            for _ in 0..count {
+                kernel::with(|kernel| kernel.numbers += stride - 1);
+                qps.push((qp(&rig), 0));
+            }
+            for (qp, posted) in qps.iter_mut().rev() {
+                round_trip(&rig, qp, *posted);
+                *posted += 1;
+            }
+            while qps.len() > kept {
+                qps.swap_remove(qps.len() / 3).0.destroy().unwrap();
+            }
+        }
+        round_trip(&rig, &qps[0].0, qps[0].1);
+    }
+}
+
+#[test]
+fn a_failed_qp_gives_its_pages_up_from_inside_its_own_open_batch() {
+    let rig = rings(Traits::default(), 1);
+    let (failed, heir) = (qp(&rig), qp(&rig));
+    let status = rig::write_in_batch(&failed, 1, || {
+        kernel::with(|kernel| kernel.enter(failed.handle(), QpState::ERR));
+        assert_eq!(write(&heir, 2), 0);
+    });
+    let flushed_to = kernel::with(|kernel| kernel.qp(failed.handle()).flushed_to);
+    assert_eq!((status, flushed_to, fetch(&heir, 0)), (0, 1, Some(2)));
+}
+
+#[test]
+fn rings_share_mappings_and_come_back_zeroed() {
+    let rig = Rig::new(Traits::default(), None);
+    let ring = |qp: &Qp| kernel::with(|kernel| kernel.qp(qp.handle()).request.buf_addr);
+    let mappings = || kernel::with(|kernel| kernel.kept_from_children.len());
+    let mut qps: Vec<_> = (0..1000).map(|_| qp(&rig)).collect();
+    assert!(mappings() < 60, "{}", mappings());
+
+    let (old, before) = (qps.swap_remove(900), mappings());
+    let address = ring(&old);
+    assert_eq!(write(&old, 7), 0);
+    old.destroy().unwrap();
+    assert_eq!((ring(&qp(&rig)), mappings()), (address, before));
+    assert_eq!(
+        // SAFETY: the ring is the new QP's.
+        unsafe { *(address as *const [u8; PAGE_SIZE]) },
+        [0; PAGE_SIZE]
+    );
 }

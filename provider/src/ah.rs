@@ -4,11 +4,11 @@ use hns_hw::doorbell::Doorbell;
 use hns_hw::wqe::UdWqe;
 use hns_kernel_abi::hns::{CreateAhResp, TC_MODE_DSCP};
 
-use crate::abi::{self, AhAttr, gid_type};
+use crate::abi::{self, AhAttr, GidType};
 use crate::context::{Context, Dialect};
-use crate::domain::Domain;
+use crate::domain::Pd;
 use crate::errno::{Errno, Result};
-use crate::memory::{Ref, try_box};
+use crate::heap::{Handle, Object, Ref, Use, try_box};
 use crate::sync::Relaxed;
 
 /// RoCE v2 takes its UDP source ports from here to the last.
@@ -18,17 +18,17 @@ const UDP_PORT_BITS: u32 = 14;
 const ECN_BITS: u32 = 2;
 
 #[repr(C)]
-pub struct AddressHandle {
-    verbs: abi::Ah,
+pub struct Ah {
+    verbs: abi::IbvAh,
     pub path: UdWqe,
-    pub pd: u32,
+    pub pdn: u32,
     pub service_level: u8,
-    context: Ref<Context>,
+    pd: Use<Pd>,
 }
 
-impl AddressHandle {
-    pub fn create(domain: &Domain, attr: &AhAttr) -> Result<Box<Self>> {
-        let context = domain.context;
+impl Ah {
+    pub fn create(pd: Ref<Pd>, attr: &AhAttr) -> Result<Handle<Self>> {
+        let context = pd.context;
         let (library, log) = (context.library, &context.log);
         log.within(
             "the address's sl",
@@ -39,8 +39,8 @@ impl AddressHandle {
         log.required("the address's GRH", (attr.is_global != 0).then_some(()))?;
         context.needs_hip09("address handles")?;
         let route = &attr.grh;
-        let kind = library
-            .gid_type(&context, attr.port_num, route.sgid_index)
+        // SAFETY: the commands' conditions.
+        let kind = unsafe { library.gid_type(&context.verbs, attr.port_num, route.sgid_index) }
             .map_err(|errno| {
                 let errno = if matches!(errno, Errno::ENOENT | Errno::ENODATA) {
                     Errno::EINVAL
@@ -56,17 +56,17 @@ impl AddressHandle {
                 )
             })?;
 
-        let mut handle = try_box(Self {
-            verbs: abi::Ah::default(),
+        let mut ah = try_box(Self {
+            verbs: abi::IbvAh::default(),
             path: UdWqe::ZERO,
-            pd: domain.number,
+            pdn: pd.number,
             service_level: attr.sl,
-            context,
+            pd: Use::new(pd),
         })?;
-        let reply = log.kernel(
-            "create_ah",
-            library.create_ah(&domain.verbs, &handle.verbs, attr),
-        )?;
+        // SAFETY: the commands' conditions.
+        let reply = log.kernel("create_ah", unsafe {
+            library.create_ah(&pd.verbs, &ah.verbs, attr)
+        })?;
         // openEuler 22.03 has used two orders for the reply, and nothing tells them apart.
         let reply = if context.dialect == Dialect::Mainline {
             reply
@@ -74,7 +74,8 @@ impl AddressHandle {
             CreateAhResp::default()
         };
         let mac = match reply.dmac {
-            [0, 0, 0, 0, 0, 0] => library.resolve_mac(&context, attr),
+            // SAFETY: the commands' conditions.
+            [0, 0, 0, 0, 0, 0] => unsafe { library.resolve_mac(&context.verbs, attr) },
             mac => Ok(mac),
         };
         let [a, b, c, d, e, f] = mac.inspect_err(|_| {
@@ -82,35 +83,39 @@ impl AddressHandle {
                 "create_ah: no MAC address is known for the destination"
             ));
             // Should this fail too, the kernel's handle goes with the context.
-            let _ = handle.destroy();
+            // SAFETY: the commands' conditions.
+            let _ = unsafe { library.destroy_ah(&ah.verbs) };
         })?;
         if reply.tc_mode == TC_MODE_DSCP {
-            handle.service_level = reply.priority & Doorbell::SL.max() as u8;
+            ah.service_level = reply.priority & Doorbell::SL.max() as u8;
         }
 
         let flow_label = route.flow_label & UdWqe::FLOW_LABEL.max() as u32;
-        let class_shift = if kind == gid_type::ROCE_V2 {
+        let class_shift = if kind == GidType::ROCE_V2 {
             ECN_BITS
         } else {
             0
         };
-        handle.path = UdWqe::ZERO
+        ah.path = UdWqe::ZERO
             .with(UdWqe::UDPSPN, udp_port(&context, flow_label).into())
             .with(UdWqe::HOPLIMIT, route.hop_limit.into())
             .with(UdWqe::TCLASS, (route.traffic_class >> class_shift).into())
             .with(UdWqe::FLOW_LABEL, flow_label.into())
-            .with(UdWqe::SL, handle.service_level.into())
+            .with(UdWqe::SL, ah.service_level.into())
             .with(UdWqe::DMAC, u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
             .with(UdWqe::GMV_IDX, route.sgid_index.into())
             .with(UdWqe::DGID_FIRST, route.dgid[0])
             .with(UdWqe::DGID_LAST, route.dgid[1]);
-        Ok(handle)
+        // SAFETY: the kernel has created it.
+        Ok(unsafe { Handle::new(ah) })
     }
+}
 
-    pub fn destroy(&self) -> Result<()> {
-        self.context
-            .log
-            .kernel("destroy_ah", self.context.library.destroy_ah(&self.verbs))
+impl Object for Ah {
+    unsafe fn destroy(&self) -> Result<()> {
+        let Context { library, log, .. } = &*self.pd.context;
+        // SAFETY: the commands' conditions.
+        log.kernel("destroy_ah", unsafe { library.destroy_ah(&self.verbs) })
     }
 }
 

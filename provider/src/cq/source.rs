@@ -1,0 +1,76 @@
+//! All that a CQ knows of a QP: each of its two queues, as a source of completions.
+
+use std::sync::OnceLock;
+
+use hns_hw::cqe::CqeStatus;
+
+use super::directory::Link;
+use crate::heap::Ref;
+use crate::queue::{Outstanding, SrqRing};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Send,
+    Receive,
+}
+
+/// The QP that a [`Source`] is part of. The poller calls it with the CQ's lock held.
+pub trait SourceOwner: Sync {
+    /// Acts on a completion that says the QP has stopped.
+    fn fail(&self);
+
+    /// Delivers the payload of the oldest receive: `in_completion`, or else the `length` bytes that
+    /// the device wrote over the WQE.
+    ///
+    /// # Safety
+    ///
+    /// The device has completed that receive, and its slot has not been freed.
+    unsafe fn deliver(&self, in_completion: Option<&[u8]>, length: usize) -> CqeStatus;
+}
+
+#[repr(C)]
+pub struct Source {
+    /// First, so that the directory's pointers to it lead to the whole.
+    pub(super) link: Link,
+    pub outstanding: Outstanding,
+    pub(super) side: Side,
+    pub(super) datagram: bool,
+    /// Where the QP's receives come from, if it has no queue of its own.
+    pub(super) srq: Option<Ref<SrqRing>>,
+    owner: OnceLock<Ref<dyn SourceOwner>>,
+}
+
+impl Source {
+    pub fn new(side: Side, datagram: bool, srq: Option<Ref<SrqRing>>) -> Self {
+        Self {
+            link: Link::default(),
+            outstanding: Outstanding::default(),
+            side,
+            datagram: datagram && side == Side::Receive,
+            srq,
+            owner: OnceLock::new(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// No other thread knows the source yet.
+    pub(super) unsafe fn introduce(&self, number: u32, owner: Ref<dyn SourceOwner>) {
+        self.owner.get_or_init(|| owner);
+        // SAFETY: the caller's promise.
+        unsafe { self.link.name(number, !self.datagram && self.srq.is_none()) };
+    }
+
+    pub(super) fn is_listed(&self) -> bool {
+        self.owner.get().is_some()
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.link.number()
+    }
+
+    #[inline(always)]
+    pub(super) fn owner(&self) -> Option<&dyn SourceOwner> {
+        self.owner.get().map(|owner| &**owner)
+    }
+}

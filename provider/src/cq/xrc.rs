@@ -1,0 +1,58 @@
+//! The XRC SRQs that complete on a CQ. An XRC target may belong to another process, so only the
+//! SRQ's number tells whose a completion is.
+
+use hns_hw::cqe::Cqe;
+
+use super::Cq;
+use crate::errno::{Errno, Result};
+use crate::heap::Ref;
+use crate::queue::SrqRing;
+use crate::sync::Mutex;
+
+/// In the order of their numbers. A destroyed one stays, as `None`, while it has completions here.
+#[derive(Default)]
+pub struct XrcSrqs(Mutex<Vec<(u32, Option<Ref<SrqRing>>)>>);
+
+fn search<T>(all: &[(u32, T)], number: u32) -> std::result::Result<usize, usize> {
+    all.binary_search_by_key(&number, |&(number, _)| number)
+}
+
+impl XrcSrqs {
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    /// Uses SRQ `number`, which cannot go meanwhile. Gives `None` if it has been destroyed.
+    #[inline(always)]
+    pub fn with<T>(&self, number: u32, act: impl FnOnce(&SrqRing) -> T) -> Result<Option<T>> {
+        let all = self.0.lock();
+        let index = search(&all, number).or(Err(Errno::EIO))?;
+        Ok(all[index].1.as_deref().map(act))
+    }
+}
+
+impl Cq {
+    /// Whether completions that name SRQ `number` can only be those of a new SRQ.
+    pub fn admits_xrc_srq(&self, number: u32) -> bool {
+        let mut all = self.xrc_srqs.0.lock();
+        all.retain(|(number, srq)| srq.is_some() || self.ring.any_pending(Cqe::XRC_SRQN, *number));
+        search(&all, number).is_err()
+    }
+
+    /// Lets the poller find an SRQ, whose number the CQ admits.
+    pub fn list_xrc_srq(&self, srq: Ref<SrqRing>) -> Result<()> {
+        let mut all = self.xrc_srqs.0.lock();
+        let index = search(&all, srq.number()).err().ok_or(Errno::EBUSY)?;
+        all.try_reserve(1)?;
+        all.insert(index, (srq.number(), Some(srq)));
+        Ok(())
+    }
+
+    /// Forgets an SRQ, if it is listed. Whoever polls its completions drops them.
+    pub fn unlist_xrc_srq(&self, srq: &SrqRing) {
+        let mut all = self.xrc_srqs.0.lock();
+        if let Ok(index) = search(&all, srq.number()) {
+            all[index].1.take_if(|listed| std::ptr::eq(&**listed, srq));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Memory regions.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::abi::{self, Access, Rereg};
+use crate::context::Context;
+use crate::domain::Pd;
+use crate::errno::{Errno, Result};
+use crate::heap::{Handle, Object, Ref, try_box};
+use crate::keys::Span;
+use crate::sync::Mutex;
+
+/// The kernel holds its PD for it. As on the C provider, it may outlive a parent domain.
+#[repr(C)]
+pub struct Mr {
+    verbs: abi::VerbsMr,
+    context: Ref<Context>,
+    /// What `ibv_rereg_mr` can change.
+    span: Mutex<Span>,
+}
+
+impl Mr {
+    /// # Safety
+    ///
+    /// The device, and the provider in its place, may use that memory as `access` says.
+    pub unsafe fn register(
+        pd: Ref<Pd>,
+        start: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<Handle<Self>> {
+        let context = pd.context;
+        if start.is_null() || length == 0 {
+            return Err(context.log.refuse(
+                Errno::EINVAL,
+                format_args!("reg_mr: addr {start:?} or length {length} is zero"),
+            ));
+        }
+        let span = Span {
+            lkey: 0,
+            pd: pd.number,
+            writable: access.contains(Access::LOCAL_WRITE),
+            iova,
+            length: length as u64,
+            address: start as u64,
+        };
+        let mr = try_box(Self {
+            verbs: abi::VerbsMr::default(),
+            context,
+            span: Mutex::new(span),
+        })?;
+        // SAFETY: the commands' conditions, and the caller's promise.
+        let mr = unsafe {
+            let answer = context
+                .library
+                .reg_mr(&pd.verbs, &mr.verbs, start, length, iova, access);
+            context.log.kernel("reg_mr", answer)?;
+            Handle::new(mr)
+        };
+        if let Err(errno) = mr.list(span) {
+            mr.discard();
+            return Err(errno);
+        }
+        Ok(mr)
+    }
+
+    pub fn lkey(&self) -> u32 {
+        self.verbs.ibv_mr.lkey.load(Relaxed)
+    }
+
+    /// Lets inline payloads find the MR, whose terms `span` has.
+    fn list(&self, span: Span) -> Result<()> {
+        if !self.context.inline_receives {
+            return Ok(());
+        }
+        let lkey = self.lkey();
+        // SAFETY: the promise made to `register` or `change`. `destroy` removes the span.
+        unsafe { self.context.keys.insert(Span { lkey, ..span }) }
+    }
+
+    /// `pd` is present if it is to change.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::register`].
+    pub unsafe fn change(
+        &self,
+        what: Rereg,
+        pd: Option<Ref<Pd>>,
+        start: *mut c_void,
+        length: usize,
+        access: Access,
+    ) -> Result<()> {
+        let (context, span) = (self.context, &mut *self.span.lock());
+        let head = pd.as_ref().map(|pd| &pd.verbs);
+        context.keys.remove(self.lkey());
+        // SAFETY: the commands' conditions, and the caller's promise.
+        let answer = unsafe {
+            context
+                .library
+                .rereg_mr(&self.verbs, what, head, start, length, access)
+        };
+        if answer.is_ok() {
+            if let Some(pd) = pd {
+                span.pd = pd.number;
+            }
+            if what.contains(Rereg::ACCESS) {
+                span.writable = access.contains(Access::LOCAL_WRITE);
+            }
+            if what.contains(Rereg::TRANSLATION) {
+                (span.iova, span.address, span.length) =
+                    (start as u64, start as u64, length as u64);
+            }
+        }
+        context.log.kernel("rereg_mr", answer).and(self.list(*span))
+    }
+}
+
+impl Object for Mr {
+    unsafe fn destroy(&self) -> Result<()> {
+        self.context.keys.remove(self.lkey());
+        // SAFETY: the commands' conditions.
+        let answer = unsafe { self.context.library.dereg_mr(&self.verbs) };
+        if answer.is_err() {
+            self.list(*self.span.lock())?;
+        }
+        self.context.log.kernel("dereg_mr", answer)
+    }
+}

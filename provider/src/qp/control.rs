@@ -1,0 +1,283 @@
+//! A QP's state: changing it, asking for it, and learning that it has failed.
+//!
+//! The device flushes only what software tells it of. So the kernel is asked to move a failed QP to
+//! the error state, where it reads both heads from the record, and asked again after each post.
+//!
+//! Every command for the QP is sent under the control lock. So no flush can come after a reset, and
+//! no command meets an ATTACH or a DETACH, for which the kernel would refuse it.
+
+use std::mem::MaybeUninit;
+
+use hns_hw::cqe::CqeStatus;
+use hns_kernel_abi::dca::NO_SLOT;
+use hns_kernel_abi::hns::{ModifyQpResp, TC_MODE_DSCP};
+
+use super::borrow::Loan;
+use super::{Qp, WorkQueue};
+use crate::abi::{QpAttr, QpInit, QpMask, QpState, QpType};
+use crate::context::Context;
+use crate::cq::SourceOwner;
+use crate::errno::Result;
+use crate::sync::{Guard, Relaxed, fence};
+
+/// `IBV_MTU_256` is 1, and each step doubles it.
+const MTU_UNIT: u32 = 128;
+const LARGEST_MTU_CODE: u32 = 5;
+
+pub struct Control {
+    /// The state as far as we know it. The application's copy is not trusted.
+    state: QpState,
+    /// How many resets are under way.
+    resetting: u32,
+    /// How many have been finished. A queue that knows of fewer has to start again from empty.
+    pub resets: u64,
+    /// Set while the kernel destroys the QP, after which its handle may name another.
+    pub closing: bool,
+    pub path: Path,
+    /// The QP's place in DCA's status area, from RTR on.
+    pub status_slot: u32,
+    pub loan: Option<Loan>,
+}
+
+/// What the send queue needs of the QP's attributes.
+#[derive(Clone, Copy, Default)]
+pub struct Path {
+    pub service_level: u8,
+    /// Whether the kernel has picked the service level.
+    by_dscp: bool,
+    pub qkey: u32,
+    pub mtu: Option<u32>,
+}
+
+impl Control {
+    pub fn new() -> Self {
+        Self {
+            state: QpState::RESET,
+            resetting: 0,
+            resets: 0,
+            closing: false,
+            path: Path::default(),
+            status_slot: NO_SLOT,
+            loan: None,
+        }
+    }
+
+    /// The state by which posts are judged.
+    pub fn state(&self) -> QpState {
+        if self.resetting == 0 {
+            self.state
+        } else {
+            QpState::RESET
+        }
+    }
+
+    /// Notes what the kernel has accepted.
+    fn record(&mut self, attr: &QpAttr, mask: QpMask, reply: &ModifyQpResp) {
+        let path = &mut self.path;
+        if target(attr, mask) == Some(QpState::RTR) {
+            path.by_dscp = reply.tc_mode == TC_MODE_DSCP;
+            if path.by_dscp {
+                path.service_level = reply.priority;
+            }
+            self.status_slot = reply.dcan;
+        }
+        if mask.contains(QpMask::AV) && !path.by_dscp {
+            path.service_level = attr.ah_attr.sl;
+        }
+        if mask.contains(QpMask::QKEY) {
+            path.qkey = attr.qkey;
+        }
+        if mask.contains(QpMask::PATH_MTU) {
+            path.mtu = Some(MTU_UNIT << attr.path_mtu.min(LARGEST_MTU_CODE));
+        }
+    }
+}
+
+fn target(attr: &QpAttr, mask: QpMask) -> Option<QpState> {
+    mask.contains(QpMask::STATE).then_some(attr.qp_state)
+}
+
+impl<T> WorkQueue<T> {
+    /// Returns whether the news is new, and a call that is under way might miss it.
+    fn leave_news(&self) -> bool {
+        self.inbox.leave_news() && Guard::if_idle(&self.lock).is_none()
+    }
+}
+
+impl Qp {
+    /// Tells the queues that the control is about to change. From now on each post either has its
+    /// head in the record already, or will come for the control lock.
+    ///
+    /// The receive queue hears only of what stops the QP. In the reset state it has news anyway.
+    fn alert(&self, _held: &mut Control, stopping: bool) {
+        if self.sq.leave_news() | (stopping && self.rq.leave_news()) {
+            fence::heavy();
+        }
+        self.sq.inbox.close();
+        if stopping {
+            self.rq.inbox.close();
+        }
+    }
+
+    fn enter(&self, control: &mut Control, state: QpState) {
+        control.state = state;
+        self.verbs.qp_ex.qp_base.state.store(state.0, Relaxed);
+        if matches!(state, QpState::ERR | QpState::RESET) {
+            // The kernel takes back what DCA has lent.
+            control.status_slot = NO_SLOT;
+            control.loan.iter_mut().for_each(|loan| loan.lost = true);
+        }
+    }
+
+    fn send_modify(
+        &self,
+        _held: &Control,
+        verb: &str,
+        attr: &QpAttr,
+        mask: QpMask,
+    ) -> Result<ModifyQpResp> {
+        let Context { library, log, .. } = &*self.context;
+        // SAFETY: the commands' conditions.
+        log.kernel(verb, unsafe { library.modify_qp(&self.verbs, attr, mask) })
+    }
+
+    pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        if target(attr, mask) == Some(QpState::RESET) {
+            return self.reset(attr, mask);
+        }
+        let (mut control, fails) = (
+            self.control.lock(),
+            target(attr, mask) == Some(QpState::ERR),
+        );
+        self.alert(&mut control, fails);
+        let reply = self.send_modify(&control, "modify_qp", attr, mask)?;
+        control.record(attr, mask, &reply);
+        if let Some(state) = target(attr, mask) {
+            self.enter(&mut control, state);
+        }
+        drop(control);
+        if fails {
+            self.return_lost_ring();
+        }
+        Ok(())
+    }
+
+    fn reset(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        let mut control = self.control.lock();
+        control.resetting += 1;
+        self.alert(&mut control, true);
+        drop(control);
+        // No doorbell may follow the reset. An open batch rings none before it has seen the news.
+        self.outlast_calls();
+
+        let mut control = self.control.lock();
+        let answer = self.send_modify(&control, "modify_qp", attr, mask);
+        if answer.is_ok() {
+            self.enter(&mut control, QpState::RESET);
+            control.path.mtu = None;
+            self.record.clear();
+            // A poller takes this lock with the CQ's held.
+            drop(control);
+            self.cqs().for_each(|(cq, source)| cq.forget(source));
+            control = self.control.lock();
+            control.resets += 1;
+        }
+        control.resetting -= 1;
+        drop(control);
+        self.return_lost_ring();
+        self.return_own_batchs_ring();
+        answer.map(drop)
+    }
+
+    /// Waits for the posts that other threads have under way, which is not long.
+    pub(super) fn outlast_calls(&self) {
+        self.sq.lock.outlast_call();
+        self.rq.lock.outlast_call();
+    }
+
+    pub fn query(
+        &self,
+        attr: &mut MaybeUninit<QpAttr>,
+        mask: QpMask,
+        init: &mut MaybeUninit<QpInit>,
+    ) -> Result<()> {
+        let (attr, init) = (attr.write(QpAttr::default()), init.write(QpInit::default()));
+        self.fail_if(|control| {
+            let answer = self.send_query(control, attr, mask, init);
+            (attr.cap, init.cap) = (self.granted, self.granted);
+            answer.map(|()| target(attr, mask) == Some(QpState::ERR))
+        })
+    }
+
+    fn send_query(
+        &self,
+        _held: &Control,
+        attr: &mut QpAttr,
+        mask: QpMask,
+        init: &mut QpInit,
+    ) -> Result<()> {
+        let Context { library, log, .. } = &*self.context;
+        // SAFETY: the commands' conditions.
+        log.kernel("query_qp", unsafe {
+            library.query_qp(&self.verbs, attr, mask, init)
+        })
+    }
+
+    pub(super) fn kernel_says_failed(&self, control: &Control) -> bool {
+        let (mut attr, mut init) = (QpAttr::default(), QpInit::default());
+        self.send_query(control, &mut attr, QpMask::STATE, &mut init)
+            .is_ok()
+            && attr.qp_state == QpState::ERR
+    }
+
+    /// Acts on an event, which may be older than the QP's last reset. Any thread may call this,
+    /// whatever the QP's domain.
+    pub fn check_for_failure(&self) {
+        let _ = self.fail_if(|control| {
+            Ok(self.is_live(control) && (control.closing || self.kernel_says_failed(control)))
+        });
+    }
+
+    fn fail_if(&self, has_failed: impl FnOnce(&Control) -> Result<bool>) -> Result<()> {
+        let mut control = self.control.lock();
+        if has_failed(&control)? && self.is_live(&control) {
+            self.enter_failure(&mut control);
+            drop(control);
+            self.return_lost_ring();
+        }
+        Ok(())
+    }
+
+    /// In the reset state, any news of a failure is about to be removed from the CQ.
+    fn is_live(&self, control: &Control) -> bool {
+        self.kind != QpType::XRC_RECV && !matches!(control.state, QpState::RESET | QpState::ERR)
+    }
+
+    /// Acts on the knowledge that the device has stopped the QP.
+    pub(super) fn enter_failure(&self, control: &mut Control) {
+        self.alert(control, true);
+        self.enter(control, QpState::ERR);
+        self.flush_if_failed(control);
+    }
+
+    /// Has the device complete, as flushed, everything that is in the record. A failure is only
+    /// logged: the requests have been accepted, and the device is then gone.
+    pub(super) fn flush_if_failed(&self, control: &Control) {
+        if control.state == QpState::ERR && !control.closing {
+            let mut attr = QpAttr::default();
+            attr.qp_state = QpState::ERR;
+            let _ = self.send_modify(control, "flushing", &attr, QpMask::STATE);
+        }
+    }
+}
+
+impl SourceOwner for Qp {
+    fn fail(&self) {
+        let _ = self.fail_if(|_| Ok(true));
+    }
+
+    unsafe fn deliver(&self, in_completion: Option<&[u8]>, length: usize) -> CqeStatus {
+        // SAFETY: the caller's promise.
+        unsafe { self.scatter(in_completion, length) }
+    }
+}

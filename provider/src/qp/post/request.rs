@@ -1,0 +1,308 @@
+//! From an `ibv_send_wr` to its WQE.
+
+use hns_hw::wqe::{BindSegment, Binding, Header, Operands, RcWqe, SendOpcode, Sink};
+
+use crate::abi::{Access, InlineBuffer, MwType, SendFlags, SendWr, Sge, WrOpcode};
+use crate::ah::Ah;
+use crate::heap::Ref;
+use crate::memory::mmio;
+use crate::qp::compose::{self, Composed, Composer, PLAIN_FLAGS, Refusal, Transport};
+use crate::qp::send::wqe;
+use crate::queue::{FirstWord, FreeRun, Wqe};
+use crate::sync::Relaxed;
+
+/// The device's opcode for each of verbs' first five, which need no check beyond their payload's.
+const PLAIN_OPCODES: [SendOpcode; 5] = {
+    let mut table = [SendOpcode::SEND; 5];
+    table[WrOpcode::RDMA_WRITE.0 as usize] = SendOpcode::RDMA_WRITE;
+    table[WrOpcode::RDMA_WRITE_WITH_IMM.0 as usize] = SendOpcode::RDMA_WRITE_WITH_IMM;
+    table[WrOpcode::SEND_WITH_IMM.0 as usize] = SendOpcode::SEND_WITH_IMM;
+    table[WrOpcode::RDMA_READ.0 as usize] = SendOpcode::RDMA_READ;
+    table
+};
+
+/// The sets of flags that a header shows, and the rows of [`PLAIN_HEADERS`].
+const ROW: u32 = PLAIN_FLAGS.bits() + 1;
+
+/// The header of each plain opcode under each set of flags.
+static PLAIN_HEADERS: [FirstWord; (ROW * ROW) as usize] = {
+    let mut table = [FirstWord::new(Header::NONE); (ROW * ROW) as usize];
+    let mut index = 0;
+    while index < PLAIN_OPCODES.len() * ROW as usize {
+        let (opcode, flags) = (index / ROW as usize, index as u32 % ROW);
+        table[index] =
+            FirstWord::new(Header::new(PLAIN_OPCODES[opcode]).or(compose::flag_bits(flags)));
+        index += 1;
+    }
+    table
+};
+
+#[inline(always)]
+fn is_plain<T: Transport>(request: &SendWr) -> bool {
+    if T::DATAGRAM {
+        matches!(request.opcode(), WrOpcode::SEND | WrOpcode::SEND_WITH_IMM)
+    } else {
+        (request.opcode().0 as usize) < PLAIN_OPCODES.len()
+    }
+}
+
+/// The header of a plain request, less the inline bit.
+#[inline(always)]
+fn plain_header<T: Transport>(request: &SendWr) -> FirstWord {
+    PLAIN_HEADERS
+        [(request.opcode().0 % ROW * ROW + compose::plain_flags::<T>(request.flags())) as usize]
+}
+
+/// The remote SRQ of a request.
+#[inline(always)]
+fn srq<T: Transport>(request: &SendWr) -> u32 {
+    if T::XRC {
+        request.qp_type.get() & RcWqe::XRC_SRQN.max() as u32
+    } else {
+        0
+    }
+}
+
+impl Composer {
+    /// Writes the body of a plain request that has `count` SGEs, and a datagram's path.
+    ///
+    /// An operand that the opcode does not use is copied all the same: the device ignores it.
+    ///
+    /// # Safety
+    ///
+    /// `T` is the type of the QP that the application has posted `request` to.
+    #[inline(always)]
+    unsafe fn put_body<T: Transport>(
+        &mut self,
+        mut wqe: Wqe<'_>,
+        request: &SendWr,
+        count: u8,
+    ) -> Option<()> {
+        let immediate = || u32::from_be(request.imm_data.get());
+        if T::DATAGRAM {
+            let to = request.datagram();
+            // SAFETY: a request on a UD QP names an address handle.
+            let ah = unsafe { Ref::<Ah>::from_c(to.ah.assume_init()) }?;
+            let qkey = self.put_path(wqe, &ah, to.remote_qkey.get());
+            let Operands { rkey, address, .. } =
+                Operands::datagram(0, 0, &ah.path, to.remote_qpn.get(), qkey);
+            wqe.set(0, RcWqe::VA, address);
+            wqe.body_middle(self.next_extended(), rkey);
+            wqe.body_start(immediate(), ah.pdn, count);
+        } else {
+            // Word by word, since there are not registers enough for all the operands at once.
+            wqe.body_start(immediate(), srq::<T>(request), count);
+            wqe.body_middle(self.next_extended(), request.rdma().rkey.get());
+            wqe.set(0, RcWqe::VA, request.rdma().remote_addr.get());
+        }
+        Some(())
+    }
+
+    /// Comes between a WQE's body and its header. In owner-bit mode the header is what publishes
+    /// the rest, extended SGEs included.
+    #[inline(always)]
+    fn before_header(&self) {
+        mmio::to_device_if(self.by_owner);
+    }
+
+    /// Writes the body of a request that has `count` SGEs, if it is plain.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::put_body`].
+    #[inline(always)]
+    unsafe fn start_plain<'a, T: Transport>(
+        &mut self,
+        run: &'a FreeRun<'_>,
+        request: &SendWr,
+        count: u8,
+    ) -> Option<Wqe<'a>> {
+        let wqe = is_plain::<T>(request).then(|| wqe(run.label(request.wr_id)))?;
+        // SAFETY: the caller's promise.
+        unsafe { self.put_body::<T>(wqe, request, count) }?;
+        Some(wqe)
+    }
+
+    #[inline(always)]
+    fn seal_plain<T: Transport>(
+        &self,
+        mut wqe: Wqe<'_>,
+        request: &SendWr,
+        length: u32,
+        inline: Header,
+    ) {
+        self.before_header();
+        wqe.seal_word(
+            FirstWord::of_length(length)
+                | FirstWord::new(inline)
+                | plain_header::<T>(request)
+                | self.header,
+        );
+    }
+
+    /// Writes a request that has one SGE, if it is of the common kinds.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::put_body`].
+    #[inline(always)]
+    pub(super) unsafe fn write_single<T: Transport>(
+        &mut self,
+        run: &FreeRun<'_>,
+        request: &SendWr,
+    ) -> Option<()> {
+        (request.num_sge() == 1).then_some(())?;
+        // SAFETY: the caller's promise.
+        let mut wqe = unsafe { self.start_plain::<T>(run, request, 1) }?;
+        let sge = request.only_sge()?;
+        let length = Some(sge.length_and_key() as u32).filter(|&length| length != 0)?;
+        if !request.flags().contains(SendFlags::INLINE) {
+            self.put_sge::<T>(wqe, sge)?;
+            self.seal_plain::<T>(wqe, request, length, Header::NONE);
+        } else {
+            (self.is_short::<T>(length as usize) && request.opcode() != WrOpcode::RDMA_READ)
+                .then_some(())?;
+            // SAFETY: the flag says that the SGE is inline data, and it is short.
+            wqe.inline_data(unsafe { sge.bytes() });
+            self.seal_plain::<T>(wqe, request, length, Header::INLINE);
+        }
+        Some(())
+    }
+
+    /// The same for a request that has several.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::put_body`].
+    #[inline(always)]
+    pub(super) unsafe fn write_gathered<T: Transport>(
+        &mut self,
+        run: &FreeRun<'_>,
+        request: &SendWr,
+    ) -> Option<()> {
+        (!request.flags().contains(SendFlags::INLINE)).then_some(())?;
+        let sges = request.several_sges(self.max_sge)?;
+        // SAFETY: the caller's promise.
+        let wqe = unsafe { self.start_plain::<T>(run, request, sges.len() as u8) }?;
+        let length = self.copy_sges::<T>(wqe, sges)?;
+        self.seal_plain::<T>(wqe, request, length, Header::NONE);
+        Some(())
+    }
+
+    /// Writes any request, and takes its place. A refused one leaves its slot's header as it was.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::put_body`].
+    #[inline(always)]
+    pub(super) unsafe fn write_any<T: Transport>(
+        &mut self,
+        run: FreeRun<'_>,
+        request: &SendWr,
+    ) -> Composed {
+        let sges = request
+            .sges(self.max_sge)
+            .ok_or(Refusal::Sges(request.num_sge()))?;
+        let mut wqe = wqe(run.label(request.wr_id));
+        // SAFETY: the caller's promise, and the SGEs are the request's.
+        let header = unsafe {
+            if is_plain::<T>(request) {
+                self.put_body::<T>(wqe, request, 0)
+                    .ok_or(Refusal::NoAddress)?;
+                self.put_payload::<T>(wqe, plain_header::<T>(request).header(), request, sges)?
+            } else if T::DATAGRAM {
+                return Err(Refusal::Opcode(request.opcode().0));
+            } else {
+                self.put_special::<T>(wqe, request, sges)?
+            }
+        };
+        self.before_header();
+        wqe.header(header | self.header.header());
+        run.take();
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `sges` are the request's.
+    #[inline(always)]
+    unsafe fn put_payload<T: Transport>(
+        &mut self,
+        wqe: Wqe<'_>,
+        header: Header,
+        request: &SendWr,
+        sges: &[Sge],
+    ) -> Composed<Header> {
+        if !request.flags().contains(SendFlags::INLINE) {
+            return self.put_sges::<T>(wqe, sges).map(|()| header);
+        }
+        // SAFETY: the flag says that they are inline data.
+        unsafe { self.put_inline::<T>(wqe, header.opcode(), sges) }
+            .map(|()| header | Header::INLINE)
+    }
+
+    /// Writes an atomic, an invalidating send or an MW's binding.
+    ///
+    /// # Safety
+    ///
+    /// `sges` are the request's.
+    #[inline(never)]
+    unsafe fn put_special<T: Transport>(
+        &mut self,
+        mut wqe: Wqe<'_>,
+        request: &SendWr,
+        sges: &[Sge],
+    ) -> Composed<Header> {
+        let header = |opcode| Header::new(opcode) | compose::flags::<T>(request.flags());
+        let (srq, atomic) = (srq::<T>(request), request.atomic());
+        let (opcode, swap_or_add, compare) = match request.opcode() {
+            WrOpcode::ATOMIC_CMP_AND_SWP => (
+                SendOpcode::ATOM_CMP_AND_SWAP,
+                atomic.swap.get(),
+                atomic.compare_add.get(),
+            ),
+            WrOpcode::ATOMIC_FETCH_AND_ADD => {
+                (SendOpcode::ATOM_FETCH_AND_ADD, atomic.compare_add.get(), 0)
+            }
+            WrOpcode::SEND_WITH_INV => {
+                wqe.begin(request.imm_data.get(), srq);
+                // SAFETY: the caller's promise.
+                return unsafe {
+                    self.put_payload::<T>(wqe, header(SendOpcode::SEND_WITH_INV), request, sges)
+                };
+            }
+            WrOpcode::BIND_MW => {
+                wqe.bind(&binding(request).ok_or(Refusal::Binding)?);
+                return Ok(header(SendOpcode::BIND_MW));
+            }
+            WrOpcode(other) => return Err(Refusal::Opcode(other)),
+        };
+        wqe.begin(0, srq);
+        wqe.remote(atomic.rkey.get(), atomic.remote_addr.get());
+        wqe.atomic(swap_or_add, compare);
+        self.put_atomic_buffer(wqe, sges)?;
+        Ok(header(opcode))
+    }
+}
+
+fn binding(request: &SendWr) -> Option<Binding> {
+    let bind = request.bind()?;
+    // An MW has no local rights, but programs pass the flags that they gave the MR.
+    let (info, access) = (
+        &bind.bind_info,
+        Access::from_bits(bind.bind_info.mw_access_flags.bits())?,
+    );
+    let allows = |flag| u64::from(access.contains(flag));
+    let second_type = MwType(bind.mw()?.r#type.load(Relaxed)) == MwType::TYPE_2;
+    Some(Binding {
+        new_rkey: bind.rkey,
+        region_rkey: bind.mr().map_or(0, |mr| mr.rkey.load(Relaxed)),
+        address: info.addr,
+        length: info.length,
+        access: BindSegment::ZERO
+            .with(BindSegment::MW_TYPE, second_type.into())
+            .with(BindSegment::MW_RR_EN, allows(Access::REMOTE_READ))
+            .with(BindSegment::MW_RW_EN, allows(Access::REMOTE_WRITE))
+            .with(BindSegment::MW_RA_EN, allows(Access::REMOTE_ATOMIC)),
+    })
+}

@@ -1,0 +1,18 @@
+//! The parts that work queues are made of. They know no verbs object.
+//!
+//! A work queue has two ends. The [`Producer`] is its poster's, under the queue's lock. The
+//! [`Outstanding`] requests are its poller's, under the CQ's lock. Everybody else has only the
+//! queue's [`Inbox`].
+
+mod inbox;
+mod outstanding;
+mod producer;
+pub mod receive;
+mod ring;
+mod shared;
+
+pub use inbox::Inbox;
+pub use outstanding::Outstanding;
+pub use producer::{Cursor, FreeRun, MAX_DEPTH, Producer};
+pub use ring::{Entries, FirstWord, Ring, SEGMENT_SHIFT, Segment, WQE_SHIFT, Wqe, keep_rolled};
+pub use shared::{SrqRing, SrqSetup};

@@ -1,0 +1,54 @@
+//! How other threads tell a queue's user that something has changed, without waiting for it.
+//!
+//! The user meets news twice. Its free run is closed, so a new post takes the slow path, which
+//! looks. And it looks after it has published, for news that came during the call. That second look
+//! is a plain load: the sender runs the heavy fence instead.
+
+use crate::sync::{AtomicBool, AtomicU64, Relaxed, fence};
+
+#[repr(C)]
+pub struct Inbox {
+    /// The end of the free run; 0 while it is closed. Only the queue's user stores anything else.
+    pub(super) stop: AtomicU64,
+    news: AtomicBool,
+}
+
+impl Inbox {
+    /// It starts with news, so that the first post finds out how things stand.
+    pub fn new() -> Self {
+        Self {
+            stop: AtomicU64::new(0),
+            news: AtomicBool::new(true),
+        }
+    }
+
+    /// Returns whether there was no news before. If so, and the queue may be in use, the heavy
+    /// fence must follow. Then comes [`Self::close`].
+    #[must_use]
+    pub fn leave_news(&self) -> bool {
+        !self.news.swap(true, Relaxed)
+    }
+
+    /// Sends the next post down the slow path.
+    #[inline(always)]
+    pub fn close(&self) {
+        self.stop.store(0, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.news.load(Relaxed)
+    }
+
+    /// If there is none, whoever leaves some will see this thread's stores so far.
+    #[inline(always)]
+    pub fn has_news_after_stores(&self) -> bool {
+        fence::light();
+        self.has_news()
+    }
+
+    /// For the queue's user, under the lock that senders of news hold.
+    pub fn clear(&self) {
+        self.news.store(false, Relaxed);
+    }
+}

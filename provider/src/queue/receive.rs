@@ -1,0 +1,135 @@
+//! Receive WQEs, which a QP's own queue and an SRQ share.
+
+use std::ffi::c_int;
+use std::fmt::Display;
+
+use hns_hw::cqe::CqeStatus;
+use hns_hw::wqe::{self, HIP08_LAST_SGE_LEN};
+use hns_hw::{Chip, Field};
+
+use super::{SEGMENT_SHIFT, Segment};
+use crate::abi::{BadRequest, RecvWr, Sge};
+use crate::errno::Errno;
+use crate::keys::{Keys, Target};
+use crate::log::Log;
+
+pub type Bad<'a> = BadRequest<'a, RecvWr>;
+
+/// The form of a queue's entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EntryFormat {
+    /// Log2 of an entry's bytes.
+    pub shift: u32,
+    /// The most SGEs in a request.
+    pub sges: u32,
+    /// HIP08 reads a list until it meets a mark, which takes one SGE of each entry.
+    marked: bool,
+}
+
+impl Default for EntryFormat {
+    fn default() -> Self {
+        Self::new(Chip::Hip09, 0, 0)
+    }
+}
+
+impl EntryFormat {
+    /// The smallest entries that take `sges`, of a device that allows `most`.
+    pub fn new(chip: Chip, sges: u32, most: u32) -> Self {
+        let marked = chip == Chip::Hip08;
+        let room = (sges + u32::from(marked)).next_power_of_two();
+        Self {
+            shift: room.ilog2() + SEGMENT_SHIFT,
+            sges: (room - u32::from(marked)).min(most),
+            marked,
+        }
+    }
+
+    /// The SGEs that an entry has room for, which is what the kernel counts.
+    pub fn room(self) -> u32 {
+        1 << self.shift >> SEGMENT_SHIFT
+    }
+
+    /// Writes the SGEs that are not empty, and ends the list.
+    #[inline(always)]
+    pub fn write(self, entry: &[Segment], sges: &[Sge]) {
+        let mut segments = entry.iter();
+        for (sge, segment) in sges.iter().filter(|sge| sge.length != 0).zip(&mut segments) {
+            segment.copy_sge(sge);
+        }
+        self.end_list(segments.as_slice());
+    }
+
+    /// The same for one SGE, which is not empty.
+    #[inline(always)]
+    pub fn write_one(self, entry: &[Segment], sge: &Sge) {
+        if let Some((first, rest)) = entry.split_first() {
+            first.copy_sge(sge);
+            self.end_list(rest);
+        }
+    }
+
+    #[inline(always)]
+    fn end_list(self, rest: &[Segment]) {
+        match rest {
+            [] => {}
+            [mark, ..] if self.marked => mark.set_sge(0, HIP08_LAST_SGE_LEN, 0),
+            _ => rest.iter().for_each(Segment::erase),
+        }
+    }
+
+    /// Copies a payload that arrived inline to the buffers that `entry` lists, for a queue of domain
+    /// `pd`. If the device would have refused it, nothing is copied.
+    #[inline(always)]
+    pub fn scatter(self, entry: &[Segment], keys: &Keys, pd: u32, payload: &[u8]) -> CqeStatus {
+        self.walk(entry, keys, pd, payload, drop)
+            .and_then(|()| self.walk(entry, keys, pd, payload, Target::copy))
+            .err()
+            .unwrap_or(CqeStatus::SUCCESS)
+    }
+
+    /// Visits each part of the payload, with the place that it goes to.
+    #[inline(always)]
+    fn walk<'a>(
+        self,
+        entry: &[Segment],
+        keys: &Keys,
+        pd: u32,
+        mut payload: &'a [u8],
+        visit: impl Fn(Target<'a>),
+    ) -> Result<(), CqeStatus> {
+        let mut sges = entry.iter().take(self.sges as usize).map(Segment::read);
+        while !payload.is_empty() {
+            let sge = sges.next().ok_or(CqeStatus::LOCAL_LENGTH_ERR)?;
+            let field = |field: Field<wqe::Sge>| sge.get(field) as u32;
+            let room = field(wqe::Sge::LEN);
+            if room == 0 || (self.marked && room == HIP08_LAST_SGE_LEN) {
+                return Err(CqeStatus::LOCAL_LENGTH_ERR);
+            }
+            let (now, later) = payload.split_at(payload.len().min(room as usize));
+            let target = keys.target(field(wqe::Sge::LKEY), pd, sge.get(wqe::Sge::ADDR), now);
+            visit(target.ok_or(CqeStatus::LOCAL_PROT_ERR)?);
+            payload = later;
+        }
+        Ok(())
+    }
+}
+
+/// Reports `request` as the first of its list that was not posted.
+#[cold]
+pub fn refuse(
+    log: &Log,
+    queue: impl Display,
+    request: &RecvWr,
+    bad: Bad<'_>,
+    errno: Errno,
+    why: impl Display,
+) -> c_int {
+    if let Some(bad) = bad {
+        bad.write(request);
+    }
+    let wr_id = request.wr_id;
+    log.note(format_args!(
+        "{queue} refuses the receive with wr_id {wr_id:#x}: {why}"
+    ));
+    errno.0
+}

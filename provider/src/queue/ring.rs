@@ -1,0 +1,322 @@
+//! The memory that holds a queue's WQEs, seen as slices of 16-byte segments.
+
+use std::cell::Cell;
+use std::ops::{BitOr, Range};
+use std::ptr::{self, NonNull};
+use std::slice;
+
+use hns_hw::wqe::{self, Header, RcWqe, SEND_WQE_BYTES, Sink};
+use hns_hw::{Layout, PAGE_SIZE};
+
+use crate::abi::Sge;
+use crate::errno::{Errno, Result};
+use crate::heap::try_slice;
+use crate::memory::Pages;
+
+pub const SEGMENT_SHIFT: u32 = size_of::<Segment>().ilog2();
+pub const WQE_SHIFT: u32 = SEND_WQE_BYTES.ilog2();
+const PAGE_SEGMENTS: usize = PAGE_SIZE >> SEGMENT_SHIFT;
+
+/// Room for one SGE. Every entry of every ring is a power of two of these.
+#[derive(Default)]
+#[repr(C, align(8))]
+pub struct Segment(Cell<[u8; wqe::Sge::BYTES]>);
+
+impl Segment {
+    /// Copies an SGE of the application's, as two words. Returns its length.
+    #[inline(always)]
+    pub fn copy_sge(&self, sge: &Sge) -> u32 {
+        let word = sge.length_and_key();
+        self.set_sge(sge.addr, word as u32, (word >> u32::BITS) as u32);
+        word as u32
+    }
+
+    #[inline(always)]
+    pub fn set_sge(&self, address: u64, length: u32, lkey: u32) {
+        Segments(slice::from_ref(self)).sge(0, address, length, lkey);
+    }
+
+    #[inline(always)]
+    pub fn erase(&self) {
+        self.set_sge(0, 0, 0);
+        keep_rolled();
+    }
+
+    #[inline(always)]
+    pub fn read(&self) -> wqe::Sge {
+        wqe::Sge::from_bytes(&self.0.get())
+    }
+
+    /// Copies `bytes` into `segments`, from `offset` on.
+    #[inline(always)]
+    pub fn write(segments: &[Self], offset: usize, bytes: &[u8]) {
+        assert!(offset <= size_of_val(segments) && bytes.len() <= size_of_val(segments) - offset);
+        // SAFETY: the range is within the cells, which no `&[u8]` can overlap.
+        unsafe {
+            let place = segments.as_ptr().cast::<u8>().cast_mut().add(offset);
+            place.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+    }
+}
+
+/// Keeps a short loop as it is. Unrolled, vectorised or made into a call, it would cost its
+/// routine more in saved registers than it gains.
+#[inline(always)]
+pub fn keep_rolled() {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) }
+}
+
+/// Lets [`Sink`]'s steps write to segments.
+struct Segments<'a>(&'a [Segment]);
+
+impl Sink for Segments<'_> {
+    #[inline(always)]
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        Segment::write(self.0, offset, bytes);
+    }
+}
+
+/// Some bits of a send WQE's header and length. At its full width, each part takes one instruction
+/// to add.
+#[derive(Clone, Copy)]
+pub struct FirstWord(u64);
+
+impl FirstWord {
+    #[inline(always)]
+    pub const fn new(header: Header) -> Self {
+        Self(header.with_length(0))
+    }
+
+    #[inline(always)]
+    pub fn of_length(length: u32) -> Self {
+        Self(Header::NONE.with_length(length))
+    }
+
+    #[inline(always)]
+    pub fn header(self) -> Header {
+        Header(self.0 as u32)
+    }
+}
+
+impl BitOr for FirstWord {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// A send WQE. Offsets are constants once inlined, so checking them costs nothing.
+#[derive(Clone, Copy)]
+pub struct Wqe<'a>(&'a [Segment; 1 << (WQE_SHIFT - SEGMENT_SHIFT)]);
+
+impl Sink for Wqe<'_> {
+    #[inline(always)]
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        Segment::write(self.0, offset, bytes);
+    }
+
+    #[inline(always)]
+    fn header(&mut self, header: Header) {
+        // SAFETY: the first word. The device may be watching it, so it changes in one store.
+        unsafe { self.bytes().as_ptr().cast::<u32>().write_volatile(header.0) }
+    }
+
+    #[inline(always)]
+    fn seal(&mut self, header: Header, length: u32) {
+        self.seal_word(FirstWord(header.with_length(length)));
+    }
+}
+
+impl<'a> Wqe<'a> {
+    /// The WQE that `segments` start with.
+    #[inline(always)]
+    pub fn at(segments: &'a [Segment]) -> Option<Self> {
+        segments.first_chunk().map(Self)
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> &'a Cell<[u8; SEND_WQE_BYTES]> {
+        // SAFETY: the same cells, as one.
+        unsafe { &*ptr::from_ref(self.0).cast() }
+    }
+
+    #[inline(always)]
+    pub fn seal_word(&mut self, word: FirstWord) {
+        // SAFETY: as in `header`.
+        unsafe { self.bytes().as_ptr().cast::<u64>().write_volatile(word.0) }
+    }
+
+    /// The SGEs that an RC WQE has room for.
+    #[inline(always)]
+    pub fn sges(self) -> &'a [Segment] {
+        &self.0[RcWqe::BYTES >> SEGMENT_SHIFT..]
+    }
+
+    #[inline(always)]
+    pub fn current_header(self) -> Header {
+        // SAFETY: the first word.
+        Header(unsafe { self.bytes().as_ptr().cast::<u32>().read() })
+    }
+
+    /// Fills an RC WQE's inline area with two moves that may overlap, where `memcpy` would be a call.
+    #[inline(always)]
+    pub fn inline_data(&mut self, bytes: &[u8]) {
+        let _ = self.both_ends::<16>(bytes)
+            || self.both_ends::<8>(bytes)
+            || self.both_ends::<4>(bytes)
+            || self.both_ends::<2>(bytes)
+            || self.both_ends::<1>(bytes);
+    }
+
+    #[inline(always)]
+    fn both_ends<const N: usize>(&mut self, bytes: &[u8]) -> bool {
+        let (Some(first), Some(last)) = (bytes.first_chunk::<N>(), bytes.last_chunk::<N>()) else {
+            return false;
+        };
+        self.write(RcWqe::BYTES, first);
+        self.write(RcWqe::BYTES + bytes.len() - N, last);
+        true
+    }
+}
+
+/// One queue's view of its ring: consecutive pages, scattered ones, or by default none.
+pub struct Ring {
+    /// Empty unless the ring is contiguous.
+    whole: NonNull<[Segment]>,
+    scattered: Box<[*const Segment]>,
+}
+
+// SAFETY: whoever has the view has the segments.
+unsafe impl Send for Ring {}
+
+impl Default for Ring {
+    fn default() -> Self {
+        Self {
+            whole: NonNull::from(&[]),
+            scattered: Box::default(),
+        }
+    }
+}
+
+impl Ring {
+    /// The bytes `range` of what `runs` make up together. It starts at a page.
+    ///
+    /// # Safety
+    ///
+    /// Those pages outlive the view. Another thread reaches them only through [`Entries`].
+    pub unsafe fn over(runs: &[Pages], range: Range<usize>) -> Result<Self> {
+        let (first, count) = (range.start / PAGE_SIZE, range.len().div_ceil(PAGE_SIZE));
+        let mut ring = Self::default();
+        if let Some(pages) = runs.first().and_then(|run| run.part(first, count)) {
+            let start = NonNull::new(pages.start().cast()).ok_or(Errno::EIO)?;
+            ring.whole = NonNull::slice_from_raw_parts(start, range.len() >> SEGMENT_SHIFT);
+            return Ok(ring);
+        }
+        let mut pages = runs
+            .iter()
+            .flat_map(|&run| (0..run.count()).filter_map(move |page| run.part(page, 1)))
+            .skip(first);
+        ring.scattered = try_slice(count, ptr::null)?;
+        for page in &mut ring.scattered {
+            *page = pages.next().ok_or(Errno::EIO)?.start().cast();
+        }
+        Ok(ring)
+    }
+
+    /// The ring if it is contiguous, and otherwise nothing.
+    #[inline(always)]
+    pub fn whole(&self) -> &[Segment] {
+        // SAFETY: the promise made to `over`.
+        unsafe { self.whole.as_ref() }
+    }
+
+    /// The segments from number `index` to the next break. A ring without pages has none.
+    #[inline(always)]
+    pub fn from(&self, index: usize) -> &[Segment] {
+        match self.scattered.get(index / PAGE_SEGMENTS) {
+            // SAFETY: the promise made to `over`.
+            Some(&page) => unsafe {
+                &slice::from_raw_parts(page, PAGE_SEGMENTS)[index % PAGE_SEGMENTS..]
+            },
+            None => self.whole().get(index..).unwrap_or_default(),
+        }
+    }
+
+    /// Copies `bytes` to `offset` and beyond, as far as the ring has pages.
+    pub fn write(&self, mut offset: usize, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let (segments, skipped) = (
+                self.from(offset >> SEGMENT_SHIFT),
+                offset % size_of::<Segment>(),
+            );
+            let Some(room) = size_of_val(segments)
+                .checked_sub(skipped)
+                .filter(|&room| room != 0)
+            else {
+                return;
+            };
+            let (now, later) = bytes.split_at(room.min(bytes.len()));
+            Segment::write(segments, skipped, now);
+            (offset, bytes) = (offset + now.len(), later);
+        }
+    }
+}
+
+/// Contiguous receive entries, which pass from the poster to the device, and on to the poller.
+#[derive(Clone, Copy)]
+pub struct Entries {
+    start: *const Segment,
+    mask: u32,
+    shift: u32,
+}
+
+// SAFETY: an address, through which nothing can be reached safely.
+unsafe impl Send for Entries {}
+// SAFETY: as above.
+unsafe impl Sync for Entries {}
+
+impl Entries {
+    /// `depth` entries of `1 << shift` bytes. `depth` is a power of two.
+    pub fn new(start: *const u8, depth: u32, shift: u32) -> Self {
+        assert!(depth != 0 && shift >= SEGMENT_SHIFT);
+        Self {
+            start: start.cast(),
+            mask: depth - 1,
+            shift,
+        }
+    }
+
+    /// The entry in slot `index`, which wraps.
+    ///
+    /// # Safety
+    ///
+    /// The entries exist, and this one is the caller's: it is free and the caller is the poster, or
+    /// it has been completed and the caller is the poller, who has yet to free it.
+    #[inline(always)]
+    pub unsafe fn get(&self, index: u32) -> &[Segment] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            entry_at(
+                self.start
+                    .byte_add(((index & self.mask) as usize) << self.shift),
+                self.shift,
+            )
+        }
+    }
+}
+
+/// # Safety
+///
+/// `start` has `1 << shift` bytes, at least a segment, which are the caller's for `'a`.
+#[inline(always)]
+pub(super) unsafe fn entry_at<'a>(start: *const Segment, shift: u32) -> &'a [Segment] {
+    let segments = (1usize << shift) >> SEGMENT_SHIFT;
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::hint::assert_unchecked(segments != 0);
+        slice::from_raw_parts(start, segments)
+    }
+}

@@ -1,0 +1,266 @@
+//! The queue within an SRQ.
+//!
+//! The device takes slot numbers from an index ring. That ring is also the list of free slots: a
+//! poller writes a slot that it frees where the poster will next come by, so posting only has to
+//! read the number that is already in place.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU32, AtomicU64 as Id};
+
+use hns_hw::cqe::CqeStatus;
+use hns_hw::doorbell::{Doorbell, DoorbellKind};
+use hns_kernel_abi::hns::{CreateSrq, CreateSrqResp, SRQ_RECORD_DB};
+
+use super::Entries;
+use super::receive::{self, Bad, EntryFormat};
+use crate::abi::RecvWr;
+use crate::errno::{Errno, Result};
+use crate::heap::{Ref, try_slice};
+use crate::keys::Keys;
+use crate::log::Log;
+use crate::memory::mmio::{self, Register};
+use crate::memory::{Buffer, Record};
+use crate::sync::{Acquire, AtomicU64, Guard, QueueLock, Relaxed, Release, Sharing, owns};
+
+/// What an SRQ takes from its context and its domain.
+pub struct SrqSetup {
+    pub sharing: Sharing,
+    pub record: Record,
+    pub doorbell: Register,
+    pub log: Ref<Log>,
+    pub keys: Ref<Keys>,
+    pub pd: u32,
+}
+
+/// How many requests have been written.
+pub struct Posted(u64);
+/// How many slots have been freed, counting those that were free at the start.
+struct Freed(u64);
+
+#[repr(C)]
+pub struct SrqRing {
+    posting: QueueLock<Posted>,
+    /// Pollers of different CQs may free slots at once.
+    freeing: QueueLock<Freed>,
+    /// The poster's view of [`Freed`]: the head at which no slot is free.
+    full_at: AtomicU64,
+    mask: u32,
+    number: u32,
+    ids: Box<[Id]>,
+    format: EntryFormat,
+    /// Whether the device reads the head from the record.
+    recorded: bool,
+    entries: Entries,
+    index_ring: Buffer,
+    setup: SrqSetup,
+    entry_ring: Buffer,
+}
+
+owns!(SrqRing, posting: Posted);
+
+impl SrqRing {
+    /// `depth` is a power of two. `allocate` gives a ring of so many bytes.
+    pub fn new(
+        depth: u32,
+        format: EntryFormat,
+        setup: SrqSetup,
+        allocate: impl Fn(usize) -> Result<Buffer>,
+    ) -> Result<Self> {
+        let ring = |bytes| {
+            let buffer = allocate(bytes)?;
+            assert!(buffer.pages().length() >= bytes);
+            Ok::<_, Errno>(buffer)
+        };
+        let entry_ring = ring((depth as usize) << format.shift)?;
+        let ring = Self {
+            posting: QueueLock::new(setup.sharing, Posted(0)),
+            freeing: QueueLock::new(setup.sharing, Freed(depth.into())),
+            full_at: AtomicU64::new(depth.into()),
+            number: 0,
+            format,
+            recorded: false,
+            entries: Entries::new(entry_ring.pages().start(), depth, format.shift),
+            mask: depth - 1,
+            index_ring: ring(depth as usize * size_of::<u32>())?,
+            ids: try_slice(depth as usize, Id::default)?,
+            setup,
+            entry_ring,
+        };
+        (0..depth).for_each(|slot| ring.index(slot.into()).store(slot, Relaxed));
+        Ok(ring)
+    }
+
+    /// What the kernel needs to create the SRQ.
+    pub fn request(&self) -> CreateSrq {
+        CreateSrq {
+            buf_addr: self.entry_ring.address(),
+            que_addr: self.index_ring.address(),
+            db_addr: self.setup.record.head_address(0),
+            req_cap_flags: SRQ_RECORD_DB,
+            reserved: 0,
+        }
+    }
+
+    pub fn adopt(&mut self, reply: &CreateSrqResp) {
+        (self.number, self.recorded) = (reply.srqn, reply.cap_flags & SRQ_RECORD_DB != 0);
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    pub fn max_sge(&self) -> u32 {
+        self.format.sges
+    }
+
+    #[inline(always)]
+    fn index(&self, position: u64) -> &AtomicU32 {
+        let ring = self.index_ring.pages().start().cast::<AtomicU32>();
+        // SAFETY: the ring has a number for every masked position.
+        unsafe { &*ring.add((position as u32 & self.mask) as usize) }
+    }
+
+    #[inline(always)]
+    fn id(&self, slot: u32) -> &Id {
+        // SAFETY: there is an id for every masked slot.
+        unsafe { self.ids.get_unchecked((slot & self.mask) as usize) }
+    }
+
+    /// Frees the slot that a completion names. Returns its request's id.
+    #[inline(always)]
+    pub fn complete(&self, slot: u32) -> u64 {
+        let id = self.id(slot).load(Relaxed);
+        let mut freed = Guard::wait(&self.freeing);
+        // That place is free to write: the device has read as many numbers as it has completed.
+        self.index(freed.0).store(slot & self.mask, Relaxed);
+        freed.0 += 1;
+        self.full_at.store(freed.0, Release);
+        id
+    }
+
+    /// Delivers a payload that arrived inline.
+    ///
+    /// # Safety
+    ///
+    /// The device has completed `slot`, and it has not been freed since.
+    pub unsafe fn scatter(&self, slot: u32, payload: &[u8]) -> CqeStatus {
+        // SAFETY: the caller's promise.
+        let entry = unsafe { self.entries.get(slot) };
+        self.format
+            .scatter(entry, &self.setup.keys, self.setup.pd, payload)
+    }
+
+    /// `ibv_post_srq_recv`.
+    #[inline(always)]
+    pub fn post(&self, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+        let Some((request, mut poster)) =
+            list.and_then(|request| Some((request, Guard::quickly(self)?)))
+        else {
+            return self.post_contended(list, bad);
+        };
+        let head = poster.0;
+        if request.next().is_some() || poster.write::<false>(head, request).is_none() {
+            return poster.post_list(request, bad);
+        }
+        poster.0 = head + 1;
+        poster.publish(head + 1);
+        0
+    }
+
+    #[cold]
+    #[inline(never)]
+    extern "C" fn post_contended(&self, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+        let poster = Guard::wait(self);
+        let published = poster.0;
+        poster.post_rest(list, bad, published)
+    }
+
+    #[cold]
+    fn refuse(&self, request: &RecvWr, bad: Bad<'_>) -> c_int {
+        let (log, name) = (&self.setup.log, self.number);
+        let refuse = |errno, why: std::fmt::Arguments<'_>| {
+            receive::refuse(log, format_args!("SRQ {name}"), request, bad, errno, why)
+        };
+        let (asked, most, depth) = (request.num_sge(), self.format.sges, self.ids.len());
+        match request.sges(most) {
+            Some(_) => refuse(
+                Errno::ENOMEM,
+                format_args!("the queue is full, at max_wr {depth}"),
+            ),
+            None => refuse(
+                Errno::EINVAL,
+                format_args!("num_sge is {asked}, outside 0 to {most}"),
+            ),
+        }
+    }
+}
+
+impl Guard<'_, SrqRing, Posted> {
+    /// Writes request number `head`, if it finds a slot and has one SGE, or with `ANY` a legal list.
+    #[inline(always)]
+    fn write<const ANY: bool>(&mut self, head: u64, request: &RecvWr) -> Option<()> {
+        let ring = self.owner();
+        (head < ring.full_at.load(Acquire)).then_some(())?;
+        let slot = ring.index(head).load(Relaxed);
+        ring.id(slot).store(request.wr_id, Relaxed);
+        // SAFETY: the slot is free, and we are the poster.
+        let entry = unsafe { ring.entries.get(slot) };
+        if ANY {
+            ring.format.write(entry, request.sges(ring.format.sges)?);
+        } else {
+            ring.format.write_one(entry, request.only_buffer()?);
+        }
+        Some(())
+    }
+
+    /// Returns the first request that [`Self::write`] does not take.
+    #[inline(always)]
+    fn append<'a, const ANY: bool>(&mut self, mut next: Option<&'a RecvWr>) -> Option<&'a RecvWr> {
+        let mut head = self.0;
+        while let Some(request) = next.filter(|request| self.write::<ANY>(head, request).is_some())
+        {
+            (head, next) = (head + 1, request.next());
+        }
+        self.0 = head;
+        next
+    }
+
+    #[inline(never)]
+    extern "C" fn post_list(mut self, list: &RecvWr, bad: Bad<'_>) -> c_int {
+        let published = self.0;
+        if let Some(rest) = self.append::<false>(Some(list)) {
+            return self.post_rest(Some(rest), bad, published);
+        }
+        self.publish(self.0);
+        0
+    }
+
+    /// Takes over from the common routines. The device knows of the requests up to `published`.
+    #[inline(never)]
+    extern "C" fn post_rest(
+        mut self,
+        list: Option<&RecvWr>,
+        bad: Bad<'_>,
+        published: u64,
+    ) -> c_int {
+        let (ring, refused) = (self.owner(), self.append::<true>(list));
+        if self.0 != published {
+            self.publish(self.0);
+        }
+        drop(self);
+        refused.map_or(0, |request| ring.refuse(request, bad))
+    }
+
+    #[inline(always)]
+    fn publish(&self, head: u64) {
+        let ring = self.owner();
+        // The entries and their numbers must be in memory before the index that covers them.
+        mmio::to_device();
+        if ring.recorded {
+            ring.setup.record.set_head(0, head);
+        } else {
+            let doorbell = Doorbell::new(DoorbellKind::SRQ, ring.number);
+            ring.setup.doorbell.ring(doorbell.producer(head as u16));
+        }
+    }
+}

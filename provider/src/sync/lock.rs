@@ -1,0 +1,341 @@
+//! The lock of a queue, which owns the queue's state.
+//!
+//! It differs from a mutex in three ways. The application can waive it. Its guard is one pointer,
+//! to the verbs object, so that a routine can hand it on in a jump. And it can stay held while the
+//! application has control, as it does in a batch or a poll session.
+
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+
+use super::base::cell::UnsafeCell;
+use super::{Acquire, AtomicU32, Relaxed, Release, fence, yield_now};
+
+/// How often a waiter looks at a lock before it offers the holder its CPU.
+const SPINS_BEFORE_YIELD: u32 = if cfg!(feature = "loom") { 0 } else { 1000 };
+
+// The bits of a lock's word. Only the holder changes the word of a held lock.
+/// The application has not waived the lock.
+const REAL: u32 = 1 << 0;
+const HELD: u32 = 1 << 1;
+/// The holder has gone back to the application, for nobody knows how long.
+const PARKED: u32 = 1 << 2;
+
+/// Whether a queue needs a real lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Sharing(u32);
+
+impl Sharing {
+    pub const ANY_THREAD: Self = Self(REAL);
+
+    /// # Safety
+    ///
+    /// No two guards of a lock that is made with this exist at once. The application promises so
+    /// with a thread domain, or with `IBV_CREATE_CQ_ATTR_SINGLE_THREADED`.
+    pub unsafe fn one_thread() -> Self {
+        Self(0)
+    }
+}
+
+#[repr(C)]
+pub struct QueueLock<T> {
+    word: AtomicU32,
+    /// The same as [`REAL`], but an instruction cheaper to ask.
+    real: bool,
+    /// Catches a second thread.
+    #[cfg(debug_assertions)]
+    in_call: std::sync::atomic::AtomicBool,
+    state: UnsafeCell<T>,
+}
+
+// SAFETY: the thread-domain contract. The state is reached only through a guard. A real lock gives
+// out one at a time. A waived one gives a guard only to a verb that names the queue or its QP, and
+// the application makes those calls one at a time. A thread that comes for any other reason, such
+// as an event or another QP's completion, has only `Guard::if_idle`, which refuses it.
+unsafe impl<T: Send> Sync for QueueLock<T> {}
+
+impl<T> QueueLock<T> {
+    pub fn new(sharing: Sharing, state: T) -> Self {
+        Self {
+            word: AtomicU32::new(sharing.0),
+            real: sharing == Sharing::ANY_THREAD,
+            #[cfg(debug_assertions)]
+            in_call: false.into(),
+            state: UnsafeCell::new(state),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_parked(&self) -> bool {
+        self.word.load(Acquire) & PARKED != 0
+    }
+
+    /// Waits for the call that holds a real lock to return, but not for a parked holder.
+    pub fn outlast_call(&self) {
+        self.spin_until(|| self.word.load(Acquire) != REAL | HELD);
+    }
+
+    #[cold]
+    fn spin_until(&self, done: impl Fn() -> bool) {
+        let mut spins = SPINS_BEFORE_YIELD;
+        while !done() {
+            if spins != 0 {
+                spins -= 1;
+                std::hint::spin_loop();
+            } else {
+                yield_now();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn note_call(&self, _begins: bool) {
+        #[cfg(debug_assertions)]
+        assert!(
+            self.in_call.swap(_begins, Relaxed) != _begins || std::thread::panicking(),
+            "two threads are in a queue that the application has promised to use from one"
+        );
+    }
+
+    #[inline(always)]
+    fn state(&self) -> *mut T {
+        #[cfg(feature = "loom")]
+        return self.state.with_mut(|state| state);
+        #[cfg(not(feature = "loom"))]
+        self.state.get()
+    }
+}
+
+/// An object with a queue of type `T`.
+///
+/// # Safety
+///
+/// `queue_lock` always gives the same lock.
+pub unsafe trait Owns<T> {
+    fn queue_lock(&self) -> &QueueLock<T>;
+}
+
+// SAFETY: itself.
+unsafe impl<T> Owns<T> for QueueLock<T> {
+    #[inline(always)]
+    fn queue_lock(&self) -> &Self {
+        self
+    }
+}
+
+/// Says which field of `$owner` is the lock of its `$queue`.
+macro_rules! owns {
+    ($owner:ty, $($field:ident).+: $queue:ty) => {
+        // SAFETY: a field.
+        unsafe impl $crate::sync::Owns<$queue> for $owner {
+            #[inline(always)]
+            fn queue_lock(&self) -> &$crate::sync::QueueLock<$queue> {
+                &self.$($field).+
+            }
+        }
+    };
+}
+pub(crate) use owns;
+
+/// Holds the lock of `O`'s queue `T`, and releases it when dropped.
+#[repr(transparent)]
+pub struct Guard<'a, O: Owns<T>, T> {
+    owner: &'a O,
+    state: PhantomData<&'a mut T>,
+}
+
+impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
+    #[inline(always)]
+    fn new(owner: &'a O) -> Self {
+        owner.queue_lock().note_call(true);
+        Self {
+            owner,
+            state: PhantomData,
+        }
+    }
+
+    /// For the queue's user, if that needs no wait. It may fail on a free lock.
+    #[inline(always)]
+    pub fn quickly(owner: &'a O) -> Option<Self> {
+        let lock = owner.queue_lock();
+        (!lock.real || take_weakly(&lock.word)).then(|| Self::new(owner))
+    }
+
+    /// The same, but it fails on a parked lock even if that is waived.
+    #[inline(always)]
+    pub fn unless_parked(owner: &'a O) -> Option<Self> {
+        let word = &owner.queue_lock().word;
+        (word.load(Relaxed) == 0 || take_weakly(word)).then(|| Self::new(owner))
+    }
+
+    /// For the queue's user.
+    #[inline(always)]
+    pub fn wait(owner: &'a O) -> Self {
+        Self::quickly(owner).unwrap_or_else(|| {
+            let lock = owner.queue_lock();
+            lock.spin_until(|| lock.word.load(Relaxed) == REAL && take_weakly(&lock.word));
+            Self::new(owner)
+        })
+    }
+
+    /// For any thread, if the lock is real and free.
+    pub fn if_idle(owner: &'a O) -> Option<Self> {
+        take(&owner.queue_lock().word).then(|| Self::new(owner))
+    }
+
+    #[inline(always)]
+    pub fn owner(&self) -> &'a O {
+        self.owner
+    }
+
+    /// Leaves the lock held, for [`Resumed::new`].
+    #[inline(always)]
+    pub fn keep(self) {
+        drop(Resumed(ManuallyDrop::new(self)));
+    }
+
+    /// The same, and lets others see that.
+    #[inline(always)]
+    pub fn park(self) {
+        let word = &self.owner.queue_lock().word;
+        self.keep();
+        word.store(word.load(Relaxed) | PARKED, Release);
+    }
+}
+
+impl<O: Owns<T>, T> Deref for Guard<'_, O, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this is the lock's only guard.
+        unsafe { &*self.owner.queue_lock().state() }
+    }
+}
+
+impl<O: Owns<T>, T> DerefMut for Guard<'_, O, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the lock's only guard.
+        unsafe { &mut *self.owner.queue_lock().state() }
+    }
+}
+
+impl<O: Owns<T>, T> Drop for Guard<'_, O, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let lock = self.owner.queue_lock();
+        lock.note_call(false);
+        let word = lock.word.load(Relaxed);
+        // On x86-64 a releasing store is a plain one, and cheaper than asking.
+        if cfg!(target_arch = "x86_64") || word != 0 {
+            lock.word.store(word & REAL, Release);
+        }
+    }
+}
+
+/// A lock that an earlier call has left held. It stays held when this is dropped.
+#[repr(transparent)]
+pub struct Resumed<'a, O: Owns<T>, T>(ManuallyDrop<Guard<'a, O, T>>);
+
+impl<'a, O: Owns<T>, T> Resumed<'a, O, T> {
+    /// # Safety
+    ///
+    /// This thread has kept or parked the lock, and has no other guard of it.
+    #[inline(always)]
+    pub unsafe fn new(owner: &'a O) -> Self {
+        Self(ManuallyDrop::new(Guard::new(owner)))
+    }
+
+    /// An ordinary guard again, after [`Guard::keep`].
+    #[inline(always)]
+    pub fn into_guard(self) -> Guard<'a, O, T> {
+        Guard {
+            owner: ManuallyDrop::new(self).owner(),
+            state: PhantomData,
+        }
+    }
+
+    /// An ordinary guard again, after [`Guard::park`]. Whoever has left news, run the heavy fence
+    /// and still found the lock parked can be sure that the holder's next look finds that news.
+    #[inline(always)]
+    pub fn unpark(self) -> Guard<'a, O, T> {
+        let word = &self.owner().queue_lock().word;
+        word.store(word.load(Relaxed) & !PARKED, Relaxed);
+        fence::light();
+        self.into_guard()
+    }
+}
+
+impl<'a, O: Owns<T>, T> Deref for Resumed<'a, O, T> {
+    type Target = Guard<'a, O, T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<O: Owns<T>, T> DerefMut for Resumed<'_, O, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl<O: Owns<T>, T> Drop for Resumed<'_, O, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.owner().queue_lock().note_call(false);
+    }
+}
+
+#[inline(always)]
+fn take(word: &AtomicU32) -> bool {
+    word.compare_exchange(REAL, REAL | HELD, Acquire, Relaxed)
+        .is_ok()
+}
+
+#[cfg(any(not(target_arch = "aarch64"), feature = "loom"))]
+use take as take_weakly;
+
+/// The compiler's own compare-and-swap is a call that picks its instructions at run time, and a
+/// call would make every fast path save its registers.
+#[cfg(all(target_arch = "aarch64", not(feature = "loom")))]
+#[inline(always)]
+fn take_weakly(word: &AtomicU32) -> bool {
+    let failed: u32;
+    // SAFETY: an acquiring exclusive pair on a live, aligned atomic: a weak compare-and-swap.
+    unsafe {
+        std::arch::asm!(
+            "ldaxr {failed:w}, [{word}]",
+            "eor {failed:w}, {failed:w}, #{free}",
+            "cbnz {failed:w}, 2f",
+            "stxr {failed:w}, {held:w}, [{word}]",
+            "2:",
+            word = in(reg) word.as_ptr(),
+            free = const REAL,
+            held = in(reg) REAL | HELD,
+            failed = out(reg) failed,
+            options(nostack, preserves_flags),
+        );
+    }
+    failed == 0
+}
+
+#[cfg(all(test, debug_assertions, not(feature = "loom")))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_thread_in_a_waived_lock_is_caught() {
+        // SAFETY: the second guard is refused before it exists.
+        let lock = QueueLock::new(unsafe { Sharing::one_thread() }, 0);
+        let enter = || std::thread::scope(|all| all.spawn(|| *Guard::wait(&lock) += 1).join());
+        assert!(enter().is_ok());
+        let guard = Guard::wait(&lock);
+        assert!(Guard::if_idle(&lock).is_none());
+        assert!(enter().is_err());
+        assert_eq!(*guard, 1);
+    }
+}
