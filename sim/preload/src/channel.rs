@@ -80,6 +80,8 @@ fn retry<T: PartialEq + From<i8>>(mut call: impl FnMut() -> T) -> Result<T> {
     }
 }
 
+// These use `syscall`, since the C library's wrappers are cancellation points and a doorbell is not.
+
 fn connect() -> Result<c_int> {
     let directory = system::directory().ok_or(Errno(libc::ENODEV))?;
     let mut path = [0; 108];
@@ -94,12 +96,10 @@ fn connect() -> Result<c_int> {
         check(unsafe { libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0) })? as c_int;
     let length = mem::size_of_val(&address) as libc::socklen_t;
     // SAFETY: `length` is the size of `address`.
-    retry(|| unsafe { libc::connect(socket, (&raw const address).cast(), length) })
+    retry(|| unsafe { libc::syscall(libc::SYS_connect, socket, &raw const address, length) })
         .inspect_err(|_| system::close(socket))?;
     Ok(socket)
 }
-
-// These use `syscall`, since the C library's wrappers are cancellation points and a doorbell is not.
 
 fn send(socket: c_int, request: &Request) -> Result<()> {
     let packet = request.encode();
