@@ -40,7 +40,8 @@ pub unsafe fn map(
 ) -> Result<c_long> {
     signals::claim_faults();
     let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
-    let flags = placement | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // Private mappings would merge with their neighbours, and so hide from `vm.max_map_count`.
+    let flags = placement | libc::MAP_SHARED | libc::MAP_ANONYMOUS;
     // SAFETY: the mapping goes where the program asked, is at least a page long, and is ours alone
     // until it is returned.
     unsafe {
@@ -185,4 +186,29 @@ unsafe fn step(context: &mut libc::ucontext_t) -> Option<Store> {
     let store = store::aarch64::execute(instruction, &mut frame.general, &frame.vectors.registers)?;
     frame.pc += size_of::<u32>() as u64;
     Some(store)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn adjacent_windows_count_as_a_mapping_each() {
+        const COUNT: usize = 4;
+        let (page, flags) = (system::page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the windows replace a new mapping, of which only the test knows.
+        let base = unsafe {
+            let base = system::map(std::ptr::null_mut(), COUNT * page, 0, flags, -1).unwrap();
+            for index in 0..COUNT {
+                let at = (base as usize + index * page) as *mut c_void;
+                map(at, page, libc::MAP_FIXED, FileId(1), Register::DirectWqe(0)).unwrap();
+            }
+            base as usize
+        };
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        for start in (0..COUNT).map(|index| base + index * page) {
+            let range = format!("{start:x}-{:x} ", start + page);
+            assert!(maps.contains(&range), "no {range}in\n{maps}");
+        }
+    }
 }
