@@ -117,6 +117,15 @@ pub fn reconnect_after_refusal(a: &End, b: &End) {
     reconnect(a, b);
 }
 
+/// The same context, making everything in a new parent domain with a thread domain.
+pub fn under_a_thread_domain(rig: &Rig) -> Rig {
+    let td = rig.context.alloc_td(0).unwrap();
+    Rig {
+        context: rig.context.clone(),
+        pd: rig.pd.parent_domain(Some(&td)).unwrap(),
+    }
+}
+
 /// A default QP whose receives come from `srq`.
 pub fn on_srq(srq: &Srq) -> QpSpec<'_> {
     QpSpec {

@@ -118,6 +118,17 @@ impl Pd {
         Ok(Pd { owned, context })
     }
 
+    /// A handle whose objects do not keep the domain alive, to see whether the provider needs that.
+    /// It must not be used once the domain has been freed.
+    #[must_use]
+    pub fn not_kept_alive(&self) -> Self {
+        let owned = Owned::create(|| self.raw(), |_| 0, vec![(&self.context).into()]);
+        Self {
+            owned: owned.expect("a live domain"),
+            context: self.context.clone(),
+        }
+    }
+
     /// `ibv_create_ah`.
     pub fn create_ah(&self, mut address: ibv_ah_attr) -> Result<Ah> {
         let owned = Owned::create(

@@ -12,6 +12,9 @@ cases! {
     traffic_under_a_thread_domain,
     parent_domain_shares_its_protection,
     parent_domain_outlives_its_queues: Once,
+    parent_domain_outlives_its_address_handle: Once | BeyondC,
+    region_outlives_its_parent_domain: Once,
+    window_outlives_its_parent_domain: Once,
     failed_creation_holds_no_domain: Once,
     unknown_mask_bits_are_unsupported: Once,
     allocator_provides_the_rings: BeyondC,
@@ -55,12 +58,7 @@ fn exercise(rig: &Rig, while_alive: impl FnOnce()) {
 }
 
 fn traffic_under_a_thread_domain() {
-    let rig = open();
-    let td = rig.context.alloc_td(0).unwrap();
-    exercise(
-        &under(&rig, rig.pd.parent_domain(Some(&td)).unwrap()),
-        || (),
-    );
+    exercise(&under_a_thread_domain(&open()), || ());
 }
 
 fn parent_domain_shares_its_protection() {
@@ -94,6 +92,39 @@ fn parent_domain_outlives_its_queues() {
     holds_it(&parent.pd.create_qp(&QpSpec::default(), &cq, &cq).unwrap());
     holds_it(&cq_of(&parent).unwrap());
     holds_it(&parent.pd.create_srq(4, 1).unwrap());
+}
+
+fn parent_domain_outlives_its_address_handle() {
+    let rig = open_for(Feature::Ud);
+    let parent = rig.pd.parent_domain(None).unwrap();
+    let _ah = parent.create_ah(rig.context.own_address()).unwrap();
+    assert_eq!(parent.refused_destroy(), Errno::EBUSY);
+}
+
+/// Makes something in a parent domain and then frees that, as the C provider lets a program do.
+fn orphan<T>(rig: &Rig, create: impl FnOnce(&Pd) -> Result<T>) -> T {
+    let parent = rig.pd.parent_domain(None).unwrap();
+    create(&parent.not_kept_alive()).unwrap()
+}
+
+fn region_outlives_its_parent_domain() {
+    let rig = open();
+    let (a, mut b) = rig.pair(&QpSpec::default());
+    b.mr = orphan(&rig, |pd| pd.register(&Buffer::new(4096), Access::ALL));
+    transfer(&a, &b, 1, 20);
+}
+
+fn window_outlives_its_parent_domain() {
+    let rig = open_for(Feature::Windows);
+    let (a, b) = rig.pair(&QpSpec::default());
+    let window = orphan(&rig, Pd::alloc_mw);
+    let region = rig.memory_with(4096, Access::ALL | Access::MW_BIND);
+    let start = window.bind(&b.qp, 1, &region, 0..SLOT, Access::REMOTE_WRITE);
+    b.send_cq.succeeds(1);
+    let wr = Wr::new(2, Op::Write(start.unwrap()), send(&a, 2).sges);
+    a.qp.post(&[wr]).unwrap();
+    a.send_cq.succeeds(2);
+    region.assert_holds(0, &pattern(2, SLOT));
 }
 
 fn failed_creation_holds_no_domain() {
