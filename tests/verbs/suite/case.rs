@@ -12,6 +12,10 @@ pub enum Tag {
     Once,
     /// Only with `--full`.
     Slow,
+    /// Only with `--full`, or when a filter names it: few configurations bear on it.
+    OnRequest,
+    /// Only on the C provider, to confirm what other cases take for granted about it.
+    AboutC,
     /// The C provider does not claim to do this.
     BeyondC,
     /// The C provider's source has a defect here. It may crash, hang or upset the device.

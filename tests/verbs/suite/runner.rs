@@ -56,10 +56,13 @@ impl Selection {
         let has = |tag| case.tags.contains(&tag);
         let suits = if self.c_defects {
             has(Tag::CDefect)
+        } else if provider == Provider::Rust {
+            !has(Tag::AboutC)
         } else {
-            provider == Provider::Rust || !(has(Tag::CDefect) || has(Tag::BeyondC))
+            !(has(Tag::CDefect) || has(Tag::BeyondC))
         };
-        suits && (self.full || !has(Tag::Slow))
+        let unasked = has(Tag::OnRequest) && self.filters.is_empty();
+        suits && (self.full || !(has(Tag::Slow) || unasked))
     }
 
     fn matches(&self, name: &str) -> bool {

@@ -11,6 +11,7 @@ cases! {
     busy_domain_cannot_go: Once,
     srq_owner_need_not_open_the_qp: CDefect,
     destroyed_target_returns_its_slots: CDefect,
+    leftovers_outlive_the_reuse_of_their_number: OnRequest | CDefect,
 }
 
 struct Xrc {
@@ -151,4 +152,30 @@ fn destroyed_target_returns_its_slots() {
     let ids = 100..100 + XrcQueue::DEPTH;
     ids.clone().for_each(|id| x.queue.deliver(&sender, id));
     x.queue.cq.all_succeed(ids);
+}
+
+/// New QPs come and go on the CQ until the driver has offered the destroyed target's number. It
+/// reuses the numbers of a bank in turn, so a later one of that bank shows as much.
+fn leftovers_outlive_the_reuse_of_their_number() {
+    const BANKS: u32 = 8;
+    let x = xrc(None);
+    let (number, cq) = (x.target.number(), &x.queue.cq);
+    let mut later = each(0..2 * u64::from(BANKS), |_| {
+        x.xrcd.create_qp(|_| ()).unwrap()
+    });
+    later.retain(|qp| qp.number() % BANKS == number % BANKS);
+    let mut signs: Vec<u32> = later.iter().map(Qp::number).collect();
+    signs.push(number);
+    (0..10).for_each(|id| x.queue.deliver(&x.sender, id));
+    drop((x.target, later));
+
+    let create = |_| x.rig.pd.create_qp(&QpSpec::default(), cq, cq).unwrap();
+    let waves = (0..x.rig.context.limits().max_qp / 16).map(|_| each(0..32, create));
+    let mut waves = waves.filter(|wave| wave.iter().any(|qp| signs.contains(&qp.number())));
+    let _qps = waves.next().expect("the number comes round");
+    for wc in cq.all_succeed(0..10) {
+        assert_eq!((wc.qp_num, wc.opcode), (number, Opcode::RECV));
+        assert_arrived(&x.queue.mr, wc.id);
+    }
+    cq.expect_none();
 }
