@@ -18,6 +18,7 @@ mod receive;
 mod refusals;
 mod regions;
 mod send_queue;
+mod situations;
 mod srq;
 mod threads;
 mod xrc;
@@ -44,6 +45,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         domains::CASES,
         allocation::CASES,
         threads::CASES,
+        situations::CASES,
         manners::CASES,
         hnsdv::CASES,
         dca::pool::CASES,

@@ -54,6 +54,12 @@ pub struct Plan {
     pub old_kernel: bool,
     /// Adds one to the QP limit that a new context is told, so that it is no power of two.
     pub odd_qp_limit: bool,
+    /// Fails every mapping of a file, as when the process has run out of mappings.
+    pub no_device_mappings: bool,
+    /// Runs before each command.
+    pub before_command: Option<fn()>,
+    /// Runs after each command.
+    pub after_command: Option<fn()>,
 }
 
 thread_local! {
@@ -104,12 +110,25 @@ fn intercept<T>(call: Option<Call>, real: impl FnOnce(&Plan, &mut Seen) -> T) ->
         return Some(real(&Plan::default(), &mut Seen::default()));
     };
     let mut fail = false;
-    if let Some(call) = call.filter(|&call| caller_is_watched(call)) {
+    let watched = call.filter(|&call| caller_is_watched(call));
+    if let Some(call) = watched {
         fail = plan.fail == Some((call, seen.count(call)));
         seen.calls[call as usize] += 1;
     }
     seen.failed_one |= fail;
+    let run = |hook: Option<fn()>| {
+        if let (Some(hook), Some(Call::Command)) = (hook, watched) {
+            // SAFETY: errno is this thread's own.
+            unsafe {
+                let errno = *libc::__errno_location();
+                hook();
+                *libc::__errno_location() = errno;
+            }
+        }
+    };
+    run(plan.before_command);
     let result = (!fail).then(|| real(&plan, &mut seen));
+    run(plan.after_command);
     WATCH.set(Some((plan, seen)));
     if fail {
         let errno = match call {
@@ -205,7 +224,13 @@ macro_rules! define_mmap {
         unsafe extern "C" fn $function(
             at: *mut c_void, len: size_t, protection: c_int, flags: c_int, fd: c_int, offset: off_t,
         ) -> *mut c_void {
-            let real = |_: &Plan, seen: &mut Seen| {
+            let real = |plan: &Plan, seen: &mut Seen| {
+                if plan.no_device_mappings && flags & libc::MAP_ANONYMOUS == 0 {
+                    seen.failed_one = true;
+                    // SAFETY: errno is this thread's own.
+                    unsafe { *libc::__errno_location() = libc::ENOMEM };
+                    return libc::MAP_FAILED;
+                }
                 let address = next!($name(
                     at: *mut c_void, len: size_t, protection: c_int, flags: c_int, fd: c_int,
                     offset: off_t

@@ -1,8 +1,11 @@
 //! The black-box suite. It runs on whatever hns device it finds: under `hns-sim`, in the guest,
 //! or on a card, where its traffic goes only to the port's own address.
 
+#[allow(unsafe_code)]
+mod cancellation;
 mod case;
 mod cases;
+mod event_thread;
 mod fixtures;
 #[allow(unsafe_code)]
 mod interpose;

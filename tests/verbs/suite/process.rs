@@ -40,6 +40,7 @@ pub fn exit(status: i32) -> ! {
 /// A panic in any thread ends the process at once: unwinding could wait for a stuck thread.
 pub fn exit_on_panic() {
     panic::set_hook(Box::new(|info| {
+        crate::cancellation::disable();
         eprintln!("{info}");
         exit(PANICKED);
     }));
@@ -97,11 +98,7 @@ fn reap(child: libc::pid_t, deadline: Duration) -> Ending {
 #[track_caller]
 pub fn with_env(variables: &[(&str, &str)], body: impl FnOnce()) -> String {
     let (ending, said) = isolated(patience() * 10, || {
-        forget_settings();
-        for (name, value) in variables {
-            // SAFETY: the child has one thread.
-            unsafe { env::set_var(name, value) };
-        }
+        use_settings(variables);
         body();
     });
     let absent = crate::case::Feature::ALL.map(|feature| Ending::Status(feature.exit_status()));
@@ -113,6 +110,15 @@ pub fn with_env(variables: &[(&str, &str)], body: impl FnOnce()) -> String {
         ),
     }
     said
+}
+
+/// Makes `variables` the only provider settings. To be called before any thread is started.
+pub fn use_settings(variables: &[(&str, &str)]) {
+    forget_settings();
+    for (name, value) in variables {
+        // SAFETY: the process has one thread.
+        unsafe { env::set_var(name, value) };
+    }
 }
 
 /// Takes DCA and logging out of the environment. To be called before any thread is started.
@@ -138,6 +144,29 @@ pub fn watchdog(what: &'static str) -> Sender<()> {
         assert!(!late, "deadlock: {what}");
     });
     guard
+}
+
+/// How [`limit_time`] ends a process that has used up its processor time.
+pub const SPUN: Ending = Ending::Signal(libc::SIGPROF);
+/// How it ends one that has run out of time otherwise.
+pub const SLEPT: Ending = Ending::Signal(libc::SIGALRM);
+
+/// Ends the process unless this is called again in time. The processor's time shows a spinning
+/// thread soon, however busy the machine is.
+pub fn limit_time(processor: Duration, clock: Duration) {
+    let timeval = |time: Duration| libc::timeval {
+        tv_sec: time.as_secs() as libc::time_t,
+        tv_usec: time.subsec_micros().into(),
+    };
+    for (timer, time) in [(libc::ITIMER_PROF, processor), (libc::ITIMER_REAL, clock)] {
+        let once = libc::itimerval {
+            it_interval: timeval(Duration::ZERO),
+            it_value: timeval(time),
+        };
+        // SAFETY: the new value is ours, and the old one is not asked for.
+        let code = unsafe { libc::syscall(libc::SYS_setitimer, timer, &once, 0_usize) };
+        assert_eq!(code, 0, "setitimer");
+    }
 }
 
 /// The first word of a line of `/proc/self/status`.

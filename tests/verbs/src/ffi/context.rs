@@ -107,6 +107,16 @@ impl Context {
         Self::open_by(api, |device| unsafe { ibv_open_device(device) })
     }
 
+    /// `ibv_get_device_list`, for the libraries that it loads.
+    pub fn load_providers() {
+        // SAFETY: the count is optional, and the list is freed only if there is one.
+        unsafe {
+            let list = ibv_get_device_list(null_mut());
+            assert!(!list.is_null(), "{:?}", super::last_errno());
+            ibv_free_device_list(list);
+        }
+    }
+
     pub(super) fn open_by(
         api: Api,
         open: impl Fn(*mut ibv_device) -> *mut ibv_context,
@@ -251,21 +261,29 @@ impl Context {
         }
     }
 
+    /// Whether an asynchronous event is waiting. The provider is not called.
+    pub fn has_event(&self) -> bool {
+        // SAFETY: the context is live, and the field never changes.
+        readable(unsafe { (*self.raw()).async_fd })
+    }
+
     /// The next asynchronous event, if one is waiting.
     pub fn try_event(&self) -> Option<Event> {
+        self.has_event().then(|| self.next_event())
+    }
+
+    /// `ibv_get_async_event`, which waits without end.
+    pub fn next_event(&self) -> Event {
         let mut event = MaybeUninit::<ibv_async_event>::zeroed();
         // SAFETY: the context is live, and the event is read only once the call has filled it.
         unsafe {
-            if !readable((*self.raw()).async_fd) {
-                return None;
-            }
             assert_eq!(ibv_get_async_event(self.raw(), event.as_mut_ptr()), 0);
             ibv_ack_async_event(event.as_mut_ptr());
             let event = event.assume_init();
-            Some(Event {
+            Event {
                 kind: EventKind(event.event_type as u32),
                 object: event.element.qp.addr(),
-            })
+            }
         }
     }
 

@@ -194,6 +194,15 @@ impl Cq {
         self.raw().cast()
     }
 
+    /// The same CQ, read by `ibv_poll_cq`, which every CQ has.
+    #[must_use]
+    pub fn classic(&self) -> Self {
+        Self {
+            owned: self.owned.clone(),
+            api: PollApi::Array,
+        }
+    }
+
     /// The depth that it reports.
     pub fn reported_depth(&self) -> u32 {
         // SAFETY: the CQ is live.
@@ -328,8 +337,17 @@ impl Iterator for Poll<'_> {
         }
         assert!(code == 0, "polling failed with {:?}", Errno(code));
         self.started = true;
+        Some(self.current())
+    }
+}
+
+impl Poll<'_> {
+    /// Reads the completion that `next` has just given.
+    pub fn current(&self) -> Wc {
+        assert!(self.started, "no completion yet");
+        let cq = self.cq.raw_ex();
         // SAFETY: there is a current completion, and `CqSpec` asked for each of these fields.
-        Some(unsafe {
+        unsafe {
             Wc {
                 id: (*cq).wr_id,
                 status: Status((*cq).status),
@@ -341,7 +359,7 @@ impl Iterator for Poll<'_> {
                 src_qp: ibv_wc_read_src_qp(cq),
                 sl: ibv_wc_read_sl(cq),
             }
-        })
+        }
     }
 }
 

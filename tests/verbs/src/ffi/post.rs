@@ -262,6 +262,12 @@ impl Qp {
         unsafe { ibv_wr_start(raw) };
         Batch { qp: self, raw }
     }
+
+    /// Goes on with a batch without `ibv_wr_start`, whether or not one was left open.
+    pub fn resume_batch(&self) -> Batch<'_> {
+        let raw = self.raw_ex();
+        Batch { qp: self, raw }
+    }
 }
 
 /// An open `ibv_wr_*` batch. Dropping it is `ibv_wr_abort`.
@@ -319,6 +325,11 @@ impl Batch<'_> {
                 ibv_wr_set_xrc_srqn(qp, wr.xrc_srq);
             }
         }
+    }
+
+    /// Neither completes nor aborts. See [`Qp::resume_batch`].
+    pub fn leave_open(self) {
+        std::mem::forget(self);
     }
 
     /// `ibv_wr_complete`.
