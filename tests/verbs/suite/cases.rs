@@ -8,6 +8,7 @@ mod data;
 mod datagrams;
 mod dca;
 mod domains;
+mod event_races;
 mod events;
 mod flush;
 mod hnsdv;
@@ -45,6 +46,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         domains::CASES,
         allocation::CASES,
         threads::CASES,
+        event_races::CASES,
         situations::CASES,
         manners::CASES,
         hnsdv::CASES,

@@ -2,6 +2,8 @@
 //! or on a card, where its traffic goes only to the port's own address.
 
 #[allow(unsafe_code)]
+mod address_space;
+#[allow(unsafe_code)]
 mod cancellation;
 mod case;
 mod cases;
