@@ -11,6 +11,7 @@ mod domains;
 mod event_races;
 mod events;
 mod flush;
+mod footprint;
 mod hnsdv;
 mod inline;
 mod manners;
@@ -49,6 +50,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         event_races::CASES,
         situations::CASES,
         manners::CASES,
+        footprint::CASES,
         hnsdv::CASES,
         dca::pool::CASES,
         dca::rings::CASES,
