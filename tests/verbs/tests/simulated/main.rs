@@ -4,6 +4,7 @@ mod c_provider;
 mod comparison;
 mod configurations;
 mod endurance;
+mod on_request;
 
 use std::process::Command;
 use std::sync::OnceLock;

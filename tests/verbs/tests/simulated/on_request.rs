@@ -1,0 +1,57 @@
+//! The cases that run only when they are named, in the configurations that bear on them.
+
+use super::*;
+
+/// A combination counts as hung after a twentieth of this in processor time.
+const PATIENCE: [&str; 2] = ["--patience", "20"];
+
+#[test]
+fn every_verb_in_every_situation() {
+    let extras = full().then(|| ours(Chip::Hip09).enable(EXTRAS));
+    for sim in [ours(Chip::Hip09)].into_iter().chain(extras) {
+        passes(suite(&sim).args(PATIENCE).arg("situations::"), "");
+    }
+}
+
+/// `write` is a cancellation point, and `ioctl` is not.
+#[test]
+fn written_commands_cancel_no_thread() {
+    let mut command = suite(&ours(Chip::Hip09).disable("ioctl"));
+    command.args(PATIENCE).args(full().then_some("--full"));
+    passes(command.arg("situations::with_a_pending_cancel"), "");
+}
+
+#[test]
+fn the_c_provider_returns_where_the_table_says() {
+    let mut command = suite(&theirs(Chip::Hip09));
+    command.args(PATIENCE).args(full().then_some("--full"));
+    passes(command.arg("situations::"), "");
+}
+
+#[test]
+fn races_with_the_event_thread() {
+    for sim in [ours(Chip::Hip09), ours(Chip::Hip09).disable("ioctl")] {
+        passes(suite(&sim).arg("event_races::"), "");
+    }
+}
+
+#[test]
+fn xrc_numbers_come_round() {
+    passes(suite(&ours(Chip::Hip09)).arg("xrc::leftovers"), "");
+}
+
+#[test]
+fn mlockall_costs_little() {
+    for sim in [ours(Chip::Hip09), theirs(Chip::Hip09)] {
+        passes(suite(&sim).arg("mlockall"), "");
+        passes(
+            suite(&sim.enable("rq-inline,cqe-inline")).arg("mlockall"),
+            "",
+        );
+    }
+}
+
+#[test]
+fn qps_leave_mappings() {
+    passes(suite(&ours(Chip::Hip09)).arg("footprint::qps"), "");
+}
