@@ -21,6 +21,8 @@ pub enum Standing {
     Drafted,
     /// In the open batch, but a refused post may have sent it on its way.
     Uncertain,
+    /// It was uncertain when its batch was withdrawn, so it may complete but need not.
+    Optional,
     Accepted,
     /// Refused or aborted, so it must not run.
     Withdrawn,
@@ -56,7 +58,7 @@ impl Ledger {
     pub fn settle_batch(&mut self, standing: Standing) {
         for entry in self.0.values_mut() {
             entry.standing = match (entry.standing, standing) {
-                (Standing::Uncertain, Standing::Withdrawn) => Standing::Uncertain,
+                (Standing::Uncertain, Standing::Withdrawn) => Standing::Optional,
                 (Standing::Drafted | Standing::Uncertain, new) => new,
                 (old, _) => old,
             };
@@ -94,7 +96,8 @@ impl Ledger {
         let Some(entry) = self.0.get_mut(&wc.id) else {
             panic!("nobody posted {wc:?}");
         };
-        let due = matches!(entry.standing, Standing::Accepted | Standing::Uncertain);
+        let due = [Standing::Accepted, Standing::Uncertain, Standing::Optional];
+        let due = due.contains(&entry.standing);
         let either = [Status::SUCCESS, Status::WR_FLUSH_ERR].contains(&wc.status);
         let right = entry.status.map_or(either, |status| status == wc.status);
         assert!(due && right, "{:?} for {entry:?}", wc.status);

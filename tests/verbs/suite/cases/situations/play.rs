@@ -84,10 +84,10 @@ fn in_a_batch(scene: &mut Scene, verb: Action) {
         return scene.abort_batch();
     }
     let (outcome, verb) = (scene.complete_batch(), scene.combination.verb);
-    if verb.has(Trait::Resets) {
-        assert!(!is_ours() || outcome == Err(Errno::EINVAL), "{outcome:?}");
-    } else if !verb.has(Trait::SpoilsABatch) {
-        assert_eq!(outcome, Ok(()), "ibv_wr_complete");
+    match (verb.has(Trait::SpoilsABatch), verb.has(Trait::Resets)) {
+        (false, false) => assert_eq!(outcome, Ok(()), "ibv_wr_complete"),
+        (false, true) if is_ours() => assert_eq!(outcome, Err(Errno::EINVAL), "ibv_wr_complete"),
+        _ => (),
     }
 }
 

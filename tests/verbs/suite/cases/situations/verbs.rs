@@ -78,7 +78,7 @@ verbs! {
     move_to_error: [Fails],
     reset: [Resets],
     reconnect: [Resets],
-    reconnect_and_post: [Resets, Sends],
+    reconnect_and_post: [Resets, Sends, SpoilsABatch],
     destroy_qp: [VisitsTheCq],
     destroy_busy_cq_and_pd: [],
     create_neighbour: [],
@@ -367,14 +367,15 @@ fn create_ud_qp(scene: &mut Scene) -> Action {
         let qp = stage.rig.pd.create_qp(&spec, cq, cq).unwrap();
         qp.connect(0, &Path::default());
         let ids = [stage.id(), stage.id()];
-        let room = stage.memory.sge(End::MEMORY - GRH, GRH);
+        let memory = stage.rig.memory(GRH);
+        let room = memory.sge(0, GRH);
         qp.post_recv(&[Recv::new(ids[0], [room])]).unwrap();
         let wr = Wr::new(ids[1], Op::Send, []).to(&ah, qp.number(), QKEY);
         qp.post_send(&[wr]).unwrap();
         for id in ids {
             scene.expect(id, Queue::Other);
         }
-        scene.keep((qp, ah));
+        scene.keep((qp, ah, memory));
     })
 }
 
