@@ -85,6 +85,9 @@ verbs! {
     post_on_neighbour: [],
     post_on_stalled_neighbour: [],
     poll_and_post_on_neighbour: [Polls],
+    get_event_and_post_on_neighbour: [ReadsAnEvent],
+    fail_and_post_on_neighbour: [Fails],
+    reset_and_post_on_neighbour: [Resets],
     batch_on_neighbour: [],
     fail_neighbour: [],
     reset_neighbour: [VisitsTheCq],
@@ -282,14 +285,29 @@ fn create_neighbour(_: &mut Scene) -> Action {
     })
 }
 
-/// With DCA this is its first ring, and may be the one that the failed QP has lost.
 fn post_on_neighbour(scene: &mut Scene) -> Action {
     let (qp, _) = scene.neighbour(None);
     act(move |scene| scene.post_on(&qp, 1))
 }
 
+/// Lends out all of a DCA pool, so that the next ring to come free is the next to be lent.
+fn use_up_the_pool(scene: &mut Scene) {
+    let context = &scene.stage.rig.context;
+    let free = || dv::query_dca(context).unwrap().free_size;
+    while scene.combination.kind.dca && free() > 0 {
+        let before = free();
+        let (qp, _) = scene.neighbour(None);
+        scene.post_on(&qp, 1);
+        if free() >= before {
+            // What was left was less than a ring.
+            return;
+        }
+    }
+}
+
 /// Its requests wait in the ring, where a write by the ring's last holder would spoil them.
 fn post_on_stalled_neighbour(scene: &mut Scene) -> Action {
+    use_up_the_pool(scene);
     let (qp, peer) = scene.neighbour(None);
     act(move |scene| {
         let id = scene.stage.id();
@@ -303,13 +321,29 @@ fn post_on_stalled_neighbour(scene: &mut Scene) -> Action {
     })
 }
 
-/// The poll leaves a DCA QP idle, so that the neighbour may ask for its ring.
-fn poll_and_post_on_neighbour(scene: &mut Scene) -> Action {
-    let post = post_on_stalled_neighbour(scene);
+/// `first` leaves a DCA QP idle, or has the kernel take its ring. Then a neighbour wants one.
+fn then_post_on_neighbour(scene: &mut Scene, first: fn(&mut Scene) -> Action) -> Action {
+    let (first, post) = (first(scene), post_on_stalled_neighbour(scene));
     act(|scene| {
-        scene.poll();
+        first(scene);
         post(scene);
     })
+}
+
+fn poll_and_post_on_neighbour(scene: &mut Scene) -> Action {
+    then_post_on_neighbour(scene, poll_cq)
+}
+
+fn get_event_and_post_on_neighbour(scene: &mut Scene) -> Action {
+    then_post_on_neighbour(scene, get_async_event)
+}
+
+fn fail_and_post_on_neighbour(scene: &mut Scene) -> Action {
+    then_post_on_neighbour(scene, move_to_error)
+}
+
+fn reset_and_post_on_neighbour(scene: &mut Scene) -> Action {
+    then_post_on_neighbour(scene, reset)
 }
 
 fn batch_on_neighbour(scene: &mut Scene) -> Action {
