@@ -21,6 +21,10 @@ pub fn rust() -> Result<()> {
     shell::cargo("clippy")
         .args(["--workspace", "--all-targets", "--", "--deny=warnings"])
         .run()?;
+    shell::cargo("clippy")
+        .args(["-p", "hns-provider", "--features=loom", "--all-targets"])
+        .args(["--", "--deny=warnings"])
+        .run()?;
     FUZZ_CRATES.into_iter().try_for_each(fuzz_crate)
 }
 
