@@ -18,6 +18,7 @@ const UDP_PORT_BITS: u32 = 14;
 const ECN_BITS: u32 = 2;
 
 #[repr(C)]
+#[doc(alias = "hns_roce_ah")]
 pub struct Ah {
     verbs: abi::IbvAh,
     pub path: UdWqe,

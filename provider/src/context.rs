@@ -42,6 +42,7 @@ pub enum Dialect {
     Early,
 }
 
+#[doc(alias = "hns_roce_context")]
 pub struct Context {
     pub library: &'static Library,
     pub verbs: Ref<IbvContext>,

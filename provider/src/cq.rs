@@ -34,6 +34,7 @@ use xrc::XrcSrqs;
 const MIN_DEPTH: u32 = 64;
 
 #[repr(C, align(64))]
+#[doc(alias = "hns_roce_cq")]
 pub struct Cq {
     verbs: abi::IbvCqEx,
     /// Its holder also owns the tails of the queues that complete here.

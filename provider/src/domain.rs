@@ -12,6 +12,7 @@ use crate::sync::Sharing;
 
 /// A protection domain, or a parent domain that stands for one.
 #[repr(C)]
+#[doc(alias("hns_roce_pd", "hns_roce_pad"))]
 pub struct Pd {
     pub verbs: abi::IbvPd,
     pub context: Ref<Context>,
@@ -120,6 +121,7 @@ impl Counted for Pd {
 
 /// A thread domain: the application's promise to use some queues from one thread at a time.
 #[repr(C)]
+#[doc(alias = "hns_roce_td")]
 pub struct Td {
     verbs: abi::IbvTd,
     context: Ref<Context>,

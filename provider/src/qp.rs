@@ -40,6 +40,7 @@ const SEND_RECORD: usize = 0;
 const RECEIVE_RECORD: usize = 1;
 
 #[repr(C, align(64))]
+#[doc(alias = "hns_roce_qp")]
 pub struct Qp {
     verbs: abi::VerbsQp,
     kind: QpType,

@@ -15,6 +15,7 @@ use crate::queue::{SrqRing, SrqSetup};
 use crate::sync::Relaxed;
 
 #[repr(C, align(64))]
+#[doc(alias = "hns_roce_srq")]
 pub struct Srq {
     verbs: abi::VerbsSrq,
     pub ring: SrqRing,

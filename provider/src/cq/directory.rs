@@ -144,6 +144,7 @@ fn follow(pointer: &AtomicPtr<Link>) -> *mut Link {
     link
 }
 
+#[doc(alias = "qp_table")]
 pub struct Directory {
     /// Whether the poller's view is of an older table.
     outgrown: AtomicBool,

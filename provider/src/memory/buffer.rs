@@ -86,6 +86,7 @@ impl Order {
 }
 
 /// Zeroed pages for the device to reach, which a forked child does not share.
+#[doc(alias = "hns_roce_buf")]
 pub struct Buffer {
     pages: Pages,
     arena: Ref<Arena>,

@@ -53,6 +53,7 @@ impl Slabs {
 }
 
 /// One queue object's indices, which start at zero.
+#[doc(alias = "hns_roce_db_page")]
 pub struct Record {
     line: Ref<Line>,
     home: Ref<Records>,

@@ -14,6 +14,7 @@ const CACHE_LINE: usize = 64;
 static NO_ID: Id = Id::new(0);
 
 #[repr(C)]
+#[doc(alias = "hns_roce_wq")]
 pub struct Outstanding {
     /// How many requests have been completed since the last reset.
     tail: AtomicU64,

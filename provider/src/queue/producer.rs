@@ -17,6 +17,7 @@ use crate::sync::Relaxed;
 pub const MAX_DEPTH: u32 = 1 << 15;
 
 #[repr(C)]
+#[doc(alias = "hns_roce_wq")]
 pub struct Producer {
     /// How many requests have been written since the last reset. It does not wrap.
     head: u64,

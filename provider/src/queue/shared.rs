@@ -38,6 +38,7 @@ pub struct Posted(u64);
 struct Freed(u64);
 
 #[repr(C)]
+#[doc(alias = "hns_roce_idx_que")]
 pub struct SrqRing {
     posting: QueueLock<Posted>,
     /// Pollers of different CQs may free slots at once.

@@ -38,6 +38,7 @@ impl Sharing {
 }
 
 #[repr(C)]
+#[doc(alias = "hns_roce_spinlock")]
 pub struct QueueLock<T> {
     word: AtomicU32,
     /// The same as [`REAL`], but an instruction cheaper to ask.
