@@ -318,12 +318,21 @@ fn news_of_a_failure_never_reaches_the_next_connection() {
 }
 
 #[test]
-fn a_batch_that_races_with_a_reset_leaves_nothing_for_the_next_connection() {
+fn a_reset_waits_for_no_batch_and_leaves_none_for_the_next_connection() {
+    fn starts_afresh(qp: &Qp) {
+        rig::connect(qp);
+        assert_eq!((write(qp, 3), fetch(qp, 0)), (0, Some(3)));
+    }
     explore(|_, holder, _| {
         let batch = meanwhile(&holder, |qp| rig::write_in_batch(qp, 2, || ()));
         rig::move_to(&holder, QpState::RESET);
         assert!([0, libc::EINVAL].contains(&batch.join().unwrap()));
-        rig::connect(&holder);
-        assert_eq!((write(&holder, 3), fetch(&holder, 0)), (0, Some(3)));
+        starts_afresh(&holder);
+    });
+    explore(|_, holder, _| {
+        let reset = || meanwhile(&holder, |qp| rig::move_to(qp, QpState::RESET));
+        let status = rig::write_in_batch(&holder, 2, || reset().join().unwrap());
+        assert_eq!(status, libc::EINVAL);
+        starts_afresh(&holder);
     });
 }
