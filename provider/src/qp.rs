@@ -52,6 +52,8 @@ pub struct Qp {
     control: Mutex<Control>,
     geometry: Geometry,
     granted: QpCap,
+    /// Whether the device may fetch a send WQE by its owner bit, before any doorbell.
+    by_owner: bool,
     context: Ref<Context>,
     send_cq: Option<Use<Cq>>,
     recv_cq: Option<Use<Cq>>,

@@ -176,6 +176,9 @@ impl Qp {
             self.enter(&mut control, QpState::RESET);
             control.path.mtu = None;
             self.record.clear();
+            if self.by_owner {
+                self.void_send_ring();
+            }
             // A poller takes this lock with the CQ's held.
             drop(control);
             self.cqs().for_each(|(cq, source)| cq.forget(source));

@@ -244,8 +244,7 @@ impl Qp {
         qp.granted = geometry.grant(asked.cap.max_inline_data);
         qp.adopt(&reply);
         if spec.batches {
-            let by_owner = Sender::wait(&qp).parts().composer.by_owner;
-            batch::offer(&mut qp.verbs.qp_ex, spec.kind, spec.borrows, by_owner);
+            batch::offer(&mut qp.verbs.qp_ex, spec.kind, spec.borrows, qp.by_owner);
             qp.verbs
                 .mark_extended(context.library.release.qp_comp_mask_offset());
         }
@@ -318,6 +317,7 @@ impl Qp {
             control: Mutex::new(Control::new()),
             geometry: *geometry,
             granted: QpCap::default(),
+            by_owner: false,
             context,
             send_cq: spec.send_cq.map(Use::new),
             recv_cq: spec.recv_cq.map(Use::new),
@@ -365,10 +365,9 @@ impl Qp {
                 .ok();
         }
         self.receiving.adopt(granted & qp_cap::RQ_RECORD_DB != 0);
+        self.by_owner = granted & qp_cap::OWNER_DB != 0;
         let mut sq = Sender::wait(self);
-        sq.parts()
-            .composer
-            .adopt(self.number(), granted & qp_cap::OWNER_DB != 0);
+        sq.parts().composer.adopt(self.number(), self.by_owner);
         if let Some(window) = &self._direct {
             // SAFETY: the window is the QP's for life.
             sq.use_direct_wqe(unsafe { Register::within(window.mapping(), 0) });

@@ -15,6 +15,7 @@ use super::{Qp, SEND_RECORD};
 use crate::abi::{QpState, QpType};
 use crate::dca::Position;
 use crate::errno::{Errno, Result};
+use crate::memory::Buffer;
 use crate::memory::mmio::{self, Register};
 use crate::queue::{Cursor, FreeRun, Producer, Segment, WQE_SHIFT, Wqe};
 use crate::sync::{Guard, Resumed};
@@ -203,10 +204,8 @@ impl Sender<'_> {
     /// Starts again from empty, after a reset.
     fn rewind(&mut self) {
         if self.composer.by_owner {
-            // The first lap's owner bits would be valid again.
-            for index in 0..self.producer.depth().min(self.producer.head()) {
-                self.change_header(index, |_| Header::NONE);
-            }
+            // Another thread's batch may have written since the reset did this.
+            self.owner().void_send_ring();
         }
         let Parts {
             cursor,
@@ -258,6 +257,18 @@ impl Held for Sender<'_> {
 }
 
 impl Qp {
+    /// Makes every WQE invalid by its owner bit. After a reset the first lap's would be valid again,
+    /// and the device may fetch them as soon as the QP can send, before the queue's user has heard.
+    pub(super) fn void_send_ring(&self) {
+        let Some(ring) = self.buffer.as_ref().map(Buffer::pages) else {
+            return;
+        };
+        for offset in self.geometry.send().step_by(SEND_WQE_BYTES) {
+            // SAFETY: a header, which the device shares and so is always written in one volatile store.
+            unsafe { (ring.start().add(offset).cast::<u32>()).write_volatile(Header::NONE.0) };
+        }
+    }
+
     /// The record comes before the doorbell, so that a flush covers all that the device knows of.
     #[inline(always)]
     fn record_send_head(&self, head: u64) {
