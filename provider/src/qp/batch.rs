@@ -50,6 +50,8 @@ pub struct Batch {
     stage: Stage,
     /// Why it has failed.
     errno: Errno,
+    /// Whether it was started inside another, which may go on after it.
+    pub(super) nested: bool,
 }
 
 impl Batch {
@@ -59,6 +61,7 @@ impl Batch {
             first_extended: 0,
             stage: Stage::Empty,
             errno: Errno::EINVAL,
+            nested: false,
         }
     }
 
@@ -120,6 +123,14 @@ impl Sender<'_> {
             borrowing.batch_thread.store(this_thread(), Relaxed);
         }
         self.park();
+    }
+
+    /// News stays while such a batch is open. So it ends by the slow path, and so does the next
+    /// request, which finds out there whether it belongs to the outer batch.
+    fn open_nested_batch(mut self) {
+        self.parts().batch.nested = true;
+        self.owner().sq.inbox.leave_own_news();
+        self.open_batch::<true>();
     }
 
     /// Goes on with a batch that has been interrupted, and that fails if its first part has.
@@ -191,7 +202,9 @@ impl Sender<'_> {
 
     #[inline(never)]
     extern "C" fn complete_any(mut self) -> c_int {
-        Errno::status(self.finish_batch())
+        let outcome = self.finish_batch();
+        self.parts().batch.nested = false;
+        Errno::status(outcome)
     }
 
     /// Gives the current request its data. `put` is told whether the request is an atomic.
@@ -244,8 +257,15 @@ impl Parked<'_> {
         immediate: u32,
         opcode: SendOpcode,
     ) {
+        let qp = self.owner();
+        if !qp.sq.lock.is_parked() {
+            // This is an outer batch going on, under a thread domain.
+            self.into_guard().open_nested_batch();
+            // SAFETY: that has parked the lock.
+            self = unsafe { Parked::new(qp) };
+        }
         let (verbs, operands) = (
-            &self.owner().verbs.qp_ex,
+            &qp.verbs.qp_ex,
             Operands {
                 immediate,
                 domain: 0,
@@ -328,8 +348,10 @@ unsafe extern "C" fn start<const BORROWS: bool>(qp: QpEx) {
 #[cold]
 #[inline(never)]
 extern "C" fn start_contended(qp: &Qp) {
-    let sq = qp.interrupt_own_batch().map(|(sq, _)| sq);
-    sq.unwrap_or_else(|| Sender::wait(qp)).open_batch::<true>();
+    match qp.interrupt_own_batch() {
+        Some((sq, _)) => sq.open_nested_batch(),
+        None => Sender::wait(qp).open_batch::<true>(),
+    }
 }
 
 /// Not for owner-bit mode.
@@ -362,6 +384,7 @@ unsafe extern "C" fn abort(qp: QpEx) {
     // SAFETY: see the module.
     if let Some(mut sq) = unsafe { end(qp) } {
         sq.roll_back();
+        sq.parts().batch.nested = false;
     }
 }
 

@@ -234,7 +234,7 @@ impl Held for Sender<'_> {
         self.composer
             .follow(&control.path, qp.kind, qp.granted.max_inline_data);
         self.state = control.state();
-        if self.position().is_some() {
+        if self.position().is_some() && !self.batch.nested {
             qp.sq.inbox.clear();
         }
     }

@@ -29,6 +29,12 @@ impl Inbox {
         !self.news.swap(true, Relaxed)
     }
 
+    /// For the queue's user, who needs no fence.
+    pub fn leave_own_news(&self) {
+        self.news.store(true, Relaxed);
+        self.close();
+    }
+
     /// Sends the next post down the slow path.
     #[inline(always)]
     pub fn close(&self) {
