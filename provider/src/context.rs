@@ -42,6 +42,20 @@ pub enum Dialect {
     Early,
 }
 
+/// An `ibv_context` of ours, as libibverbs allocates it and the application passes it.
+#[repr(C)]
+pub struct Opened {
+    pub verbs: IbvContext,
+    pub context: Owned<Context>,
+}
+
+impl Opened {
+    pub fn context(&self) -> Ref<Context> {
+        // SAFETY: verbs lets no object be used once its context has been closed.
+        unsafe { Ref::new(&self.context) }
+    }
+}
+
 #[doc(alias = "hns_roce_context")]
 pub struct Context {
     pub library: &'static Library,

@@ -11,29 +11,15 @@ use hns_hw::{PCI_DEVICE_IDS, PCI_VENDOR_ID};
 
 use crate::abi::hnsdv::hnsdv_context_attr;
 use crate::abi::{DeviceOps, IbvContext, Match, MatchKind, VerbsDevice};
-use crate::context::Context;
+use crate::context::{Context, Opened};
 use crate::errno::{Errno, Result};
-use crate::heap::{Owned, Ref, try_box};
+use crate::heap::{Ref, try_box};
 use crate::libibverbs::{self, Library};
 use crate::log::{Log, warn};
 use crate::os::{uncancellable, with_variable};
 
 /// Set if, and before, we register.
 static LIBRARY: OnceLock<Library> = OnceLock::new();
-
-/// An `ibv_context` of ours, as libibverbs allocates it and the application passes it.
-#[repr(C)]
-pub(crate) struct Opened {
-    verbs: IbvContext,
-    context: Owned<Context>,
-}
-
-impl Opened {
-    pub fn context(&self) -> Ref<Context> {
-        // SAFETY: verbs lets no object be used once its context has been closed.
-        unsafe { Ref::new(&self.context) }
-    }
-}
 
 static MATCHES: [Match; PCI_DEVICE_IDS.len() + 1] = {
     let end = Match {

@@ -91,10 +91,17 @@ impl Keys {
     }
 
     /// Done before the kernel is asked, which may give the key's index to another thread at once.
-    pub fn remove(&self, lkey: u32) {
-        if let Some(entry) = self.entry(lkey) {
-            entry.tag.store(0, Relaxed);
-        }
+    pub fn remove(&self, lkey: u32) -> Option<Span> {
+        let entry = self.entry(lkey)?;
+        let tag = entry.tag.swap(0, Relaxed);
+        (tag != 0).then(|| Span {
+            lkey,
+            pd: ((tag & !WRITABLE) >> u32::BITS) as u32,
+            writable: tag & WRITABLE != 0,
+            iova: entry.iova.load(Relaxed),
+            length: entry.length.load(Relaxed),
+            address: entry.address.load(Relaxed),
+        })
     }
 
     /// Where `bytes` go, if `lkey` lets a queue of domain `pd` write them at `start`.

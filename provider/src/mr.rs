@@ -4,20 +4,16 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::{self, Access, Rereg};
-use crate::context::Context;
+use crate::context::{Context, Opened};
 use crate::domain::Pd;
 use crate::errno::{Errno, Result};
 use crate::heap::{Handle, Object, Ref, try_box};
 use crate::keys::Span;
-use crate::sync::Mutex;
 
 /// The kernel holds its PD for it. As on the C provider, it may outlive a parent domain.
 #[repr(C)]
 pub struct Mr {
     verbs: abi::VerbsMr,
-    context: Ref<Context>,
-    /// What `ibv_rereg_mr` can change.
-    span: Mutex<Span>,
 }
 
 impl Mr {
@@ -48,9 +44,8 @@ impl Mr {
         };
         let mr = try_box(Self {
             verbs: abi::VerbsMr::default(),
-            context,
-            span: Mutex::new(span),
         })?;
+        mr.verbs.ibv_mr.context.store(context.verbs.to_c(), Relaxed);
         // SAFETY: the commands' conditions, and the caller's promise.
         let mr = unsafe {
             let answer = context
@@ -59,7 +54,7 @@ impl Mr {
             context.log.kernel("reg_mr", answer)?;
             Handle::new(mr)
         };
-        if let Err(errno) = mr.list(span) {
+        if let Err(errno) = mr.list(context.inline_receives.then_some(span)) {
             mr.discard();
             return Err(errno);
         }
@@ -70,14 +65,16 @@ impl Mr {
         self.verbs.ibv_mr.lkey.load(Relaxed)
     }
 
-    /// Lets inline payloads find the MR, whose terms `span` has.
-    fn list(&self, span: Span) -> Result<()> {
-        if !self.context.inline_receives {
-            return Ok(());
-        }
-        let lkey = self.lkey();
+    fn context(&self) -> &Context {
+        // SAFETY: `register` has put one of ours there, and libibverbs finds the provider by it.
+        unsafe { &(*self.verbs.ibv_mr.context.load(Relaxed).cast::<Opened>()).context }
+    }
+
+    /// Lets inline payloads find the MR, whose terms `span` has, if the context has any.
+    fn list(&self, span: Option<Span>) -> Result<()> {
+        let (keys, lkey) = (&self.context().keys, self.lkey());
         // SAFETY: the promise made to `register` or `change`. `destroy` removes the span.
-        unsafe { self.context.keys.insert(Span { lkey, ..span }) }
+        span.map_or(Ok(()), |span| unsafe { keys.insert(Span { lkey, ..span }) })
     }
 
     /// `pd` is present if it is to change.
@@ -93,16 +90,16 @@ impl Mr {
         length: usize,
         access: Access,
     ) -> Result<()> {
-        let (context, span) = (self.context, &mut *self.span.lock());
+        let context = self.context();
         let head = pd.as_ref().map(|pd| &pd.verbs);
-        context.keys.remove(self.lkey());
+        let mut span = context.keys.remove(self.lkey());
         // SAFETY: the commands' conditions, and the caller's promise.
         let answer = unsafe {
             context
                 .library
                 .rereg_mr(&self.verbs, what, head, start, length, access)
         };
-        if answer.is_ok() {
+        if let (Ok(_), Some(span)) = (&answer, &mut span) {
             if let Some(pd) = pd {
                 span.pd = pd.number;
             }
@@ -114,18 +111,19 @@ impl Mr {
                     (start as u64, start as u64, length as u64);
             }
         }
-        context.log.kernel("rereg_mr", answer).and(self.list(*span))
+        context.log.kernel("rereg_mr", answer).and(self.list(span))
     }
 }
 
 impl Object for Mr {
     unsafe fn destroy(&self) -> Result<()> {
-        self.context.keys.remove(self.lkey());
+        let context = self.context();
+        let span = context.keys.remove(self.lkey());
         // SAFETY: the commands' conditions.
-        let answer = unsafe { self.context.library.dereg_mr(&self.verbs) };
+        let answer = unsafe { context.library.dereg_mr(&self.verbs) };
         if answer.is_err() {
-            self.list(*self.span.lock())?;
+            self.list(span)?;
         }
-        self.context.log.kernel("dereg_mr", answer)
+        context.log.kernel("dereg_mr", answer)
     }
 }

@@ -78,7 +78,7 @@ structures! {
     }
 
     pub struct IbvMr = "ibv_mr" {
-        context: Pointer,
+        pub context: AtomicPtr<IbvContext>,
         pd: Pointer,
         addr: Pointer,
         length: AtomicU64,
