@@ -12,7 +12,7 @@ use std as base;
 
 pub use base::sync::MutexGuard;
 pub use base::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-pub use base::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+pub use base::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence as order};
 pub use base::thread::yield_now;
 pub(crate) use lock::owns;
 pub use lock::{Guard, Owns, QueueLock, Resumed, Sharing};

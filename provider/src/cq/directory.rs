@@ -63,7 +63,7 @@ impl Link {
 #[repr(C)]
 pub struct View {
     buckets: NonNull<AtomicPtr<Link>>,
-    mask: u32,
+    mask: usize,
 }
 
 // SAFETY: it points to atomics.
@@ -73,7 +73,7 @@ impl View {
     fn of(buckets: &[AtomicPtr<Link>]) -> Self {
         Self {
             buckets: NonNull::from(buckets).cast(),
-            mask: buckets.len() as u32 - 1,
+            mask: buckets.len() - 1,
         }
     }
 
@@ -82,16 +82,13 @@ impl View {
     /// The view's table is still there.
     #[inline(always)]
     unsafe fn bucket<'a>(&self, number: u32) -> &'a AtomicPtr<Link> {
-        /// √5 / 2, in 30 bits. Near 1, it keeps neighbours near each other, in few cache lines.
-        /// Being irrational, it spreads numbers that are a power of two apart.
-        const FACTOR: u64 = 1_200_479_854;
-        let index = (u64::from(number) * FACTOR) >> 30;
+        /// About √5 / 2, in 30 bits. Near 1, it keeps neighbours near each other, in few cache lines.
+        /// Being odd above its zeros, it spreads numbers that are a power of two apart. With those
+        /// zeros arm64 loads it in one instruction.
+        const FACTOR: usize = 0x478d << 16;
+        let index = (number as usize * FACTOR) >> 30;
         // SAFETY: the caller's promise, and the mask.
-        unsafe {
-            self.buckets
-                .add((index as u32 & self.mask) as usize)
-                .as_ref()
-        }
+        unsafe { self.buckets.add(index & self.mask).as_ref() }
     }
 
     /// # Safety

@@ -55,7 +55,7 @@ unsafe fn session<'a>(cq: NonNull<IbvCqEx>) -> Session<'a> {
 }
 
 impl<'a> Poller<'a> {
-    /// Makes `entry` the current completion, if it is routine.
+    /// Makes `entry` the current completion, if it is routine. The caller counts it.
     ///
     /// # Safety
     ///
@@ -77,6 +77,7 @@ impl<'a> Poller<'a> {
             Ok(Some((entry, completed))) => {
                 // SAFETY: the entry is this CQ's.
                 unsafe { self.present(entry, completed.wr_id, completed.status.verbs_status()) };
+                self.count(1);
                 0
             }
             Ok(None) => Errno::ENOENT.0,
@@ -105,6 +106,7 @@ impl<'a> Poller<'a> {
         if !unsafe { self.present_routine(entry) } {
             return self.start_with_any();
         }
+        self.count(1);
         self.keep();
         0
     }
@@ -148,9 +150,15 @@ unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
         return Errno::ENOENT.0;
     };
     // A session may outlast a lap. The entry about to become current stays ours.
-    session.publish(session.owner().ring.consumed());
+    let consumed = session.owner().ring.consumed();
+    session.publish(consumed);
     // SAFETY: the entry is the oldest.
     if unsafe { session.present_routine(entry) } {
+        // x86-64 adds to memory in one instruction.
+        match cfg!(target_arch = "x86_64") {
+            true => session.count(1),
+            false => session.count_from(consumed, 1),
+        };
         0
     } else {
         next_any(session)

@@ -39,12 +39,13 @@ impl Cq {
             return poller.found_empty(0);
         };
         // SAFETY: the entry is the oldest.
-        let Some(consumed) = (unsafe { poller.take_routine(entry, &mut output[0]) }) else {
+        if unsafe { poller.take_routine(entry, &mut output[0]) }.is_none() {
             return poller.poll_rest(output, 0);
-        };
+        }
         if output.len() > 1 && poller.is_pending() {
             return poller.poll_more(output);
         }
+        let consumed = poller.count(1);
         poller.publish(consumed);
         1
     }
@@ -86,21 +87,24 @@ impl<'a> Poller<'a> {
             // SAFETY: the entry is the oldest.
             if unsafe { self.take_routine(entry, &mut rest[0]) }.is_none() {
                 let done = room - rest.len();
+                self.count(done as u32);
                 return self.poll_rest(output, done);
             }
             rest = &mut rest[1..];
         }
-        self.publish(self.owner().ring.consumed());
-        (room - rest.len()) as c_int
+        let done = room - rest.len();
+        let consumed = self.count(done as u32);
+        self.publish(consumed);
+        done as c_int
     }
 
-    /// Returns the count of entries consumed, unless this one is not routine.
+    /// Passes the entry, unless it is not routine. The caller counts it.
     ///
     /// # Safety
     ///
     /// `entry` is the CQ's oldest.
     #[inline(always)]
-    unsafe fn take_routine(&mut self, entry: Entry<'a>, wc: &mut MaybeUninit<Wc>) -> Option<u32> {
+    unsafe fn take_routine(&mut self, entry: Entry<'a>, wc: &mut MaybeUninit<Wc>) -> Option<()> {
         // SAFETY: the caller's promise.
         unsafe {
             self.complete_routine(entry, |side, wr_id| {
@@ -109,7 +113,8 @@ impl<'a> Poller<'a> {
                     Side::Receive => decode::receive(entry, wr_id, entry.qpn_if_routine()),
                 });
             })?;
-            Some(self.consume(entry))
+            self.pass(entry);
+            Some(())
         }
     }
 

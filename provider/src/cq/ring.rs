@@ -30,6 +30,8 @@ pub struct CqRing {
 pub struct Consumer {
     next: *const u32,
     end: *const u32,
+    /// The ring's, beside `end` so that one load gets both.
+    entry_bytes: usize,
     /// The completion that the `ibv_wc_read_*` calls are about.
     current: *const u32,
     /// The owner bit of an entry that the device has written on this lap.
@@ -104,6 +106,7 @@ impl CqRing {
         let consumer = Consumer {
             next: start,
             end: start.wrapping_byte_add(bytes),
+            entry_bytes,
             current: start,
             lap: OWNER,
         };
@@ -210,20 +213,42 @@ impl<'a> Poller<'a> {
     /// `entry` is this CQ's.
     #[inline(always)]
     pub(super) unsafe fn consume(&mut self, entry: Entry<'a>) -> u32 {
+        // SAFETY: the caller's promise.
+        unsafe { self.pass(entry) };
+        self.count(1)
+    }
+
+    /// The first half of [`Self::consume`], for a loop that counts its entries at the end.
+    ///
+    /// # Safety
+    ///
+    /// `entry` is this CQ's.
+    #[inline(always)]
+    pub(super) unsafe fn pass(&mut self, entry: Entry<'a>) {
         let (ring, consumer) = (&self.owner().ring, &mut self.consumer);
-        let mut next = entry.place.wrapping_byte_add(ring.entry_bytes);
+        let mut next = entry.place.wrapping_byte_add(consumer.entry_bytes);
         if next == consumer.end {
             rarely();
             next = ring.buffer.pages().start().cast();
             consumer.lap ^= OWNER;
         }
         consumer.next = next;
-        let consumed = ring.consumed().wrapping_add(1);
-        ring.consumed.store(consumed, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn count(&mut self, passed: u32) -> u32 {
+        self.count_from(self.owner().ring.consumed(), passed)
+    }
+
+    /// The same for a caller that has read the count already.
+    #[inline(always)]
+    pub(super) fn count_from(&mut self, before: u32, passed: u32) -> u32 {
+        let consumed = before.wrapping_add(passed);
+        self.owner().ring.consumed.store(consumed, Relaxed);
         consumed
     }
 
-    /// Consumes `entry`, and keeps it for the `ibv_wc_read_*` calls.
+    /// Passes `entry`, and keeps it for the `ibv_wc_read_*` calls.
     ///
     /// # Safety
     ///
@@ -232,7 +257,7 @@ impl<'a> Poller<'a> {
     pub(super) unsafe fn make_current(&mut self, entry: Entry<'a>) {
         self.consumer.current = entry.place;
         // SAFETY: the caller's promise.
-        unsafe { self.consume(entry) };
+        unsafe { self.pass(entry) };
     }
 
     #[inline(always)]

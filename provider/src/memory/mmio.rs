@@ -31,8 +31,12 @@ pub fn to_device() {
 /// [`to_device`], if `needed`. Where the barrier is free, so is the question.
 #[inline(always)]
 pub fn to_device_if(needed: bool) {
-    if cfg!(target_arch = "x86_64") || needed {
-        to_device();
+    #[cfg(target_arch = "x86_64")]
+    let _ = (needed, to_device());
+    // SAFETY: a barrier. The compiler's own test of a `bool` takes an instruction more.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        asm!("cbz {:w}, 2f", "dmb oshst", "2:", in(reg) u32::from(needed), options(nostack, preserves_flags));
     }
 }
 

@@ -23,7 +23,7 @@ use crate::abi::{IbvQpEx, QpType, SendFlags, SendOps};
 use crate::errno::{Errno, Result};
 use crate::memory::mmio;
 use crate::queue::{FreeRun, Wqe};
-use crate::sync::{Relaxed, Sharing, this_thread};
+use crate::sync::{Relaxed, Release, Sharing, order, this_thread};
 
 type QpEx = NonNull<IbvQpEx>;
 
@@ -46,12 +46,12 @@ enum Stage {
 pub struct Batch {
     /// The head and the extended ring's index at the start, to go back to.
     first: u64,
-    first_extended: u32,
+    first_extended: u64,
     stage: Stage,
-    /// Why it has failed.
-    errno: Errno,
     /// Whether it was started inside another, which may go on after it.
     pub(super) nested: bool,
+    /// Why it has failed.
+    errno: Errno,
 }
 
 impl Batch {
@@ -118,9 +118,11 @@ impl Sender<'_> {
         let Parts {
             composer, batch, ..
         } = self.parts();
-        (batch.first, batch.first_extended) = (head, composer.next_extended());
+        (batch.first, batch.first_extended) = (head, composer.next_extended().into());
         if let (true, Some(borrowing)) = (BORROWS, &self.owner().borrowing) {
             borrowing.batch_thread.store(this_thread(), Relaxed);
+            // Whoever finds the lock parked must not take it for an earlier batch of its own.
+            order(Release);
         }
         self.park();
     }
@@ -165,7 +167,7 @@ impl Sender<'_> {
             batch,
         } = self.parts();
         cursor.retreat(batch.first);
-        composer.set_next_extended(batch.first_extended);
+        composer.set_next_extended(batch.first_extended as u32);
         batch.stage = Stage::Empty;
         self.publish(0);
     }

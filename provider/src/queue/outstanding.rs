@@ -22,7 +22,7 @@ pub struct Outstanding {
     /// after the completion. A DCA QP has them only while it needs them.
     ids: Cell<*mut Id>,
     /// One less than there are ids.
-    mask: Cell<u32>,
+    mask: Cell<u64>,
 }
 
 // SAFETY: only `unsafe` methods reach the cells, and their conditions keep writers from readers.
@@ -44,7 +44,7 @@ fn none() -> *mut Id {
     ptr::from_ref(&NO_ID).cast_mut()
 }
 
-fn layout(mask: u32) -> Layout {
+fn layout(mask: u64) -> Layout {
     let bytes = ((mask as usize + 1) * size_of::<Id>()).next_multiple_of(CACHE_LINE);
     Layout::from_size_align(bytes, CACHE_LINE).expect("a small array")
 }
@@ -60,7 +60,7 @@ impl Outstanding {
     pub unsafe fn complete_next(&self) -> u64 {
         let tail = self.tail.load(Relaxed);
         // SAFETY: the caller's promise.
-        let id = unsafe { self.id(tail as u32 & self.mask.get()) };
+        let id = unsafe { self.id(tail & self.mask.get()) };
         self.tail.store(tail + 1, Release);
         id
     }
@@ -73,12 +73,12 @@ impl Outstanding {
     #[inline(always)]
     pub unsafe fn complete_through(&self, index: u32) -> u64 {
         let mask = self.mask.get();
-        let slot = index & mask;
+        let slot = u64::from(index) & mask;
         // SAFETY: the caller's promise.
         let id = unsafe { self.id(slot) };
         let tail = self.tail.load(Relaxed);
-        let skipped = slot.wrapping_sub(tail as u32) & mask;
-        self.tail.store(tail + u64::from(skipped) + 1, Release);
+        let skipped = slot.wrapping_sub(tail) & mask;
+        self.tail.store(tail + skipped + 1, Release);
         id
     }
 
@@ -86,7 +86,7 @@ impl Outstanding {
     ///
     /// As for [`Self::complete_next`], and `slot` has been masked.
     #[inline(always)]
-    unsafe fn id(&self, slot: u32) -> u64 {
+    unsafe fn id(&self, slot: u64) -> u64 {
         // SAFETY: the caller's promise.
         unsafe { (*self.ids.get().add(slot as usize)).load(Relaxed) }
     }
@@ -111,12 +111,12 @@ impl Outstanding {
         let mut ids = self.ids.get();
         if ids == none() {
             // SAFETY: the layout is not empty.
-            ids = unsafe { alloc_zeroed(layout(depth - 1)) }.cast();
+            ids = unsafe { alloc_zeroed(layout(u64::from(depth) - 1)) }.cast();
             if ids.is_null() {
                 return Err(Errno::ENOMEM);
             }
             self.ids.set(ids);
-            self.mask.set(depth - 1);
+            self.mask.set(u64::from(depth) - 1);
         }
         Ok(ids)
     }

@@ -316,7 +316,7 @@ pub(super) unsafe fn entry_at<'a>(start: *const Segment, shift: u32) -> &'a [Seg
     let segments = (1usize << shift) >> SEGMENT_SHIFT;
     // SAFETY: the caller's promise.
     unsafe {
-        std::hint::assert_unchecked(segments != 0);
+        std::hint::assert_unchecked(segments != 0 && !start.is_null());
         slice::from_raw_parts(start, segments)
     }
 }

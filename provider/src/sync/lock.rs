@@ -9,21 +9,25 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
 use super::base::cell::UnsafeCell;
-use super::{Acquire, AtomicU32, Relaxed, Release, fence, yield_now};
+use super::{Acquire, AtomicU8, Relaxed, Release, fence, yield_now};
 
 /// How often a waiter looks at a lock before it offers the holder its CPU.
 const SPINS_BEFORE_YIELD: u32 = if cfg!(feature = "loom") { 0 } else { 1000 };
 
-// The bits of a lock's word. Only the holder changes the word of a held lock.
+// What a lock's word can be.
+const FREE: u8 = 0;
+const HELD: u8 = 1 << 0;
+const WAIVED: u8 = 1 << 1;
+
+// The bits of a lock's mode, which only its holder changes.
 /// The application has not waived the lock.
-const REAL: u32 = 1 << 0;
-const HELD: u32 = 1 << 1;
+const REAL: u8 = 1 << 0;
 /// The holder has gone back to the application, for nobody knows how long.
-const PARKED: u32 = 1 << 2;
+const PARKED: u8 = 1 << 1;
 
 /// Whether a queue needs a real lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Sharing(u32);
+pub struct Sharing(u8);
 
 impl Sharing {
     pub const ANY_THREAD: Self = Self(REAL);
@@ -40,9 +44,10 @@ impl Sharing {
 #[repr(C)]
 #[doc(alias = "hns_roce_spinlock")]
 pub struct QueueLock<T> {
-    word: AtomicU32,
-    /// The same as [`REAL`], but an instruction cheaper to ask.
-    real: bool,
+    word: AtomicU8,
+    mode: AtomicU8,
+    /// The mode while the lock is not parked. It is an instruction cheaper to ask.
+    real: u8,
     /// Catches a second thread.
     #[cfg(debug_assertions)]
     in_call: std::sync::atomic::AtomicBool,
@@ -57,9 +62,11 @@ unsafe impl<T: Send> Sync for QueueLock<T> {}
 
 impl<T> QueueLock<T> {
     pub fn new(sharing: Sharing, state: T) -> Self {
+        let waived = sharing != Sharing::ANY_THREAD;
         Self {
-            word: AtomicU32::new(sharing.0),
-            real: sharing == Sharing::ANY_THREAD,
+            word: AtomicU8::new(if waived { WAIVED } else { FREE }),
+            mode: AtomicU8::new(sharing.0),
+            real: sharing.0,
             #[cfg(debug_assertions)]
             in_call: false.into(),
             state: UnsafeCell::new(state),
@@ -68,12 +75,12 @@ impl<T> QueueLock<T> {
 
     #[inline(always)]
     pub fn is_parked(&self) -> bool {
-        self.word.load(Acquire) & PARKED != 0
+        self.mode.load(Acquire) & PARKED != 0
     }
 
     /// Waits for the call that holds a real lock to return, but not for a parked holder.
     pub fn outlast_call(&self) {
-        self.spin_until(|| self.word.load(Acquire) != REAL | HELD);
+        self.spin_until(|| self.word.load(Acquire) != HELD || self.is_parked());
     }
 
     #[cold]
@@ -159,14 +166,14 @@ impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
     #[inline(always)]
     pub fn quickly(owner: &'a O) -> Option<Self> {
         let lock = owner.queue_lock();
-        (!lock.real || take_weakly(&lock.word)).then(|| Self::new(owner))
+        (lock.real == 0 || take_weakly(&lock.word)).then(|| Self::new(owner))
     }
 
     /// The same, but it fails on a parked lock even if that is waived.
     #[inline(always)]
     pub fn unless_parked(owner: &'a O) -> Option<Self> {
-        let word = &owner.queue_lock().word;
-        (word.load(Relaxed) == 0 || take_weakly(word)).then(|| Self::new(owner))
+        let lock = owner.queue_lock();
+        (lock.mode.load(Relaxed) == 0 || take_weakly(&lock.word)).then(|| Self::new(owner))
     }
 
     /// For the queue's user.
@@ -174,7 +181,7 @@ impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
     pub fn wait(owner: &'a O) -> Self {
         Self::quickly(owner).unwrap_or_else(|| {
             let lock = owner.queue_lock();
-            lock.spin_until(|| lock.word.load(Relaxed) == REAL && take_weakly(&lock.word));
+            lock.spin_until(|| lock.word.load(Relaxed) == FREE && take_weakly(&lock.word));
             Self::new(owner)
         })
     }
@@ -195,12 +202,12 @@ impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
         drop(Resumed(ManuallyDrop::new(self)));
     }
 
-    /// The same, and lets others see that.
+    /// The same, and lets others see that. It orders nothing.
     #[inline(always)]
     pub fn park(self) {
-        let word = &self.owner.queue_lock().word;
+        let mode = &self.owner.queue_lock().mode;
         self.keep();
-        word.store(word.load(Relaxed) | PARKED, Release);
+        mode.store(mode.load(Relaxed) | PARKED, Relaxed);
     }
 }
 
@@ -227,10 +234,11 @@ impl<O: Owns<T>, T> Drop for Guard<'_, O, T> {
     fn drop(&mut self) {
         let lock = self.owner.queue_lock();
         lock.note_call(false);
-        let word = lock.word.load(Relaxed);
         // On x86-64 a releasing store is a plain one, and cheaper than asking.
-        if cfg!(target_arch = "x86_64") || word != 0 {
-            lock.word.store(word & REAL, Release);
+        if cfg!(target_arch = "x86_64") {
+            lock.word.store(lock.word.load(Relaxed) & WAIVED, Release);
+        } else if lock.real != 0 {
+            lock.word.store(FREE, Release);
         }
     }
 }
@@ -261,8 +269,12 @@ impl<'a, O: Owns<T>, T> Resumed<'a, O, T> {
     /// and still found the lock parked can be sure that the holder's next look finds that news.
     #[inline(always)]
     pub fn unpark(self) -> Guard<'a, O, T> {
-        let word = &self.owner().queue_lock().word;
-        word.store(word.load(Relaxed) & !PARKED, Relaxed);
+        let QueueLock { mode, real, .. } = self.owner().queue_lock();
+        // Whichever takes fewer instructions.
+        match cfg!(target_arch = "x86_64") {
+            true => mode.store(mode.load(Relaxed) & !PARKED, Relaxed),
+            false => mode.store(*real, Relaxed),
+        }
         fence::light();
         self.into_guard()
     }
@@ -292,9 +304,8 @@ impl<O: Owns<T>, T> Drop for Resumed<'_, O, T> {
 }
 
 #[inline(always)]
-fn take(word: &AtomicU32) -> bool {
-    word.compare_exchange(REAL, REAL | HELD, Acquire, Relaxed)
-        .is_ok()
+fn take(word: &AtomicU8) -> bool {
+    word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
 }
 
 #[cfg(any(not(target_arch = "aarch64"), feature = "loom"))]
@@ -304,19 +315,17 @@ use take as take_weakly;
 /// call would make every fast path save its registers.
 #[cfg(all(target_arch = "aarch64", not(feature = "loom")))]
 #[inline(always)]
-fn take_weakly(word: &AtomicU32) -> bool {
+fn take_weakly(word: &AtomicU8) -> bool {
     let failed: u32;
     // SAFETY: an acquiring exclusive pair on a live, aligned atomic: a weak compare-and-swap.
     unsafe {
         std::arch::asm!(
-            "ldaxr {failed:w}, [{word}]",
-            "eor {failed:w}, {failed:w}, #{free}",
+            "ldaxrb {failed:w}, [{word}]",
             "cbnz {failed:w}, 2f",
-            "stxr {failed:w}, {held:w}, [{word}]",
+            "stxrb {failed:w}, {held:w}, [{word}]",
             "2:",
             word = in(reg) word.as_ptr(),
-            free = const REAL,
-            held = in(reg) REAL | HELD,
+            held = in(reg) u32::from(HELD),
             failed = out(reg) failed,
             options(nostack, preserves_flags),
         );

@@ -19,7 +19,7 @@ use crate::domain::Pd;
 use crate::heap::{Handle, Ref};
 use crate::qp::{Qp, post_recv, post_send};
 use crate::srq::Srq;
-use crate::sync::{Acquire, AtomicU32, Mutex, Release};
+use crate::sync::{Acquire, AtomicU64, Mutex, Release};
 
 pub const CQ_DEPTH: u32 = 64;
 
@@ -30,7 +30,7 @@ pub struct Rig {
     pub cq: ManuallyDrop<Handle<Cq>>,
     /// What stands for the device's pages and the status area.
     pub file: File,
-    produced: AtomicU32,
+    produced: AtomicU64,
 }
 
 /// Settings for a pool of at most `max` bytes, which grows by `unit` and keeps `min` free.
@@ -70,7 +70,7 @@ impl Rig {
                 pd: ManuallyDrop::new(Pd::allocate(context).unwrap()),
                 cq: ManuallyDrop::new(Cq::create(context, &cq).unwrap()),
                 file,
-                produced: AtomicU32::new(0),
+                produced: AtomicU64::new(0),
             }
         }
     }
@@ -146,7 +146,7 @@ impl Rig {
 
     /// Writes a completion as the device would, unless the CQ is full.
     pub fn complete(&self, bytes: &[u8; 2 * Cqe::BYTES]) {
-        let produced = self.produced.load(Acquire);
+        let produced = self.produced.load(Acquire) as u32;
         if produced.wrapping_sub(self.cq.consumed()) == CQ_DEPTH {
             return;
         }
@@ -157,7 +157,7 @@ impl Rig {
             kernel::with(|kernel| kernel.cq_ring) as usize + (produced % CQ_DEPTH) as usize * size;
         // SAFETY: the entry is within the CQ's ring, and free.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), place as *mut u8, size) };
-        self.produced.store(produced + 1, Release);
+        self.produced.store(u64::from(produced) + 1, Release);
     }
 
     /// Completes `qp`'s send in slot `index`.

@@ -151,9 +151,14 @@ impl Composer {
         run: &FreeRun<'_>,
         request: &SendWr,
     ) -> Option<()> {
+        // x86-64 has no register to keep the SGE in, and looks for it later.
+        #[cfg(target_arch = "x86_64")]
         (request.num_sge() == 1).then_some(())?;
+        #[cfg(not(target_arch = "x86_64"))]
+        let sge = request.only_sge()?;
         // SAFETY: the caller's promise.
         let mut wqe = unsafe { self.start_plain::<T>(run, request, 1) }?;
+        #[cfg(target_arch = "x86_64")]
         let sge = request.only_sge()?;
         let length = Some(sge.length_and_key() as u32).filter(|&length| length != 0)?;
         if !request.flags().contains(SendFlags::INLINE) {
