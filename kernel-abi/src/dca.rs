@@ -1,9 +1,15 @@
 //! The DCA_MEM ioctl object and the status area, as openEuler 24.03 has them.
 //!
 //! Every attribute is mandatory, and each method takes a handle as [`ATTR_HANDLE`].
+//!
+//! [`greet`], [`release`] and [`keep_receives`] are our driver's alone, and belong to [`EXTENSION`].
+//! They change no structure and no flag word that others have. A provider uses the other two only
+//! once the first has answered with [`greet::SIGNATURE`].
 
 /// The object's id.
 pub const OBJECT: u16 = 0x1000;
+/// The id of the object with our own methods. Other drivers count up from [`OBJECT`].
+pub const EXTENSION: u16 = 0x1007;
 /// The chunk or QP that a method acts on.
 pub const ATTR_HANDLE: u16 = 0x1000;
 /// The size of the pages that a pool lends, whatever the system's.
@@ -100,6 +106,37 @@ pub mod query {
     pub const OUT_OFFSET: u16 = 0x1003;
     /// Output: the pages in the run from there on, a `u32`.
     pub const OUT_PAGE_COUNT: u16 = 0x1004;
+}
+
+/// Asks whether the driver has our methods. Takes any chunk's handle.
+pub mod greet {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1000;
+    /// Output: [`SIGNATURE`], a `u64`. Another driver's method of this id would refuse the attribute.
+    pub const OUT_SIGNATURE: u16 = 0x100f;
+    /// Output: [`KEEPS_RECEIVES`], a `u32`.
+    pub const OUT_FEATURES: u16 = 0x100e;
+    /// What no other driver would answer.
+    pub const SIGNATURE: u64 = u64::from_le_bytes(*b"hns-rs.1");
+    /// The device's tables allow [`super::keep_receives`].
+    pub const KEEPS_RECEIVES: u32 = 1 << 0;
+}
+
+/// Takes a QP's ring back now, or fails with `EAGAIN` if the device has not finished with it.
+pub mod release {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1001;
+    /// Input: the SQ's producer index, masked to the ring, a `u32`.
+    pub const SQ_INDEX: u16 = 0x1001;
+}
+
+/// Gives a new QP pages of its own for its RQ. Its ring is then only the SQ and the extended SGEs,
+/// which it can give back.
+pub mod keep_receives {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1002;
+    /// Input: the address of the pages, a `u64`.
+    pub const ADDR: u16 = 0x1001;
 }
 
 /// A QP's two bits in the status area, seen as an array of 64-bit words.

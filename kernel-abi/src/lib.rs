@@ -35,6 +35,7 @@ macro_rules! plain {
     )*};
 }
 
+pub mod board;
 pub mod dca;
 pub mod hns;
 pub mod uverbs;

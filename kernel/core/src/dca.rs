@@ -2,7 +2,7 @@
 //!
 //! The process lends the pool chunks of its memory. ATTACH gives a QP a whole ring of their pages.
 //! DETACH only offers the ring back: the driver takes it once the device has finished with it, after
-//! a second or as soon as another QP is short. A QP without a ring points at a dummy page.
+//! a second or as soon as another QP is short. RELEASE does so at once. A QP without a ring points at a dummy page.
 //!
 //! One mutex covers a context's pool and all of its rings, so taking one QP's ring for another needs
 //! no second QP's lock. The status area belongs to the process: the driver writes it and tries its
@@ -23,6 +23,7 @@ use status::StatusArea;
 
 use crate::collections::{Arc, Mutex, Vec};
 use crate::device::Core;
+use crate::error::ensure;
 use crate::memory::{Geometry, blocks, clip, pin};
 use crate::platform::{PinnedMemory, Platform};
 use crate::qp::{QpLayout, RingView};
@@ -67,6 +68,23 @@ pub struct DcaShrunk {
     pub key: u64,
     /// 0 if none was, 2 if another is wholly free as well, and otherwise 1.
     pub free_chunks: u32,
+}
+
+/// The process that opened a context.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Opener {
+    /// Its id.
+    pub pid: u32,
+    /// Its command's name, then zeros.
+    pub command: [u8; 16],
+}
+
+impl fmt::Display for Opener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A process picks its own name, which must not pass for another line or field.
+        let name = self.command.split(|byte| *byte == 0).next().unwrap_or(&[]);
+        write!(f, "pid={} command=\"{}\"", self.pid, name.escape_ascii())
+    }
 }
 
 /// A context's pool.
@@ -163,6 +181,18 @@ impl<P: Platform> Context<P> {
     /// The status area for the process to map, if it asked for one.
     pub fn dca_status(&self) -> Option<&P::Shared> {
         self.dca.as_ref()?.status.memory()
+    }
+
+    /// Names the process in the report on its pool, if it has one. Sleeps.
+    pub fn dca_name(&self, opener: Opener) {
+        if let Some(dca) = &self.dca {
+            dca.lender.lock().opener = opener;
+        }
+    }
+
+    /// Whether [`Qp::dca_keep_receives`] can work. Sections without a table must lie together.
+    pub fn dca_can_keep_receives(&self) -> Result<bool> {
+        Ok(!self.dca()?.core.caps.qp_hops.contains(&0))
     }
 
     /// Adds `len` bytes, rounded up to 4 KiB, to the pool. `key` is the process's name for them. Sleeps.
@@ -267,6 +297,35 @@ impl<P: Platform> Qp<P> {
     pub fn dca_detach(&self, sq_index: u32) -> Result {
         self.with_borrowed_ring(|BorrowedRing { dca, id }| {
             dca.lender.lock().detach(dca, *id, sq_index)
+        })
+    }
+
+    /// Takes the QP's ring back. Fails with `EAGAIN` unless the device has finished the requests
+    /// before `sq_index`, or has stopped the QP. Sleeps.
+    pub fn dca_release(&self, sq_index: u32) -> Result {
+        self.with_borrowed_ring(|BorrowedRing { dca, id }| {
+            dca.lender.lock().release_now(dca, *id, sq_index)
+        })
+    }
+
+    /// Gives the RQ of a QP in RESET the process's pages at `addr`, for the QP's life. Sleeps.
+    pub fn dca_keep_receives(&self, caller: &P::Caller, addr: u64) -> Result {
+        let dca = self.with_borrowed_ring(|ring| Ok(ring.dca.clone()))?;
+        let (core, len) = (&dca.core, self.receive_bytes());
+        ensure(!core.caps.qp_hops.contains(&0), Errno::EOPNOTSUPP)?;
+        core.require(
+            len != 0 && addr % PAGE_SIZE as u64 == 0,
+            "an RQ's own pages start at a 4 KiB boundary",
+        )?;
+        // With no lock held: a process can make pinning take as long as it likes.
+        let pinned = pin(core.platform(), caller, addr, len, true)?;
+        self.with_borrowed_ring(|ring| {
+            let unused = self.state() == QpState::Reset;
+            core.require(unused, "an RQ gets its own pages in RESET")?;
+            let offset = addr % (1 << core.platform().page_shift());
+            dca.lender
+                .lock()
+                .keep_receives(&dca, ring.id, pinned, offset)
         })
     }
 

@@ -42,7 +42,7 @@ pub mod verbs;
 pub use ah::Ah;
 pub use context::{Context, User};
 pub use cq::{Cq, CqInit};
-pub use dca::{DcaAttached, DcaMem, DcaOffsets, DcaRun, DcaShrunk};
+pub use dca::{DcaAttached, DcaMem, DcaOffsets, DcaRun, DcaShrunk, Opener};
 pub use device::{COUNTER_NAMES, Device, Function};
 pub use domain::{Pd, Xrcd};
 pub use error::{Errno, Result};

@@ -20,7 +20,7 @@ use hns_hw::caps::Feature;
 use hns_hw::{Chip, registers};
 use hns_kernel_abi::dca::LARGEST_RING;
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
-pub(crate) use layout::{QpLayout, ReceiveLayout};
+pub(crate) use layout::{QpLayout, RECEIVE_SECTION, ReceiveLayout};
 use modify::Settings;
 pub use post::SendBatch;
 pub(crate) use queues::{KernelQp, Side};
@@ -397,6 +397,10 @@ impl<P: Platform> Qp<P> {
             }) => action(ring),
             _ => Err(Errno::EINVAL),
         }
+    }
+
+    pub(crate) fn receive_bytes(&self) -> u64 {
+        self.0.layout.receive.bytes()
     }
 }
 

@@ -19,6 +19,9 @@ struct hns_rs_calls {
 	int (*dca_attach)(struct uverbs_attr_bundle *attrs);
 	int (*dca_detach)(struct uverbs_attr_bundle *attrs);
 	int (*dca_query)(struct uverbs_attr_bundle *attrs);
+	int (*dca_greet)(struct uverbs_attr_bundle *attrs);
+	int (*dca_release)(struct uverbs_attr_bundle *attrs);
+	int (*dca_keep_receives)(struct uverbs_attr_bundle *attrs);
 	int (*dca_show)(struct ib_device *device, struct seq_file *file);
 };
 
@@ -34,7 +37,7 @@ struct dentry *glue_create_debugfs(struct ib_device *device);
 /* dca.c. The Rust half checks these numbers against its own when it is compiled. */
 extern const struct uapi_definition glue_dca_definitions[];
 
-enum glue_dca_object { GLUE_DCA_CHUNK = 0x1000 };
+enum glue_dca_object { GLUE_DCA_CHUNK = 0x1000, GLUE_DCA_EXTENSION = 0x1007 };
 enum glue_dca_method {
 	GLUE_DCA_REG = 0x1000,
 	GLUE_DCA_DEREG,
@@ -42,6 +45,11 @@ enum glue_dca_method {
 	GLUE_DCA_ATTACH,
 	GLUE_DCA_DETACH,
 	GLUE_DCA_QUERY,
+};
+enum glue_dca_extension_method {
+	GLUE_DCA_GREET = 0x1000,
+	GLUE_DCA_RELEASE,
+	GLUE_DCA_KEEP_RECEIVES,
 };
 
 /* Each method numbers its attributes upwards from the handle. */
@@ -62,5 +70,8 @@ enum {
 	GLUE_DCA_QUERY_OFFSET,
 	GLUE_DCA_QUERY_PAGES,
 };
+enum { GLUE_DCA_KEEP_RECEIVES_ADDR = GLUE_DCA_HANDLE + 1 };
+enum { GLUE_DCA_RELEASE_INDEX = GLUE_DCA_HANDLE + 1 };
+enum { GLUE_DCA_GREET_FEATURES = GLUE_DCA_HANDLE + 14, GLUE_DCA_GREET_SIGNATURE };
 
 #endif

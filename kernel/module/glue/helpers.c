@@ -11,6 +11,13 @@
 
 #include "glue.h"
 
+/* The calling process: its id as the whole machine knows it, and its name. */
+u32 glue_caller(u8 *command, size_t size)
+{
+	strscpy_pad(command, current->group_leader->comm, size);
+	return task_tgid_nr(current);
+}
+
 /* Memory */
 
 void *glue_alloc(size_t size)

@@ -41,5 +41,8 @@ static CALLS: c::hns_rs_calls = c::hns_rs_calls {
     dca_attach: callback(ib::dca::attach),
     dca_detach: callback(ib::dca::detach),
     dca_query: callback(ib::dca::query),
+    dca_greet: callback(ib::dca::greet),
+    dca_release: callback(ib::dca::release),
+    dca_keep_receives: callback(ib::dca::keep_receives),
     dca_show: callback(ib::dca::show),
 };

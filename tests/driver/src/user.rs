@@ -377,6 +377,18 @@ impl UserQp<'_> {
         Ok(outcome.expect("an attach replies"))
     }
 
+    /// Gives the ring back now.
+    pub fn release(&self) -> Result {
+        self.qp.dca_release(self.head.get() % self.depth())
+    }
+
+    /// Gives the RQ fresh pages of its own.
+    pub fn keep_receives(&self) -> Result {
+        let program = &self.rig.program;
+        self.qp
+            .dca_keep_receives(program, program.allocate(RING_ROOM))
+    }
+
     /// Offers the ring back.
     pub fn detach(&self) -> Result {
         self.qp.dca_detach(self.head.get() % self.depth())

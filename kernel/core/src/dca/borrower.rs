@@ -1,5 +1,6 @@
 //! One QP's ring: its tables, the pages that it has been lent, and what the device knows of them.
 
+use core::ops::Range;
 use core::time::Duration;
 
 use hns_hw::command::MailboxOp;
@@ -13,7 +14,7 @@ use crate::device::Core;
 use crate::firmware::Edit;
 use crate::memory::Mtt;
 use crate::platform::{DmaMemory, Platform};
-use crate::qp::{QpLayout, RingView};
+use crate::qp::{QpLayout, RECEIVE_SECTION, RingView};
 use crate::{Errno, Result};
 
 /// Part of a ring.
@@ -48,6 +49,8 @@ pub(super) struct Borrower<P: Platform> {
     pub(super) layout: QpLayout,
     pub(super) mtt: Mtt<P>,
     pub(super) dummy: Arc<P::Dma, P>,
+    /// Its RQ's own pages. If it has those, its ring is only the sections before the RQ.
+    pub(super) receives: Option<P::Pinned>,
     /// Its pages, in ring order. None, while it is not attached.
     pub(super) runs: Vec<Run, P>,
     /// Its tables and its context are known to name those pages.
@@ -62,14 +65,30 @@ pub(super) struct Borrower<P: Platform> {
 }
 
 impl<P: Platform> Borrower<P> {
+    fn borrowed_sections(&self) -> Range<usize> {
+        0..RECEIVE_SECTION + usize::from(self.receives.is_none())
+    }
+
+    /// How many pages its ring has.
+    pub(super) fn pages(&self) -> u32 {
+        let sections = &self.mtt.geometry().sections[self.borrowed_sections()];
+        sections.iter().map(|section| section.pages).sum()
+    }
+
+    /// The context does not say whether receives are outstanding, so an RQ cannot be taken back.
+    pub(super) fn can_return_ring(&self) -> bool {
+        self.layout.receive.depth == 0 || self.receives.is_some()
+    }
+
     pub(super) fn point_at_dummy(&mut self, platform: &P) -> Result {
         let (first, pages) = (
             self.dummy.addr(),
             (size_of_val(self.dummy.words()) / PAGE_SIZE) as u64,
         );
         self.mapped = false;
-        self.mtt.fill(
+        self.mtt.fill_sections(
             platform,
+            self.borrowed_sections(),
             (0..pages)
                 .cycle()
                 .map(|page| first.offset(page << PAGE_SHIFT)),
@@ -77,8 +96,9 @@ impl<P: Platform> Borrower<P> {
     }
 
     pub(super) fn point_at_runs(&mut self, platform: &P, pool: &Pool<P::Pinned, P>) -> Result {
-        self.mtt.fill(
+        self.mtt.fill_sections(
             platform,
+            self.borrowed_sections(),
             self.runs.iter().flat_map(|run| pool.addresses(run.extent)),
         )
     }
@@ -121,7 +141,12 @@ impl<P: Platform> Borrower<P> {
     #[inline(never)]
     fn send_pages(&self, core: &Core<P>) -> Result {
         let mut edit = Edit::default();
-        self.view().describe_tables(&mut edit, core.caps.chip);
+        self.view().describe_tables(&mut edit);
+        // An RQ that has its own pages may be receiving now, and its place is the device's to move.
+        if self.receives.is_none() {
+            self.view()
+                .describe_receive_pages(&mut edit, core.caps.chip);
+        }
         self.view().describe_send_pages(&mut edit);
         core.firmware
             .modify_at_once(MailboxOp::MODIFY_QPC, self.qpn, &edit)
@@ -138,16 +163,16 @@ impl<P: Platform> Borrower<P> {
             .all(fits)
     }
 
-    /// Whether the device has finished every request, and has had none since the detach.
+    /// Whether the device has finished every request, and has had none beyond `sq_index`.
     #[inline(never)]
-    pub(super) fn is_idle(&self, core: &Core<P>, offer: Offer) -> Result<bool> {
+    pub(super) fn is_idle(&self, core: &Core<P>, sq_index: u32) -> Result<bool> {
         let context: Qpc = core.firmware.query(MailboxOp::QUERY_QPC, self.qpn)?;
         let (posted, acknowledged) = (
             context.get(Qpc::SQ_PRODUCER_IDX),
             context.get(Qpc::RETRY_MSG_MSN),
         );
         let depth = u64::from(self.layout.send_depth);
-        let drained = posted == acknowledged && posted % depth == u64::from(offer.sq_index) % depth;
+        let drained = posted == acknowledged && posted % depth == u64::from(sq_index) % depth;
         Ok(drained
             || matches!(
                 DeviceState::from_bits(context.get(Qpc::QP_ST)),

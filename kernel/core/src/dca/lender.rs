@@ -11,11 +11,12 @@ use hns_kernel_abi::dca::NO_SLOT;
 
 use super::borrower::{Borrower, Offer, Run};
 use super::pool::Pool;
-use super::{Dca, DcaAttached, DcaOffsets, DcaRun};
+use super::{Dca, DcaAttached, DcaOffsets, DcaRun, Opener};
 use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
-use crate::memory::{Geometry, Mtt};
-use crate::platform::{DmaMemory, Platform, Worker};
-use crate::qp::{QpLayout, RingView};
+use crate::error::ensure;
+use crate::memory::{Geometry, Mtt, blocks, clip};
+use crate::platform::{DmaMemory, PinnedMemory, Platform, Worker};
+use crate::qp::{QpLayout, RECEIVE_SECTION, RingView};
 use crate::verbs::QpState;
 use crate::{Errno, Result};
 
@@ -48,6 +49,7 @@ impl<P: Platform> Linked<u32> for Seats<P> {
 
 pub(super) struct Lender<P: Platform> {
     pub(super) pool: Pool<P::Pinned, P>,
+    pub(super) opener: Opener,
     seats: Seats<P>,
     seat_ids: IdPool<P>,
     status_slots: IdPool<P>,
@@ -64,6 +66,7 @@ impl<P: Platform> Lender<P> {
     pub(super) fn new(contiguous_rings: bool, status_slots: u32) -> Result<Self> {
         Ok(Self {
             pool: Pool::new(contiguous_rings)?,
+            opener: Opener::default(),
             seats: Seats(Vec::new()),
             seat_ids: IdPool::new(0..u32::MAX),
             status_slots: IdPool::new(0..status_slots),
@@ -100,6 +103,7 @@ impl<P: Platform> Lender<P> {
             layout: *layout,
             mtt: Mtt::new(platform, geometry)?,
             dummy,
+            receives: None,
             runs: Vec::new(),
             mapped: false,
             loan: 0,
@@ -118,6 +122,29 @@ impl<P: Platform> Lender<P> {
         let id = self.seat_ids.take()?;
         self.seats.0[id as usize].borrower = Some(borrower);
         Ok(id)
+    }
+
+    /// Enters the `pinned` pages, from `offset` on, as the QP's RQ for the rest of its life.
+    pub(super) fn keep_receives(
+        &mut self,
+        dca: &Dca<P>,
+        id: u32,
+        pinned: P::Pinned,
+        offset: u64,
+    ) -> Result {
+        let borrower = self.seats.get(id)?;
+        dca.core.require(
+            !borrower.can_return_ring() && borrower.runs.is_empty(),
+            "an RQ gets its own pages once, while the QP has no ring",
+        )?;
+        let len = borrower.layout.receive.bytes();
+        let pages = blocks(clip(pinned.runs(), offset, len), PAGE_SHIFT);
+        let (platform, section) = (dca.core.platform(), RECEIVE_SECTION..RECEIVE_SECTION + 1);
+        if let Err(error) = borrower.mtt.fill_sections(platform, section, pages) {
+            return borrower.point_at_dummy(platform).and(Err(error));
+        }
+        borrower.receives = Some(pinned);
+        Ok(())
     }
 
     /// Forgets a QP that the device has let go of.
@@ -187,9 +214,9 @@ impl<P: Platform> Lender<P> {
             borrower.admits(offsets),
             "each DCA offset is that of an entry of its section",
         )?;
-        let (geometry, has_pages) = (*borrower.mtt.geometry(), !borrower.runs.is_empty());
+        let has_pages = !borrower.runs.is_empty();
         self.cancel_offer(id);
-        if !has_pages && !self.gather(dca, id, &geometry)? {
+        if !has_pages && !self.gather(dca, id)? {
             return Ok((
                 DcaAttached {
                     new_pages: false,
@@ -218,7 +245,7 @@ impl<P: Platform> Lender<P> {
         }
         let attached = DcaAttached {
             new_pages: !borrower.reported,
-            pages: geometry.pages(),
+            pages: borrower.pages(),
         };
         Ok((attached, borrower.loan))
     }
@@ -234,8 +261,9 @@ impl<P: Platform> Lender<P> {
     }
 
     /// Finds pages for a whole ring, taking back other QPs' as needed. False if the pool is short.
-    fn gather(&mut self, dca: &Dca<P>, id: u32, geometry: &Geometry) -> Result<bool> {
-        let (pages, contiguous) = (geometry.pages(), geometry.needs_contiguity());
+    fn gather(&mut self, dca: &Dca<P>, id: u32) -> Result<bool> {
+        let borrower = self.seats.get(id)?;
+        let (pages, contiguous) = (borrower.pages(), borrower.mtt.geometry().needs_contiguity());
         let mut busy = 0;
         while !self.pool.can_lend(pages, contiguous) {
             let Some(oldest) = self.offers.first().filter(|_| busy < BUSY_LIMIT) else {
@@ -281,14 +309,23 @@ impl<P: Platform> Lender<P> {
         })
     }
 
-    pub(super) fn detach(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result {
+    /// Whether the QP has a ring to give back. Refuses one that never can.
+    fn has_ring_to_return(&mut self, dca: &Dca<P>, id: u32) -> Result<bool> {
         let borrower = self.seats.get(id)?;
-        // The context does not say whether receives are outstanding.
         dca.core.require(
-            borrower.layout.receive.depth == 0,
-            "a QP with an RQ keeps its ring",
+            borrower.can_return_ring(),
+            "a QP keeps a ring that has its RQ",
         )?;
-        if !borrower.runs.is_empty() {
+        Ok(!borrower.runs.is_empty())
+    }
+
+    pub(super) fn release_now(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result {
+        let gone = !self.has_ring_to_return(dca, id)? || self.release_if_idle(dca, id, sq_index)?;
+        ensure(gone, Errno::EAGAIN)
+    }
+
+    pub(super) fn detach(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result {
+        if self.has_ring_to_return(dca, id)? {
             let worker_is_due = self.offers.first().is_some();
             self.queue_offer(dca.core.platform(), id, sq_index)?;
             if !worker_is_due {
@@ -334,21 +371,27 @@ impl<P: Platform> Lender<P> {
 
     /// Takes up a QP's offer if the QP is idle, and otherwise sends the offer to the back of the queue.
     fn reclaim(&mut self, dca: &Dca<P>, id: u32) -> Result<bool> {
-        let borrower = self.seats.get(id)?;
-        let (offer, slot) = (borrower.offer.ok_or(Errno::EINVAL)?, borrower.slot);
-        let mut reclaimed = Ok(false);
-        if dca.status.try_lock(slot) {
-            reclaimed = match borrower.is_idle(&dca.core, offer) {
-                Ok(true) => self.release(dca, id, true).map(|()| true),
-                otherwise => otherwise,
-            };
-            dca.status.unlock(slot);
-        }
-        match reclaimed {
-            Ok(true) => self.reclaims += 1,
-            _ => self.queue_offer(dca.core.platform(), id, offer.sq_index)?,
+        let offer = self.seats.get(id)?.offer.ok_or(Errno::EINVAL)?;
+        let reclaimed = self.release_if_idle(dca, id, offer.sq_index);
+        if reclaimed != Ok(true) {
+            self.queue_offer(dca.core.platform(), id, offer.sq_index)?;
         }
         reclaimed
+    }
+
+    fn release_if_idle(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result<bool> {
+        let borrower = self.seats.get(id)?;
+        let slot = borrower.slot;
+        if !dca.status.try_lock(slot) {
+            return Ok(false);
+        }
+        let released = match borrower.is_idle(&dca.core, sq_index) {
+            Ok(true) => self.release(dca, id, true).map(|()| true),
+            otherwise => otherwise,
+        };
+        dca.status.unlock(slot);
+        self.reclaims += u64::from(released == Ok(true));
+        released
     }
 
     /// Points a QP at the dummy, and frees its pages once the device, if it has the QP, knows.
@@ -397,7 +440,8 @@ impl<P: Platform> fmt::Display for Lender<P> {
         );
         write!(
             f,
-            "chunks={} bytes={total} free_bytes={free} ",
+            "{} chunks={} bytes={total} free_bytes={free} ",
+            self.opener,
             pool.chunk_count()
         )?;
         write!(

@@ -82,15 +82,22 @@ impl<P: Platform> Mtt<P> {
     /// Enters the MTR's pages, in order. Fails with `ENOBUFS` if they run out, or are not
     /// contiguous where they have to be.
     #[doc(alias = "hns_roce_mtr_map")]
-    pub(crate) fn fill(
+    pub(crate) fn fill(&mut self, platform: &P, pages: impl Iterator<Item = DmaAddr>) -> Result {
+        self.fill_sections(platform, 0..self.geometry.sections.len(), pages)
+    }
+
+    /// [`Self::fill`] for some sections. The others' entries are not touched.
+    pub(crate) fn fill_sections(
         &mut self,
         platform: &P,
+        sections: core::ops::Range<usize>,
         mut pages: impl Iterator<Item = DmaAddr>,
     ) -> Result {
         let geometry = self.geometry;
         let mut next_page = || pages.next().ok_or(Errno::ENOBUFS);
         let mut expected = None;
-        for (index, section) in geometry.sections.into_iter().enumerate() {
+        for index in sections {
+            let section = geometry.sections[index];
             if section.hops > 0 {
                 for (leaf, first) in (0..section.pages as usize)
                     .step_by(geometry.fan_out())

@@ -40,14 +40,17 @@ impl<P: Platform> RingView<'_, P> {
         self.mtt.page(section, (offset >> PAGE_SHIFT) + ahead)
     }
 
-    /// The tables, and the RQ's place in them.
-    pub(crate) fn describe_tables(&self, edit: &mut Edit<Qpc>, chip: Chip) {
+    pub(crate) fn describe_tables(&self, edit: &mut Edit<Qpc>) {
         edit.set(Qpc::WQE_SGE_BA, self.mtt.root());
         edit.set(Qpc::WQE_SGE_BA_PG_SZ, self.mtt.table_size_field());
         edit.set(Qpc::WQE_SGE_BUF_PG_SZ, self.mtt.page_size_field());
         edit.set(Qpc::SQ_HOP_NUM, self.mtt.hops(SEND_SECTION));
         edit.set(Qpc::SGE_HOP_NUM, self.mtt.hops(EXTENDED_SECTION));
         edit.set(Qpc::RQ_HOP_NUM, self.mtt.hops(RECEIVE_SECTION));
+    }
+
+    /// The RQ's place in the tables.
+    pub(crate) fn describe_receive_pages(&self, edit: &mut Edit<Qpc>, chip: Chip) {
         edit.set(
             Qpc::RQ_CUR_BLK_ADDR,
             self.page(RECEIVE_SECTION, self.offsets.rq, 0),
@@ -88,7 +91,8 @@ impl<P: Platform> QpShared<P> {
         match (change.from, change.to) {
             (QpState::Reset, QpState::Init) => self.describe_identity(edit, control),
             (QpState::Init, QpState::Rtr) => {
-                ring.describe_tables(edit, self.core.caps.chip);
+                ring.describe_tables(edit);
+                ring.describe_receive_pages(edit, self.core.caps.chip);
                 self.describe_responder(edit, control, change);
             }
             (QpState::Rtr, QpState::Rts) => {

@@ -18,7 +18,7 @@ const SGE_BYTES: u32 = DeviceSge::BYTES as u32;
 const XRC_TARGET_DEPTH: u32 = 1024;
 pub(super) const SEND_SECTION: usize = 0;
 pub(super) const EXTENDED_SECTION: usize = 1;
-pub(super) const RECEIVE_SECTION: usize = 2;
+pub(crate) const RECEIVE_SECTION: usize = 2;
 
 pub(super) fn encode(sge: &Sge) -> DeviceSge {
     DeviceSge::ZERO

@@ -4,7 +4,7 @@
 
 use bindings as c;
 use hns_core::platform::SharedMemory;
-use hns_core::{Context, Result};
+use hns_core::{Context, Opener, Result};
 
 use super::mmap::MmapOffset;
 use super::object::{Live, New};
@@ -21,6 +21,10 @@ pub fn alloc(new: New<'_, c::ib_ucontext>, udata: Udata<'_>) -> Result {
     // SAFETY: the context goes to `new`.
     let driver = unsafe { new.adapter().driver() };
     let (context, mut response) = driver.alloc_context(&udata.read()?)?;
+    let mut command = Opener::default().command;
+    // SAFETY: the name has that much room.
+    let pid = unsafe { c::glue_caller(command.as_mut_ptr(), command.len()) };
+    context.dca_name(Opener { pid, command });
     // SAFETY: it goes to `new`, or is dropped here.
     let doorbells = unsafe { MmapOffset::doorbells(&new) }?;
     let status = context.dca_status().map(|status| {

@@ -28,6 +28,7 @@ macro_rules! declared_as {
 
 declared_as! {
     abi::OBJECT => GLUE_DCA_CHUNK,
+    abi::EXTENSION => GLUE_DCA_EXTENSION,
     abi::ATTR_HANDLE => GLUE_DCA_HANDLE,
     abi::reg::METHOD => GLUE_DCA_REG,
     abi::reg::CURRENT.len => GLUE_DCA_REG_LEN,
@@ -51,6 +52,13 @@ declared_as! {
     abi::query::OUT_KEY => GLUE_DCA_QUERY_KEY,
     abi::query::OUT_OFFSET => GLUE_DCA_QUERY_OFFSET,
     abi::query::OUT_PAGE_COUNT => GLUE_DCA_QUERY_PAGES,
+    abi::greet::METHOD => GLUE_DCA_GREET,
+    abi::greet::OUT_SIGNATURE => GLUE_DCA_GREET_SIGNATURE,
+    abi::greet::OUT_FEATURES => GLUE_DCA_GREET_FEATURES,
+    abi::release::METHOD => GLUE_DCA_RELEASE,
+    abi::release::SQ_INDEX => GLUE_DCA_RELEASE_INDEX,
+    abi::keep_receives::METHOD => GLUE_DCA_KEEP_RECEIVES,
+    abi::keep_receives::ADDR => GLUE_DCA_KEEP_RECEIVES_ADDR,
 }
 
 /// What an attribute can hold.
@@ -200,6 +208,24 @@ pub fn query(method: Method<'_, OfQp>) -> Result {
     method.put::<u64>(abi::query::OUT_KEY, run.key)?;
     method.put::<u32>(abi::query::OUT_OFFSET, run.offset)?;
     method.put::<u32>(abi::query::OUT_PAGE_COUNT, run.pages)
+}
+
+pub fn greet(method: Method<'_, OfChunk>) -> Result {
+    let keeps = method.context()?.dca_can_keep_receives()?;
+    let features = u32::from(keeps) * abi::greet::KEEPS_RECEIVES;
+    method.put::<u64>(abi::greet::OUT_SIGNATURE, abi::greet::SIGNATURE)?;
+    method.put::<u32>(abi::greet::OUT_FEATURES, features)
+}
+
+pub fn release(method: Method<'_, OfQp>) -> Result {
+    method
+        .qp()?
+        .dca_release(method.get(abi::release::SQ_INDEX)?)
+}
+
+pub fn keep_receives(method: Method<'_, OfQp>) -> Result {
+    let addr = method.get(abi::keep_receives::ADDR)?;
+    method.qp()?.dca_keep_receives(&(), addr)
 }
 
 struct SeqFile<'a>(Lent<'a, c::seq_file>);

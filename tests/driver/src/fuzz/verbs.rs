@@ -405,7 +405,7 @@ impl World<'_> {
         let (address, len) = (self.address(), self.size(7).wrapping_mul(PAGE as u32));
         let script = &mut self.script;
         let context = context(self.rig, script, &self.contexts);
-        match script.below(10) {
+        match script.below(12) {
             0 | 1 => keep(
                 &mut self.chunks,
                 context.dca_register(
@@ -431,6 +431,14 @@ impl World<'_> {
                 words[script.pick(&[0, words.len() / 2])].store(script.any(), Relaxed);
                 Some(())
             }
+            10 => script
+                .one_of(&self.qps)?
+                .dca_release(script.mostly(0) as u32)
+                .ok(),
+            11 => script
+                .one_of(&self.qps)?
+                .dca_keep_receives(&self.rig.program, address)
+                .ok(),
             _ => {
                 let [sq, sge, rq] = [(); 3].map(|()| script.mostly(0) as u32);
                 let offsets = DcaOffsets { sq, sge, rq };

@@ -1,6 +1,7 @@
 //! Lending rings, and when they are taken back.
 
 mod arguments;
+mod extension;
 mod faults;
 
 use std::sync::atomic::Ordering::SeqCst;

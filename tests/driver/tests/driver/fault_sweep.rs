@@ -7,7 +7,9 @@ use hns_core::verbs::{Cookie, MwType, Operation, QpState, QpType, SrqAttr, UserR
 use hns_core::{Errno, QpInit, Result, SrqInit};
 use hns_device::{Chip, Config};
 use hns_driver_tests::memory::{LABELLED, PAGE};
-use hns_driver_tests::{EVERY_ACCESS, Link, Rig, Sabotage, Setup, Shape, Wqe, local, remote};
+use hns_driver_tests::{
+    EVERY_ACCESS, Link, Rig, Sabotage, Setup, Shape, UserQp, Wqe, local, remote,
+};
 use hns_hw::cqe::CqeStatus;
 use hns_kernel_abi::hns::{AllocContext, context_config};
 use hns_sim::machine::Machine;
@@ -482,6 +484,23 @@ fn dca_create_qp() {
 }
 
 #[test]
+fn dca_keep_receives() {
+    sweep(&[hip09()], |rig, trial| {
+        let cq = rig.user_cq(64).unwrap();
+        let queue = rig
+            .user_qp(
+                &cq,
+                Shape {
+                    rq: 1024,
+                    ..Shape::BORROWED
+                },
+            )
+            .unwrap();
+        trial.reports(|| queue.keep_receives());
+    });
+}
+
+#[test]
 fn dca_attach() {
     // With a rival, the attach first has to take the only ring back.
     for has_rival in [false, true] {
@@ -504,20 +523,21 @@ fn dca_attach() {
 
 #[test]
 fn dca_release() {
-    for by_age in [false, true] {
+    let ways: [fn(&Rig, &UserQp); 3] = [
+        |_, queue| _ = queue.release(),
+        |_, queue| _ = Rig::move_to(&queue.qp, QpState::Error, &Rig::attributes(0)),
+        |rig, queue| {
+            queue.detach().unwrap();
+            rig.machine.settle();
+            rig.machine.advance(Duration::from_secs(2));
+        },
+    ];
+    for way in ways {
         sweep(&[hip09()], |rig, trial| {
             let (chunk, cq) = (rig.lend(2).unwrap(), rig.user_cq(64).unwrap());
             let queue = rig.looped_qp(&cq, Shape::BORROWED);
             queue.attach().unwrap();
-            trial.absorbs(|| {
-                if by_age {
-                    queue.detach().unwrap();
-                    rig.machine.settle();
-                    rig.machine.advance(Duration::from_secs(2));
-                } else {
-                    _ = Rig::move_to(&queue.qp, QpState::Error, &Rig::attributes(0));
-                }
-            });
+            trial.absorbs(|| way(rig, &queue));
             assert!(
                 trial.struck || chunk.deregister().is_ok(),
                 "the ring was not taken back"
