@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use hns_hw::context::Qpc;
+
 use crate::engine::{Engine, Harness, State};
 use crate::registers::Registers;
 use crate::{Bus, Complaint, Config, FaultHook, Inspector, trace};
@@ -140,6 +142,15 @@ impl Device {
         let mut engine = self.engine(bus);
         engine.prefetch();
         engine.run();
+    }
+
+    /// Puts a QP in owner mode, as if its driver had. It is for imitating another driver.
+    pub fn force_owner_mode(&mut self, bus: &mut dyn Bus, qpn: u32) {
+        self.engine(bus).guard(qpn, |engine| {
+            let mut qp = engine.slot::<Qpc>(qpn)?;
+            qp.set(Qpc::OWNER_MODE, 1u8);
+            engine.store(&qp)
+        });
     }
 
     /// Drops a doorbell for a queue that does not exist without a complaint. When Linux removes a

@@ -123,6 +123,8 @@ pub(crate) enum Capability {
     ExtSge,
     /// The kernel numbers DCA's attributes as early openEuler 22.03 did
     EarlyDcaIds,
+    /// The kernel lends and takes back DCA rings as openEuler's driver does
+    OpeneulerDca,
     /// The NIC takes a packet's priority from its DSCP
     Dscp,
     /// Pinned pages are contiguous on the bus, as behind an IOMMU
@@ -130,7 +132,7 @@ pub(crate) enum Capability {
 }
 
 /// The capabilities of the system around the card, which under QEMU are the guest's affair.
-const OF_THE_SYSTEM: [Capability; 7] = {
+const OF_THE_SYSTEM: [Capability; 8] = {
     use Capability::*;
     [
         Prefetch,
@@ -138,6 +140,7 @@ const OF_THE_SYSTEM: [Capability; 7] = {
         Ioctl,
         ExtSge,
         EarlyDcaIds,
+        OpeneulerDca,
         Dscp,
         Contiguous,
     ]
@@ -293,6 +296,7 @@ impl Options {
             ext_sge: self.has(Capability::ExtSge, true),
             memory_windows: self.has(Capability::MemoryWindows, true),
             early_dca_ids: self.has(Capability::EarlyDcaIds, false),
+            openeuler_dca: self.has(Capability::OpeneulerDca, false),
         }
     }
 }

@@ -104,6 +104,10 @@ impl Program {
             memory,
         }
     }
+
+    pub fn limit_locked_memory(&self, bytes: u64) {
+        self.process.limit(bytes);
+    }
 }
 
 impl Drop for Program {

@@ -53,6 +53,8 @@ pub struct Dialect {
     pub memory_windows: bool,
     /// It numbers the attributes of DCA's REG as early openEuler 22.03 did.
     pub early_dca_ids: bool,
+    /// Its DCA behaves as openEuler's does.
+    pub openeuler_dca: bool,
 }
 
 /// The verbs interface of one device.
@@ -60,6 +62,7 @@ pub struct Uverbs {
     pipes: Pipes,
     listeners: Arc<Listeners>,
     domains: verbs::SharedDomains,
+    openeuler: Option<verbs::openeuler::Imitation>,
     link_up: AtomicBool,
     commands: AtomicU64,
     dialect: Dialect,
@@ -102,6 +105,7 @@ impl Uverbs {
             pipes: Pipes::new()?,
             listeners,
             domains: verbs::SharedDomains::default(),
+            openeuler: dialect.openeuler_dca.then(Default::default),
             link_up: AtomicBool::new(true),
             commands: AtomicU64::new(0),
             dialect,
@@ -122,6 +126,11 @@ impl Uverbs {
             })
         })?;
         Ok(descriptor)
+    }
+
+    /// The device's open files.
+    pub fn files(&self) -> impl Iterator<Item = FileId> {
+        self.pipes.device_files().into_iter().map(|file| file.id)
     }
 
     fn run<T>(
@@ -175,6 +184,13 @@ impl Uverbs {
     /// Frees what belonged to files that have been closed, and feeds event files that have room.
     pub fn tend_files(&self) {
         self.pipes.tend();
+    }
+
+    /// Does what the kernel's own timers are due to do.
+    pub fn serve_timers(&self) {
+        if let Some(openeuler) = &self.openeuler {
+            openeuler.age(&self.machine.card);
+        }
     }
 
     /// Takes the link up or down, and tells every context.

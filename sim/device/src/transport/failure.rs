@@ -17,7 +17,7 @@ const FLUSHED: Cqe = Cqe::ZERO.with(Cqe::STATUS, CqeStatus::WR_FLUSH_ERR.bits())
 
 impl Engine<'_> {
     /// Does `work` for a QP. A complaint is fatal to the QP, so that its owner does not wait forever.
-    pub(super) fn guard<T>(
+    pub(crate) fn guard<T>(
         &mut self,
         qpn: u32,
         work: impl FnOnce(&mut Self) -> Outcome<T>,

@@ -37,7 +37,7 @@ pub trait Caller {
 /// An address space with a limit on locked memory.
 pub struct Process {
     memory: Arc<dyn UserMemory>,
-    limit: u64,
+    limit: AtomicU64,
     locked: AtomicU64,
 }
 
@@ -46,9 +46,14 @@ impl Process {
     pub fn new(memory: Arc<dyn UserMemory>, memlock: Option<u64>) -> Arc<Self> {
         Arc::new(Self {
             memory,
-            limit: memlock.unwrap_or(u64::MAX),
+            limit: AtomicU64::new(memlock.unwrap_or(u64::MAX)),
             locked: AtomicU64::new(0),
         })
+    }
+
+    /// Lets it pin `bytes` from now on, with what it has pinned already.
+    pub fn limit(&self, bytes: u64) {
+        self.limit.store(bytes, Relaxed);
     }
 
     /// Its memory.
@@ -60,7 +65,7 @@ impl Process {
         let within = |locked: u64| {
             locked
                 .checked_add(bytes)
-                .filter(|total| *total <= self.limit)
+                .filter(|total| *total <= self.limit.load(Relaxed))
         };
         self.locked
             .fetch_update(Relaxed, Relaxed, within)

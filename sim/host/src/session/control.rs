@@ -9,7 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::unistd::Pid;
 
+use super::DEVICE;
 use super::server::Server;
 use crate::platform::Fault;
 
@@ -39,7 +43,7 @@ fn serve(server: &Server, connection: OwnedFd) {
             _ = reader.skip_until(b'\n');
             Err(anyhow!("a line has at most {LONGEST_LINE} bytes"))
         } else {
-            obey(server, &String::from_utf8_lossy(&line))
+            obey(server, &stream, &String::from_utf8_lossy(&line))
         };
         server.settle();
         let answer = match result {
@@ -64,7 +68,7 @@ fn count(text: &str) -> Result<u64> {
         .with_context(|| format!("expected a number from 1 up, not `{text}`"))
 }
 
-fn obey(server: &Server, line: &str) -> Result<Vec<(&'static str, u64)>> {
+fn obey(server: &Server, asker: &UnixStream, line: &str) -> Result<Vec<(&'static str, u64)>> {
     let machine = &server.uverbs.machine;
     let step = |most: u64| {
         let done = machine
@@ -91,10 +95,21 @@ fn obey(server: &Server, line: &str) -> Result<Vec<(&'static str, u64)>> {
                 .card
                 .with(|model, _| model.set_faults(Some(machine.ledger.command_faults())));
         }
+        ["memlock", bytes] => {
+            let pid = Pid::from_raw(getsockopt(asker, PeerCredentials)?.pid());
+            let program = server
+                .running_program(pid)
+                .context("this process has not opened the device")?;
+            program.limit_locked_memory(count(bytes)?);
+        }
         ["ring"] => server.ring_plain_doorbell()?,
+        ["files"] => {
+            server.tend_files();
+            return Ok(server.uverbs.files().map(|file| (DEVICE, file.0)).collect());
+        }
         ["counts"] => return Ok(counts(server)),
         _ => bail!(
-            "expected hold, step [N], release, link up|down, fail KIND N, fail none, ring or counts"
+            "expected hold, step [N], release, link up|down, fail KIND N, fail none, memlock BYTES, ring, files or counts"
         ),
     }
     Ok(Vec::new())

@@ -109,6 +109,7 @@ impl Server {
             let card = &server.uverbs.machine.card;
             loop {
                 card.with(|model, bus| server.prefetch.then(|| model.prefetch(bus)));
+                server.uverbs.serve_timers();
                 server.settle();
                 if server.prefetch {
                     card.alarm().set(card.now() + PREFETCH_INTERVAL);
@@ -127,6 +128,10 @@ impl Server {
                 eprintln!("hns-sim: the model complains: {complaint}");
             }
         }
+    }
+
+    pub fn running_program(&self, pid: Pid) -> Option<Arc<Program>> {
+        self.programs.lock().get(&pid)?.upgrade()
     }
 
     pub fn tend_files(&self) {

@@ -53,6 +53,7 @@ pub fn find(call: &Call, object: u16, method: u16) -> Option<Method> {
         (object::AH, method::AH_DESTROY) => plain(handle_only, destroy::<ah::Ah>),
         (object::XRCD, method::XRCD_DESTROY) => plain(handle_only, destroy::<xrcd::Xrcd>),
         (hns_kernel_abi::dca::OBJECT, _) => return verbs::dca::find(call, method),
+        (hns_kernel_abi::dca::EXTENSION, _) => return verbs::dca::find_extension(call, method),
         _ => return None,
     })
 }

@@ -7,6 +7,7 @@ pub mod cq;
 pub mod dca;
 pub mod device;
 pub mod memory;
+pub mod openeuler;
 pub mod qp;
 pub mod qp_attributes;
 pub mod srq;

@@ -1,7 +1,9 @@
 //! The driver's own ioctl methods, for dynamic context attachment.
 
 use hns_core::{DcaOffsets, Result};
-use hns_kernel_abi::dca::{ATTR_HANDLE, attach, dereg, detach, query, reg, shrink};
+use hns_kernel_abi::dca::{
+    ATTR_HANDLE, attach, dereg, detach, greet, keep_receives, query, reg, release, shrink,
+};
 use zerocopy::IntoBytes;
 
 use super::qp::Qp;
@@ -9,17 +11,21 @@ use crate::platform::Native;
 use crate::uverbs::Call;
 use crate::uverbs::ioctl::{Attributes, Method};
 
-type Chunk = hns_core::DcaMem<Native>;
+pub type Chunk = hns_core::DcaMem<Native>;
+
+fn known(
+    attributes: &'static [u16],
+    run: fn(&mut Call, &mut Attributes) -> Result,
+) -> Option<Method> {
+    Some(Method {
+        attributes,
+        has_payload: false,
+        run,
+    })
+}
 
 pub fn find(call: &Call, method: u16) -> Option<Method> {
     use reg::{CURRENT, EARLY};
-    let known = |attributes, run| {
-        Some(Method {
-            attributes,
-            has_payload: false,
-            run,
-        })
-    };
     match method {
         _ if !call.driver().attr().has_dca => None,
         reg::METHOD if call.uverbs.dialect.early_dca_ids => known(
@@ -66,6 +72,19 @@ pub fn find(call: &Call, method: u16) -> Option<Method> {
     }
 }
 
+pub fn find_extension(call: &Call, method: u16) -> Option<Method> {
+    match method {
+        _ if !call.driver().attr().has_dca || call.uverbs.openeuler.is_some() => None,
+        greet::METHOD => known(
+            &[ATTR_HANDLE, greet::OUT_SIGNATURE, greet::OUT_FEATURES],
+            greet_back,
+        ),
+        release::METHOD => known(&[ATTR_HANDLE, release::SQ_INDEX], release_ring),
+        keep_receives::METHOD => known(&[ATTR_HANDLE, keep_receives::ADDR], keep_receive_queue),
+        _ => None,
+    }
+}
+
 fn register(call: &mut Call, attributes: &mut Attributes, ids: reg::Dialect) -> Result {
     let (address, len, key) = (
         attributes.integer(ids.addr)?,
@@ -73,13 +92,20 @@ fn register(call: &mut Call, attributes: &mut Attributes, ids: reg::Dialect) -> 
         attributes.integer(ids.key)?,
     );
     let chunk: Chunk = call.context()?.dca_register(call.task, address, len, key)?;
-    attributes.set_handle(ATTR_HANDLE, call.create(chunk))
+    let handle = call.create(chunk);
+    if let Some(openeuler) = &call.uverbs.openeuler {
+        openeuler.register(call, key, handle);
+    }
+    attributes.set_handle(ATTR_HANDLE, handle)
 }
 
 fn deregister(call: &mut Call, attributes: &mut Attributes) -> Result {
     let handle = attributes.handle(ATTR_HANDLE)?;
     let chunk = call.handles().write::<Chunk>(handle)?;
-    chunk.deregister()?;
+    // openEuler's never refuses.
+    if call.uverbs.openeuler.is_none() {
+        chunk.deregister()?;
+    }
     call.handles().forget(handle);
     Ok(())
 }
@@ -108,6 +134,9 @@ fn attach_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
     };
     let flags = attributes.output_for::<u32>(attach::OUT_FLAGS)?;
     let pages = attributes.output_for::<u32>(attach::OUT_PAGES)?;
+    if let Some(openeuler) = &call.uverbs.openeuler {
+        openeuler.attach(call, &handle.shared);
+    }
     handle.shared.qp.dca_attach(offsets, |attached| {
         call.reply(
             flags,
@@ -126,10 +155,37 @@ fn detach_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
     let handle = call
         .handles()
         .write::<Qp>(attributes.handle(ATTR_HANDLE)?)?;
+    let sq_index = attributes.integer(detach::SQ_INDEX)?;
+    match &call.uverbs.openeuler {
+        Some(openeuler) => {
+            openeuler.detach(call, &handle.shared, sq_index);
+            Ok(())
+        }
+        None => handle.shared.qp.dca_detach(sq_index),
+    }
+}
+
+fn greet_back(call: &mut Call, attributes: &mut Attributes) -> Result {
+    let _any_chunk = call
+        .handles()
+        .read::<Chunk>(attributes.handle(ATTR_HANDLE)?)?;
+    let features = u32::from(call.context()?.dca_can_keep_receives()?) * greet::KEEPS_RECEIVES;
+    attributes.put(call, greet::OUT_SIGNATURE, greet::SIGNATURE)?;
+    attributes.put(call, greet::OUT_FEATURES, features)
+}
+
+fn release_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
+    let handle = call.handles().read::<Qp>(attributes.handle(ATTR_HANDLE)?)?;
     handle
         .shared
         .qp
-        .dca_detach(attributes.integer(detach::SQ_INDEX)?)
+        .dca_release(attributes.integer(release::SQ_INDEX)?)
+}
+
+fn keep_receive_queue(call: &mut Call, attributes: &mut Attributes) -> Result {
+    let handle = call.handles().read::<Qp>(attributes.handle(ATTR_HANDLE)?)?;
+    let address = attributes.integer(keep_receives::ADDR)?;
+    handle.shared.qp.dca_keep_receives(call.task, address)
 }
 
 fn query_ring(call: &mut Call, attributes: &mut Attributes) -> Result {

@@ -21,6 +21,8 @@ use crate::uverbs::mmap::Window;
 pub struct Shared {
     pub qp: hns_core::Qp<Native>,
     pub kind: QpType,
+    /// The `qp_cap` bits that its creator was told of.
+    pub granted: u64,
     domain: Option<Arc<Domain>>,
 }
 
@@ -105,12 +107,16 @@ pub fn create(
         .direct_wqe()
         .map(|leave| Window::offer(&call.file.windows, leave.offset()));
     reply.dwqe_mmap_key = window.as_ref().map_or(0, Window::key);
+    if call.uverbs.openeuler.is_some() {
+        reply.cap_flags = super::openeuler::grant(call, reply.cap_flags);
+    }
     call.reply_payload(&reply)?;
 
     let (qpn, granted) = (qp.number(), qp.cap());
     let shared = Arc::new(Shared {
         qp,
         kind,
+        granted: reply.cap_flags,
         domain: domain.as_ref().map(|it| Arc::clone(&it.0)),
     });
     if let Some(domain) = &shared.domain {
@@ -169,6 +175,9 @@ pub fn open(call: &mut Call, request: &abi::OpenQp) -> Result<abi::CreateQpResp>
 
 pub fn destroy(call: &Call, handle: u32) -> Result<abi::DestroyQpResp> {
     let qp = call.handles().remove::<Qp>(handle)?;
+    if let Some(openeuler) = &call.uverbs.openeuler {
+        openeuler.stop(call, &qp.shared);
+    }
     let events_reported = qp
         .events
         .as_ref()

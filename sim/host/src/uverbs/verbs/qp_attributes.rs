@@ -77,7 +77,11 @@ pub fn modify(call: &mut Call, request: &abi::ModifyQp) -> Result {
         min_rnr_timer: request.min_rnr_timer,
         dest_qpn: request.dest_qp_num,
     };
-    call.reply_payload(&qp.modify(&attr, mask)?)
+    let modify = || qp.modify(&attr, mask);
+    call.reply_payload(&match &call.uverbs.openeuler {
+        Some(openeuler) => openeuler.modify(call, &handle.shared, modify),
+        None => modify(),
+    }?)
 }
 
 pub fn query(call: &mut Call, request: &abi::QueryQp) -> Result<abi::QueryQpResp> {
