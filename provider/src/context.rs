@@ -9,7 +9,8 @@ use hns_kernel_abi::hns::{AllocContext, AllocContextResp, context_config};
 
 use crate::abi::hnsdv::hnsdv_context_attr;
 use crate::abi::{DeviceAttr, IbvContext};
-use crate::dca::{self, Pool};
+use crate::board::Board;
+use crate::dca::{self, Pace, Pool};
 use crate::errno::{Errno, Result};
 use crate::heap::{Owned, Ref, try_box};
 use crate::keys::Keys;
@@ -71,6 +72,8 @@ pub struct Context {
     pub inline_receives: bool,
     pub keys: Keys,
     pub pool: Option<Pool>,
+    /// A pool has a board of its own.
+    _board: Option<Board>,
     records: Records,
     pub doorbell: Register,
     /// Feeds the UDP source ports of address handles that have no flow label.
@@ -94,7 +97,7 @@ impl Context {
         let wanted = dca::Config::choose(attr, &log)?;
         // SAFETY: the caller's promise.
         let reply = log.kernel("open_device", unsafe {
-            negotiate(library, &verbs, wanted.as_ref())
+            negotiate(library, &verbs, wanted.is_some())
         })?;
         let (mut device, size) = (DeviceAttr::default(), size_of::<DeviceAttr>());
         // SAFETY: the commands' conditions.
@@ -118,6 +121,7 @@ impl Context {
                 Ref::new(&*arena),
             )
         };
+        let pool = wanted.and_then(|config| Pool::open(library, fd, chunks, config, &reply, &log));
         let context = try_box(Self {
             library,
             verbs,
@@ -127,7 +131,11 @@ impl Context {
             rq_inline: granted(context_config::RQ_INLINE),
             inline_receives: granted(context_config::RQ_INLINE | context_config::CQE_INLINE),
             keys: Keys::default(),
-            pool: wanted.and_then(|config| Pool::open(library, fd, chunks, config, &reply, &log)),
+            _board: pool
+                .is_none()
+                .then(|| Board::blank(log.device()).ok())
+                .flatten(),
+            pool,
             records: Records::default(),
             doorbell,
             entropy: AtomicU32::new(coarse_time().subsec_nanos() ^ std::process::id()),
@@ -141,6 +149,21 @@ impl Context {
     /// A doorbell record for a new queue object.
     pub fn record(this: Ref<Self>) -> Result<Record> {
         Record::new(this.map(|context| &context.records), this.library)
+    }
+
+    /// Gives the DCA pool its turn, if there is one.
+    #[inline(always)]
+    pub fn tend_pool(&self) {
+        if let Some(pool) = &self.pool {
+            pool.tend();
+        }
+    }
+
+    /// The same for a queue that is opening a free run. Returns how long the run may be.
+    #[inline(always)]
+    pub fn pace_run(&self, pace: &Pace) -> u64 {
+        let paced = |pool: &Pool| pool.tend_in_stride(pace);
+        self.pool.as_ref().map_or(MAX_DEPTH.into(), paced)
     }
 
     /// Refuses what only HIP09 has. Call it after checking the arguments: what no chip would take is EINVAL.
@@ -167,21 +190,16 @@ impl Drop for Context {
 /// # Safety
 ///
 /// As for [`Context::open`].
-unsafe fn negotiate(
-    library: &Library,
-    verbs: &IbvContext,
-    dca: Option<&dca::Config>,
-) -> Result<AllocContextResp> {
+unsafe fn negotiate(library: &Library, verbs: &IbvContext, dca: bool) -> Result<AllocContextResp> {
     // SAFETY: the caller's promise.
     let ask = |request, length| unsafe { library.get_context(verbs, request, length) };
-    let common = context_config::EXT_SGE | context_config::CQE_INLINE;
-    if let Some(dca) = dca {
-        // No RQ inline: the kernel takes a failed QP's ring, perhaps before the payload is polled.
+    let config = context_config::EXT_SGE | context_config::CQE_INLINE | context_config::RQ_INLINE;
+    if dca {
+        // A status slot for every QP: only its slot shows when openEuler's driver has freed a ring.
         let request = AllocContext {
-            config: common | context_config::DCA,
+            config: config | context_config::DCA,
             comp: AllocContext::COMP_DCA_MAX_QPS,
-            dca_max_qps: dca.prime_qps,
-            reserved: 0,
+            ..AllocContext::default()
         };
         // Mainline may refuse what follows its own structure. Then we do without.
         if let Ok(reply) = ask(request, size_of::<AllocContext>()) {
@@ -189,7 +207,7 @@ unsafe fn negotiate(
         }
     }
     let request = AllocContext {
-        config: common | context_config::RQ_INLINE,
+        config,
         ..AllocContext::default()
     };
     ask(request, AllocContext::MAINLINE_BYTES)

@@ -180,6 +180,7 @@ impl Cq {
         self.context
             .doorbell
             .ring(doorbell.with(Doorbell::CQ_NOTIFY, solicited_only.into()));
+        self.context.tend_pool();
     }
 
     pub fn count_event(&self) {

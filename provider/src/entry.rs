@@ -141,8 +141,12 @@ pub(crate) unsafe fn open(
         let verbs = Ref::new(place.cast::<IbvContext>().as_ref());
         let context = Context::open(library, verbs, Log::new(device.name()), attr)
             .inspect_err(|_| library.free_context(place.cast()))?;
+        let find = match context.pool {
+            Some(_) => verbs::find_with_pool,
+            None => verbs::find,
+        };
         (&raw mut (*place.as_ptr()).context).write(context);
-        library.install(&verbs, verbs::find);
+        library.install(&verbs, find);
         Ok(place)
     }
 }

@@ -36,6 +36,7 @@ mod memory;
 mod dca;
 mod queue;
 
+mod board;
 mod context;
 
 mod domain;

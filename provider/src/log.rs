@@ -31,6 +31,10 @@ impl Log {
         }
     }
 
+    pub fn device(&self) -> &str {
+        std::str::from_utf8(&self.device).map_or("hns", |name| name.trim_end_matches('\0'))
+    }
+
     #[cold]
     pub fn note(&self, message: Arguments<'_>) {
         if !self.enabled {
@@ -43,8 +47,7 @@ impl Log {
                 .create(true)
                 .open(OsStr::from_bytes(path))
         };
-        let device =
-            std::str::from_utf8(&self.device).map_or("hns", |name| name.trim_end_matches('\0'));
+        let device = self.device();
         uncancellable(|| match with_variable(c"VERBS_LOG_FILE", open) {
             Some(Ok(file)) => write_line(file, device, message),
             _ => write_line(io::stderr(), device, message),

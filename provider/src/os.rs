@@ -56,3 +56,32 @@ pub fn coarse_time() -> Duration {
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
+
+/// [`coarse_time`], for the DCA pool's policy.
+#[inline(always)]
+pub fn milliseconds() -> u64 {
+    #[cfg(any(test, feature = "fuzzing"))]
+    if let Some(now) = SCRIPTED_TIME.get() {
+        return now;
+    }
+    let now = coarse_time();
+    now.as_secs() * 1000 + u64::from(now.subsec_millis())
+}
+
+/// Lets other threads, the kernel and the device get on.
+pub fn pause(time: Duration) {
+    #[cfg(any(test, feature = "fuzzing"))]
+    if let Some(now) = SCRIPTED_TIME.get() {
+        SCRIPTED_TIME.set(Some(now + 50));
+        #[cfg(feature = "loom")]
+        loom::thread::yield_now();
+        return;
+    }
+    uncancellable(|| std::thread::sleep(time));
+}
+
+#[cfg(any(test, feature = "fuzzing"))]
+thread_local! {
+    /// The milliseconds on a clock that moves only when a test moves it, or in a pause.
+    pub static SCRIPTED_TIME: std::cell::Cell<Option<u64>> = const { std::cell::Cell::new(None) };
+}

@@ -44,7 +44,14 @@ const RECEIVE_RECORD: usize = 1;
 pub struct Qp {
     verbs: abi::VerbsQp,
     kind: QpType,
+    /// Whether the device may fetch a send WQE by its owner bit, before any doorbell.
+    by_owner: bool,
     record: Record,
+    context: Ref<Context>,
+    send_cq: Option<Use<Cq>>,
+    recv_cq: Option<Use<Cq>>,
+    _srq: Option<Use<Srq>>,
+    _direct: Option<DirectWqeWindow>,
     sq: WorkQueue<SendQueue>,
     rq: WorkQueue<ReceiveQueue>,
     receiving: ReceiveLayout,
@@ -52,16 +59,9 @@ pub struct Qp {
     control: Mutex<Control>,
     geometry: Geometry,
     granted: QpCap,
-    /// Whether the device may fetch a send WQE by its owner bit, before any doorbell.
-    by_owner: bool,
-    context: Ref<Context>,
-    send_cq: Option<Use<Cq>>,
-    recv_cq: Option<Use<Cq>>,
-    _srq: Option<Use<Srq>>,
-    /// Present if the ring is borrowed from the context's pool.
+    /// Present if the send ring is borrowed from the context's pool.
     borrowing: Option<Borrowing>,
-    _direct: Option<DirectWqeWindow>,
-    /// The send queue, the extended SGEs and the receive queue, unless they are borrowed.
+    /// The send queue and the extended SGEs, unless they are borrowed, and then the receive queue.
     buffer: Option<Buffer>,
     /// After the buffer, which may be its allocator's.
     pd: Option<Use<Pd>>,

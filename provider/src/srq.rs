@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use crate::abi::{self, Masked, SrqAttr, SrqInitEx, SrqMask, SrqType, VerbsXrcd};
 use crate::context::Context;
 use crate::cq::Cq;
+use crate::dca::Pace;
 use crate::domain::{Pd, allocate_ring};
 use crate::errno::{Errno, Result};
 use crate::heap::{Counted, Handle, Object, Ref, Use, Users, create_until, try_box};
@@ -22,6 +23,7 @@ pub struct Srq {
     /// Where an XRC SRQ's completions go.
     xrc_cq: Option<Use<Cq>>,
     users: Users,
+    pace: Pace,
     /// After the ring, which may be its allocator's.
     pd: Use<Pd>,
 }
@@ -109,6 +111,14 @@ impl Spec {
 }
 
 impl Srq {
+    /// Now and then gives the DCA pool its turn, for a program that does nothing but receive.
+    #[inline(always)]
+    pub fn tend_pool(&self) {
+        if self.pace.count() {
+            self.pd.context.pace_run(&self.pace);
+        }
+    }
+
     /// Creates an SRQ, and writes its size back to `attr`.
     ///
     /// # Safety
@@ -149,6 +159,7 @@ impl Srq {
             ring: SrqRing::new(spec.depth, spec.format, setup, allocate)?,
             xrc_cq: spec.xrc.map(|(_, cq)| Use::new(cq)),
             users: Users::default(),
+            pace: Pace::default(),
             pd: Use::new(pd),
         })?;
         let (mut asked, request) = (spec.for_kernel(), srq.ring.request());

@@ -10,6 +10,8 @@ mod completions;
 #[cfg(all(test, feature = "loom"))]
 mod interleavings;
 mod kernel;
+#[cfg(all(test, not(feature = "loom")))]
+mod policy;
 mod rig;
 #[cfg(all(test, not(feature = "loom")))]
 mod scripted;

@@ -72,7 +72,7 @@ struct hnsdv_context_attr {
    */
   uint64_t comp_mask;
   /*
-   The QPs that get a slot in the kernel's status area. Default, or 0: all.
+   No effect: every QP gets a slot in the kernel's status area.
    */
   uint32_t dca_prime_qps;
   /*

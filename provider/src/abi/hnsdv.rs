@@ -75,7 +75,7 @@ pub struct hnsdv_context_attr {
     pub flags: u64,
     /// Use enum hnsdv_context_comp_mask.
     pub comp_mask: u64,
-    /// The QPs that get a slot in the kernel's status area. Default, or 0: all.
+    /// No effect: every QP gets a slot in the kernel's status area.
     pub dca_prime_qps: u32,
     /// The bytes by which the pool grows; 0 turns DCA off. Default: 16 pages.
     pub dca_unit_size: u32,

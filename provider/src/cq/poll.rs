@@ -58,9 +58,7 @@ impl Cq {
 
     #[inline(never)]
     extern "C" fn look_after_pool(&self, answer: c_int) -> c_int {
-        if let Some(pool) = &self.context.pool {
-            pool.reclaim_if_due();
-        }
+        self.context.tend_pool();
         // Hides the result from the optimiser, so that callers jump here and keep no frame.
         std::hint::black_box(answer)
     }

@@ -9,7 +9,8 @@ use crate::errno::{Errno, Result};
 use crate::log::{Log, warn};
 use crate::os::{page_size, with_variable};
 
-const DEFAULT_UNIT_PAGES: u64 = 16;
+/// openEuler's default, for a program that opens its own pool.
+const PROGRAMS_UNIT_PAGES: u64 = 16;
 /// The kernel takes a chunk's length as 32 bits.
 pub const LARGEST_CHUNK: u64 = 1 << 31;
 
@@ -21,8 +22,6 @@ pub struct Config {
     pub max: u64,
     /// The free bytes to keep, or `None` never to shrink.
     pub min: Option<u64>,
-    /// The QPs that get a status slot; 0 for all.
-    pub prime_qps: u32,
     /// Whether QPs borrow without asking to.
     pub every_qp: bool,
 }
@@ -50,16 +49,12 @@ impl Config {
         let config = match attr.filter(|attr| attr.flags & DCA != 0) {
             Some(attr) => {
                 let given = |bit, value| (attr.comp_mask & bit != 0).then_some(value);
-                let sized = Self::sized(
+                Self::sized(
                     page,
-                    given(UNIT, attr.dca_unit_size.into()),
+                    given(UNIT, attr.dca_unit_size.into()).unwrap_or(PROGRAMS_UNIT_PAGES * page),
                     given(MAX, attr.dca_max_size),
                     given(MIN, attr.dca_min_size),
-                );
-                sized.map(|config| Self {
-                    prime_qps: given(PRIME, attr.dca_prime_qps.into()).unwrap_or(0) as u32,
-                    ..config
-                })
+                )
             }
             None if every_qp => {
                 let [unit, max, min] = [
@@ -68,10 +63,8 @@ impl Config {
                     c"HNS_DCA_MIN_SIZE",
                 ]
                 .map(|name| variable(name, parse_size));
-                Self::sized(page, unit, max, min).map(|config| Self {
-                    min: config.min.or(Some(config.unit)),
-                    ..config
-                })
+                // Each chunk is then one ring, so the pool is never larger than the rings would be.
+                Self::sized(page, unit.unwrap_or(page), max, min.or(Some(0)))
             }
             None => return Ok(None),
         };
@@ -81,17 +74,13 @@ impl Config {
         Ok(config.map(|config| Self { every_qp, ..config }))
     }
 
-    fn sized(page: u64, unit: Option<u64>, max: Option<u64>, min: Option<u64>) -> Option<Self> {
-        let unit = unit
-            .unwrap_or(DEFAULT_UNIT_PAGES * page)
-            .min(LARGEST_CHUNK)
-            .next_multiple_of(page);
+    fn sized(page: u64, unit: u64, max: Option<u64>, min: Option<u64>) -> Option<Self> {
+        let unit = unit.min(LARGEST_CHUNK).next_multiple_of(page);
         let in_units = |bytes: u64| bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX);
         (unit != 0).then(|| Self {
             unit,
             max: max.map_or(u64::MAX, in_units),
             min: min.map(in_units),
-            prime_qps: 0,
             every_qp: false,
         })
     }
@@ -123,19 +112,16 @@ fn parse_switch(text: &str) -> std::result::Result<bool, &'static str> {
     }
 }
 
-/// Reads 65536, 0x10000, 64k, 64 KB or 4MiB. Every suffix counts in 1024s.
+/// Reads 65536, 0x10000, 64k, 64 KB, 4MiB or 1.5G. Every suffix counts in 1024s.
 fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {
-    const EXPECTED: &str = "expected a whole size such as 65536, 64k, 4MiB or 0x10000";
+    const EXPECTED: &str = "expected a size such as 65536, 64k, 4MiB, 1.5G or 0x10000";
     const TOO_LARGE: &str = "the size does not fit in 64 bits";
     let (digits, radix) = text
         .strip_prefix("0x")
         .or(text.strip_prefix("0X"))
         .map_or((text, 10), |hex| (hex, 16));
-    let (number, suffix) = digits.split_at(
-        digits
-            .find(|c: char| !c.is_digit(radix))
-            .unwrap_or(digits.len()),
-    );
+    let is_numeral = |c: char| c.is_digit(radix) || c == '.' && radix == 10;
+    let (number, suffix) = digits.split_at(digits.find(|c| !is_numeral(c)).unwrap_or(digits.len()));
     let suffix = suffix.trim_start();
     let (scale, rest) = match suffix.get(..1).and_then(|letter| {
         ["k", "m", "g", "t"]
@@ -152,9 +138,15 @@ fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {
     if number.is_empty() || !tail_is_known {
         return Err(EXPECTED);
     }
-    u64::from_str_radix(number, radix)
-        .ok()
-        .and_then(|number| number.checked_mul(scale))
+    if !number.contains('.') {
+        let number = u64::from_str_radix(number, radix).or(Err(TOO_LARGE))?;
+        return number.checked_mul(scale).ok_or(TOO_LARGE);
+    }
+    // Part of a byte is more likely a forgotten suffix, or a separator of thousands.
+    let number = number.parse::<f64>().ok().filter(|_| scale != 1);
+    let bytes = (number.ok_or(EXPECTED)? * scale as f64).ceil();
+    (bytes < u64::MAX as f64)
+        .then_some(bytes as u64)
         .ok_or(TOO_LARGE)
 }
 
@@ -166,24 +158,27 @@ mod tests {
     fn sizes_are_read_as_people_type_them() {
         for text in [
             "65536", "065536", "64k", "64K", "64 KB", "64kiB", "0x10000", "0X40k", "65536B",
+            "64.0k", ".0625M",
         ] {
             assert_eq!(parse_size(text), Ok(65536), "{text}");
         }
         assert_eq!(parse_size("4MiB"), Ok(4 << 20));
+        assert_eq!(parse_size("1.5G"), Ok(3 << 29));
         assert_eq!(parse_size("2g"), Ok(2 << 30));
     }
 
     #[test]
     fn a_bad_size_is_refused_with_its_cause() {
         for text in [
-            "k", "-1", "+1", "1.5M", "64kk", "64ib", "0x", "1e6", "4é", "1,024",
+            "k", "-1", "+1", "1.5", "1.2.3M", ".k", "1,5G", "64kk", "64ib", "0x", "1e6", "4é",
+            "1,024",
         ] {
             assert!(
                 parse_size(text).is_err_and(|why| why.starts_with("expected")),
                 "{text}"
             );
         }
-        for text in ["18446744073709551616", "17179869184G"] {
+        for text in ["18446744073709551616", "17179869184G", "17179869184.5G"] {
             assert!(
                 parse_size(text).is_err_and(|why| why.contains("64 bits")),
                 "{text}"
@@ -194,20 +189,16 @@ mod tests {
     #[test]
     fn the_unit_is_whole_pages_and_the_limits_whole_units() {
         for page in [4096, 16384, 65536] {
-            assert_eq!(
-                Config::sized(page, None, None, None).unwrap().unit,
-                16 * page
-            );
-            let config = Config::sized(page, Some(page + 1), Some(2 * page + 1), Some(1)).unwrap();
+            let config = Config::sized(page, page + 1, Some(2 * page + 1), Some(1)).unwrap();
             assert_eq!(
                 (config.unit, config.max, config.min),
                 (2 * page, 4 * page, Some(2 * page))
             );
             assert_eq!(
-                Config::sized(page, None, Some(u64::MAX), None).unwrap().max,
+                Config::sized(page, page, Some(u64::MAX), None).unwrap().max,
                 u64::MAX
             );
-            assert_eq!(Config::sized(page, Some(0), Some(1), None), None);
+            assert_eq!(Config::sized(page, 0, Some(1), None), None);
         }
     }
 }

@@ -1,23 +1,22 @@
-//! The kernel's side of DCA: its six methods, and the status area.
+//! The kernel's side of DCA: its methods, and the status area.
 
 use std::ffi::c_int;
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
 
 use hns_kernel_abi::dca::reg::{CURRENT, Dialect, EARLY};
 use hns_kernel_abi::dca::{
-    ATTR_HANDLE, OBJECT, StatusSlot, attach, dereg, detach, query, reg, shrink,
+    ATTR_HANDLE, EXTENSION, OBJECT, StatusSlot, attach, dereg, detach, greet, keep_receives, query,
+    reg, release,
 };
 use hns_kernel_abi::hns::AllocContextResp;
 
+use super::Offer;
 use crate::errno::{Errno, Result};
 use crate::libibverbs::Argument::{Handle, In32, In64, NewHandle, Out32, Out64};
 use crate::libibverbs::{Argument, Library};
 use crate::memory::Mapping;
-use crate::os::{coarse_time, page_size};
-use crate::sync::{Acquire, Release, yield_now};
-
-/// The kernel holds a lock bit for two firmware commands. A post waits this long for it.
-const LOCK_BIT_PATIENCE: Duration = Duration::from_secs(1);
+use crate::os::page_size;
+use crate::sync::{Acquire, Release};
 
 /// Where a QP's producers are, in bytes from the start of their regions.
 #[derive(Clone, Copy, Default)]
@@ -34,23 +33,38 @@ pub struct Extent {
     pub pages: usize,
 }
 
+/// Which pages an attach has given a QP.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attached {
+    AsBefore,
+    Anew,
+}
+
+/// How the kernel takes a ring back.
+enum Manner {
+    /// When we ask, by a method that only our driver has.
+    AtOnce { keeps_receives: bool },
+    /// Some time after a DETACH. The status area, with so many slots, shows when.
+    ByAgeing(Mapping, u32),
+}
+
 pub struct Driver {
     library: &'static Library,
     fd: c_int,
     dialect: Dialect,
-    status: Option<Mapping>,
-    slots: u32,
+    manner: Manner,
 }
 
 impl Driver {
-    /// Registers a page to see whether the kernel really has DCA, and by which ids.
+    /// Registers a page to see whether the kernel really has DCA, by which ids, and whose it is.
     pub fn probe(library: &'static Library, fd: c_int, reply: &AllocContextResp) -> Result<Self> {
         let mut driver = Self {
             library,
             fd,
             dialect: CURRENT,
-            status: None,
-            slots: reply.dca_qps,
+            manner: Manner::AtOnce {
+                keeps_receives: false,
+            },
         };
         // The device never learns of this page, so it needs no protection from a fork.
         let page = Mapping::anonymous(page_size(), true)?;
@@ -64,27 +78,61 @@ impl Driver {
                 Err(errno)
             }
         })?;
+        let features = driver.greet(handle);
         // If this fails no QP will ever attach, so the page can go all the same.
         driver.deregister(handle)?;
-        if reply.dca_mmap_size != 0 {
-            driver.status = Some(Mapping::device(
-                fd,
-                reply.dca_mmap_key,
-                reply.dca_mmap_size as usize,
-            )?);
-        }
+        driver.manner = match features {
+            Some(features) => Manner::AtOnce {
+                keeps_receives: features & greet::KEEPS_RECEIVES != 0,
+            },
+            None => {
+                let status = Mapping::device(fd, reply.dca_mmap_key, reply.dca_mmap_size as usize)?;
+                Manner::ByAgeing(status, reply.dca_qps)
+            }
+        };
         Ok(driver)
     }
 
-    fn call<const N: usize>(&self, method: u16, arguments: [(u16, Argument<'_>); N]) -> Result<()> {
-        // SAFETY: DCA's methods write only to their outputs. The device only reads a chunk.
-        unsafe { self.library.ioctl(self.fd, OBJECT, method, arguments) }
+    /// The features of the kernel, if it is our driver.
+    fn greet(&self, any_chunk: u32) -> Option<u32> {
+        let (mut signature, mut features) = (0, 0);
+        let arguments = [
+            (ATTR_HANDLE, Handle(any_chunk)),
+            (greet::OUT_SIGNATURE, Out64(&mut signature)),
+            (greet::OUT_FEATURES, Out32(&mut features)),
+        ];
+        self.call((EXTENSION, greet::METHOD), arguments).ok()?;
+        (signature == greet::SIGNATURE).then_some(features)
+    }
+
+    pub fn ages(&self) -> bool {
+        matches!(self.manner, Manner::ByAgeing(..))
+    }
+
+    /// Whether a QP's receive queue can have pages of its own.
+    pub fn keeps_receives(&self) -> bool {
+        matches!(
+            self.manner,
+            Manner::AtOnce {
+                keeps_receives: true
+            }
+        )
+    }
+
+    fn call<const N: usize>(
+        &self,
+        (object, method): (u16, u16),
+        arguments: [(u16, Argument<'_>); N],
+    ) -> Result<()> {
+        // SAFETY: DCA's methods write only to their outputs. The device only reads a chunk,
+        // and the caller vouches for a receive queue's pages.
+        unsafe { self.library.ioctl(self.fd, object, method, arguments) }
     }
 
     pub fn register(&self, address: u64, bytes: u64, key: usize) -> Result<u32> {
         let (mut handle, ids) = (0, self.dialect);
         self.call(
-            reg::METHOD,
+            (OBJECT, reg::METHOD),
             [
                 (ATTR_HANDLE, NewHandle(&mut handle)),
                 (ids.len, In32(bytes as u32)),
@@ -96,57 +144,62 @@ impl Driver {
     }
 
     pub fn deregister(&self, chunk: u32) -> Result<()> {
-        self.call(dereg::METHOD, [(ATTR_HANDLE, Handle(chunk))])
+        self.call((OBJECT, dereg::METHOD), [(ATTR_HANDLE, Handle(chunk))])
     }
 
-    /// Withdraws a wholly free chunk, if more than `keep` bytes are free. Returns its key.
-    pub fn shrink(&self, any_chunk: u32, keep: u64) -> Result<Option<usize>> {
-        let (mut key, mut found) = (0, 0);
-        self.call(
-            shrink::METHOD,
-            [
-                (ATTR_HANDLE, Handle(any_chunk)),
-                (shrink::RESERVED_SIZE, In64(keep)),
-                (shrink::OUT_FREE_KEY, Out64(&mut key)),
-                (shrink::OUT_FREE_MEMS, Out32(&mut found)),
-            ],
-        )?;
-        Ok((found != 0).then_some(key as usize))
+    pub fn keep_receives(&self, qp: u32, address: u64) -> Result<()> {
+        let arguments = [
+            (ATTR_HANDLE, Handle(qp)),
+            (keep_receives::ADDR, In64(address)),
+        ];
+        self.call((EXTENSION, keep_receives::METHOD), arguments)
     }
 
-    /// Returns how many pages the QP now has: none if the pool is short.
-    pub fn attach(&self, qp: u32, position: Position) -> Result<usize> {
+    /// Gives `None` if the pool is short.
+    pub fn attach(&self, qp: u32, position: Position) -> Result<Option<Attached>> {
         let (mut flags, mut pages) = (0, 0);
         self.call(
-            attach::METHOD,
+            (OBJECT, attach::METHOD),
             [
                 (ATTR_HANDLE, Handle(qp)),
                 (attach::SQ_OFFSET, In32(position.send)),
                 (attach::SGE_OFFSET, In32(position.extended)),
-                // A QP with a receive queue attaches only before its first receive.
+                // No receive queue is ever borrowed.
                 (attach::RQ_OFFSET, In32(0)),
                 (attach::OUT_FLAGS, Out32(&mut flags)),
                 (attach::OUT_PAGES, Out32(&mut pages)),
             ],
         )?;
-        Ok(pages as usize)
+        Ok((pages != 0).then_some(match flags & attach::NEW_BUFFER {
+            0 => Attached::AsBefore,
+            _ => Attached::Anew,
+        }))
     }
 
-    pub fn detach(&self, qp: u32, send_index: u32) -> Result<()> {
-        self.call(
-            detach::METHOD,
-            [
-                (ATTR_HANDLE, Handle(qp)),
-                (detach::SQ_INDEX, In32(send_index)),
-            ],
-        )
+    /// Returns whether the kernel has taken the ring or, if it ages, will once the device has finished.
+    pub fn offer(&self, qp: u32, slot: u32, offer: Offer) -> bool {
+        let send = |method, id| {
+            let arguments = [(ATTR_HANDLE, Handle(qp)), (id, In32(offer.send_index))];
+            self.call(method, arguments).is_ok()
+        };
+        if !self.ages() {
+            return send((EXTENSION, release::METHOD), release::SQ_INDEX);
+        }
+        // openEuler's driver would take a full ring for an idle one.
+        let taken = !offer.full
+            && self.bits(slot).is_some()
+            && send((OBJECT, detach::METHOD), detach::SQ_INDEX);
+        if taken {
+            self.end_lease(slot);
+        }
+        taken
     }
 
     /// The pages that follow one another from the ring's page `index` on.
     pub fn query(&self, qp: u32, index: usize) -> Result<Extent> {
         let (mut key, mut offset, mut pages) = (0, 0, 0);
         self.call(
-            query::METHOD,
+            (OBJECT, query::METHOD),
             [
                 (ATTR_HANDLE, Handle(qp)),
                 (query::PAGE_INDEX, In32(index as u32)),
@@ -162,36 +215,34 @@ impl Driver {
         })
     }
 
-    fn lock_bit(&self, slot: u32) -> Option<(&std::sync::atomic::AtomicU64, u64)> {
-        let words = self
-            .status
-            .as_ref()
-            .filter(|_| slot < self.slots)?
-            .shared_words();
+    /// The words with a slot's "attached" bit and its lock bit, and the bit.
+    fn bits(&self, slot: u32) -> Option<(&AtomicU64, &AtomicU64, u64)> {
+        let words = match &self.manner {
+            Manner::ByAgeing(status, slots) if slot < *slots => status.shared_words(),
+            _ => return None,
+        };
         let place = StatusSlot::locate(slot, size_of_val(words))?;
-        Some((&words[place.lock_word], place.mask))
+        Some((
+            &words[place.attached_word],
+            &words[place.lock_word],
+            place.mask,
+        ))
     }
 
-    /// Takes the lock bit of `slot`, and says whether there is one. We keep it for as long as the ring.
-    ///
-    /// openEuler's kernel may go on to free a ring that it has just called attached, unless it is
-    /// kept out by this bit. Ours does not need it.
-    pub fn lease(&self, slot: u32) -> Result<bool> {
-        let Some((word, bit)) = self.lock_bit(slot) else {
-            return Ok(false);
-        };
-        let deadline = coarse_time() + LOCK_BIT_PATIENCE;
-        while word.fetch_or(bit, Acquire) & bit != 0 {
-            if coarse_time() > deadline {
-                return Err(Errno(libc::EBUSY));
-            }
-            yield_now();
-        }
-        Ok(true)
+    pub fn is_attached(&self, slot: u32) -> bool {
+        self.bits(slot)
+            .is_none_or(|(word, _, bit)| word.load(Acquire) & bit != 0)
+    }
+
+    /// Takes the lock bit of `slot`, if there is one, unless the kernel has it. We keep it for as
+    /// long as the ring: openEuler's driver might go on to free one that it has just called attached.
+    pub fn try_lease(&self, slot: u32) -> bool {
+        self.bits(slot)
+            .is_none_or(|(_, word, bit)| word.fetch_or(bit, Acquire) & bit == 0)
     }
 
     pub fn end_lease(&self, slot: u32) {
-        if let Some((word, bit)) = self.lock_bit(slot) {
+        if let Some((_, word, bit)) = self.bits(slot) {
             word.fetch_and(!bit, Release);
         }
     }

@@ -165,6 +165,7 @@ pub unsafe extern "C" fn hnsdv_query_dca(
             }
             Ok(Owner::Us(context)) => {
                 status(context.pool.as_ref().ok_or(Errno::EOPNOTSUPP).map(|pool| {
+                    pool.tend();
                     // A caller from the future reads zeros in the fields that we lack.
                     counters.cast::<u8>().write_bytes(0, size);
                     counters.write(pool.counters());

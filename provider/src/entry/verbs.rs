@@ -25,6 +25,18 @@ type Opaque = *mut c_void;
 type New<T> = Option<Handle<T>>;
 type Output<'a, T> = &'a mut MaybeUninit<T>;
 
+/// Our operation of this name, for a context that has a DCA pool.
+pub fn find_with_pool(name: &str) -> Option<*const ()> {
+    extern "C" fn post_srq_recv(srq: &Srq, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+        srq.tend_pool();
+        srq.ring.post(list, bad)
+    }
+    match name {
+        "post_srq_recv" => Some(post_srq_recv as *const ()),
+        _ => find(name),
+    }
+}
+
 /// Defines operations under their names in `verbs_context_ops`, and `find` for those and `also`.
 macro_rules! operations {
     (also $($other:ident),*; $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
@@ -50,6 +62,7 @@ operations! {
 
     // `attr` may go on beyond the part that we know, so it stays a pointer.
     fn query_device_ex(opened: &Opened, input: Opaque, attr: *mut DeviceAttr, size: usize) -> c_int {
+        opened.context.tend_pool();
         let firmware = opened.context.library.query_device(&opened.verbs, input, attr, size);
         status(firmware.map(|firmware| {
             let [patch, minor, major] = [0, 1, 2].map(|part| (firmware >> (part * u16::BITS)) as u16);
@@ -58,6 +71,7 @@ operations! {
         }))
     }
     fn query_port(opened: &Opened, port: u8, attr: Opaque) -> c_int {
+        opened.context.tend_pool();
         status(opened.context.library.query_port(&opened.verbs, port, attr))
     }
     // The event's QP cannot be freed until the event is acknowledged.
@@ -90,6 +104,7 @@ operations! {
     }
 
     fn reg_mr(pd: Ref<Pd>, start: Opaque, length: usize, iova: u64, access: Access) -> New<Mr> {
+        pd.context.tend_pool();
         or_errno(Mr::register(pd, start, length, iova, access))
     }
     fn rereg_mr(mr: &Mr, what: Rereg, pd: Masked<Option<Ref<Pd>>>, start: Opaque, length: usize, access: Access) -> c_int {

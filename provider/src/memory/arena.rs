@@ -3,13 +3,18 @@
 //! A *slab* is one mapping, cut into rings of one size. A ring takes memory only while it is in
 //! use, unless the process has locked its memory. For that case a new slab adds only a fraction to
 //! the rings of its size that exist.
+//!
+//! Queues' arrays of `wr_id`s are rings here too, so that their memory leaves the process when they
+//! do. The smaller ones share pages.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
 use super::mapping::Unforked;
 use crate::errno::Result;
+use crate::heap::try_slice;
 use crate::libibverbs::Library;
+use crate::os::page_size;
 use crate::sync::Mutex;
 
 /// A new slab has one ring for so many that exist.
@@ -29,23 +34,29 @@ struct Slab {
     rings: usize,
     /// The offsets of the free rings, all of which are zeroed. It has room for every ring.
     free: Vec<usize>,
+    /// How many rings each page has in use, if they are smaller than a page.
+    sharers: Box<[u16]>,
 }
 
 impl Slab {
     fn new(library: &'static Library, ring_bytes: usize, rings: usize) -> Result<Self> {
-        let mut free = Vec::new();
+        let (page, mut free) = (page_size(), Vec::new());
+        let bytes = (rings * ring_bytes).next_multiple_of(page);
+        let rings = bytes / ring_bytes;
+        let sharers = try_slice(if ring_bytes < page { bytes / page } else { 0 }, || 0)?;
         free.try_reserve_exact(rings)?;
         free.extend((0..rings).rev().map(|ring| ring * ring_bytes));
         let slab = Self {
-            memory: Unforked::new(library, rings * ring_bytes, rings == 1)?,
+            memory: Unforked::new(library, bytes, rings == 1)?,
             ring_bytes,
             rings,
             free,
+            sharers,
         };
-        if rings > 1 {
+        if rings > 1 && bytes > page {
             // One ring in use would otherwise keep a whole huge page.
             // SAFETY: this advice changes no byte.
-            unsafe { slab.advise(0, rings * ring_bytes, libc::MADV_NOHUGEPAGE) };
+            unsafe { slab.advise(0, bytes, libc::MADV_NOHUGEPAGE) };
         }
         Ok(slab)
     }
@@ -65,11 +76,34 @@ impl Slab {
         let offset = self.free.pop()?;
         // SAFETY: the offset is a ring's, and this advice changes no byte.
         unsafe {
-            if self.rings > 1 {
-                // The kernel is about to pin the pages, and so might as well fault them in at once.
+            if let Some(sharers) = self.sharers.get_mut(offset / page_size()) {
+                *sharers += 1;
+            } else if self.rings > 1 {
+                // The pages are about to be pinned or written, so they might as well come at once.
                 self.advise(offset, self.ring_bytes, libc::MADV_POPULATE_WRITE);
             }
             Some(self.memory.pages.start().add(offset))
+        }
+    }
+
+    /// Zeroes a ring, and gives up the pages that no other has a part of.
+    ///
+    /// # Safety
+    ///
+    /// Nobody is using the ring at `offset`.
+    unsafe fn clear(&mut self, offset: usize) {
+        let page = page_size();
+        let shared = self.sharers.get_mut(offset / page).is_some_and(|sharers| {
+            *sharers -= 1;
+            *sharers != 0
+        });
+        let (first, bytes) = (offset - offset % page, self.ring_bytes.max(page));
+        // SAFETY: the caller's promise, and the count.
+        unsafe {
+            // Locked pages cannot be given up.
+            if shared || !self.advise(first, bytes, libc::MADV_DONTNEED) {
+                (self.memory.pages.start().add(offset)).write_bytes(0, self.ring_bytes);
+            }
         }
     }
 
@@ -88,8 +122,8 @@ impl Arena {
         }
     }
 
-    /// Zeroed pages. `bytes` is a whole number of the system's, and not 0.
-    pub(super) fn take(&self, bytes: usize) -> Result<NonNull<u8>> {
+    /// Zeroed memory. `bytes` is a power of two, or a whole number of the system's pages.
+    pub fn take(&self, bytes: usize) -> Result<NonNull<u8>> {
         let mut slabs = self.slabs.lock();
         loop {
             let mut existing = 0;
@@ -113,7 +147,7 @@ impl Arena {
     /// # Safety
     ///
     /// `ring` came from [`Self::take`], and is not used again.
-    pub(super) unsafe fn give_back(&self, ring: NonNull<u8>) {
+    pub unsafe fn give_back(&self, ring: NonNull<u8>) {
         let mut slabs = self.slabs.lock();
         let mut places = slabs.iter().map(|slab| slab.offset_of(ring)).enumerate();
         let (index, offset) = places
@@ -125,11 +159,6 @@ impl Arena {
             return drop(slabs.remove(index));
         }
         // SAFETY: the caller's promise.
-        unsafe {
-            // Locked pages cannot be given up.
-            if !slab.advise(offset, slab.ring_bytes, libc::MADV_DONTNEED) {
-                ring.write_bytes(0, slab.ring_bytes);
-            }
-        }
+        unsafe { slab.clear(offset) };
     }
 }

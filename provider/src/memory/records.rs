@@ -80,6 +80,10 @@ impl Record {
         self.line.heads[which].0.store(head as u16, Relaxed);
     }
 
+    pub fn head(&self, which: usize) -> u16 {
+        self.line.heads[which].0.load(Relaxed)
+    }
+
     /// The address, for telling the kernel.
     pub fn consumed_address(&self) -> u64 {
         self.line.consumed.as_ptr() as u64

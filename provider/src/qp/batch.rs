@@ -16,7 +16,6 @@ use std::ptr::NonNull;
 use hns_hw::wqe::{Header, Operands, SendOpcode, Sink};
 
 use super::Qp;
-use super::borrow::Held;
 use super::compose::{self, Composed, Composer, Refusal, Transport};
 use super::send::{Parked, Parts, Sender, wqe};
 use crate::abi::{IbvQpEx, QpType, SendFlags, SendOps};

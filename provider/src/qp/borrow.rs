@@ -1,22 +1,15 @@
-//! How a queue catches up with its QP's control, and with that gets a DCA ring or gives it up.
-//!
-//! The control keeps the loan. Each queue takes its own view of the pages from there, and the pool
-//! hears that a lost ring is free only once every view has been dropped.
+//! How a send queue gets a DCA ring, and gives it up.
 
-use super::Qp;
-use super::control::Control;
-use super::receive::Receiver;
-use super::send::{Parked, Sender};
+use hns_hw::wqe::Header;
+
+use super::control::is_working;
+use super::send::{Parked, Sender, wqe};
+use super::{Qp, SEND_RECORD};
 use crate::abi::QpState;
-use crate::dca::{Account, Borrower, Position, Request};
+use crate::dca::{Account, Answer, Borrower, Offer, Position, Request};
 use crate::errno::{Errno, Result};
 use crate::heap::Ref;
-use crate::memory::Pages;
-use crate::queue::Ring;
-use crate::sync::{AtomicU64, Relaxed, this_thread, yield_now};
-
-/// How often a post yields to another thread's batch, which has been open since before a reset.
-const PATIENCE: u32 = 10_000;
+use crate::sync::{AtomicU64, Relaxed, this_thread};
 
 /// What a QP has if it borrows its ring.
 pub struct Borrowing {
@@ -25,247 +18,258 @@ pub struct Borrowing {
     pub batch_thread: AtomicU64,
 }
 
-/// The three parts of a ring, until the queues take them.
+impl Borrowing {
+    pub fn new(account: Account) -> Self {
+        Self {
+            account,
+            batch_thread: AtomicU64::new(0),
+        }
+    }
+}
+
+/// The send queue's part of that.
 #[derive(Default)]
-pub struct Views {
-    pub send: Ring,
-    pub extended: Ring,
-    pub receive: Ring,
+pub struct Tenancy {
+    /// The requests before this number have been searched for any that asks for a completion.
+    searched: u64,
+    /// One more than the number of the last that does.
+    signalled: u64,
+    has_ring: bool,
+    /// Whether it has its ids as well.
+    pub is_complete: bool,
+    /// Whether every request gets a completion, whatever its WQE says.
+    pub signals_all: bool,
 }
 
-pub struct Loan {
-    views: Views,
-    /// How many of the two queues have taken theirs.
-    viewers: u32,
-    /// Whether the kernel has taken the pages back.
-    pub lost: bool,
+impl Tenancy {
+    pub fn rewind(&mut self) {
+        (self.searched, self.signalled) = (0, 0);
+    }
 }
 
-/// A queue whose lock is held.
-pub trait Held {
-    fn qp(&self) -> &Qp;
-    /// Brings the queue up to date with the control. It clears the news unless posts must go on
-    /// coming by the slow path, as they must when they are refused or flushed.
-    fn follow(&mut self, control: &Control);
-    /// Whether the queue has a view of the loan.
-    fn borrows(&mut self) -> &mut bool;
-    /// Takes its parts of `views`, in place of those that it has.
-    fn take_views(&mut self, views: &mut Views);
-    /// Where the device is to go on, if the QP's state lets a post reach the device.
-    fn position(&self) -> Option<Position>;
-
-    /// Returns whether it had a view.
-    fn drop_view(&mut self) -> bool {
-        let had = std::mem::take(self.borrows());
-        if had {
-            self.take_views(&mut Views::default());
-        }
-        had
-    }
-
-    fn catch_up(&mut self, control: &mut Control) {
-        if let Some(loan) = control.loan.as_mut().filter(|loan| loan.lost) {
-            loan.viewers -= u32::from(self.drop_view());
-            if loan.viewers == 0 {
-                control.loan = None;
-                // SAFETY: no queue has a view.
-                unsafe { self.qp().leave_pool() };
-            }
-        }
-        self.follow(control);
-    }
-
-    /// Acts on news that has come during a call. If that has `published` requests, and the QP has
-    /// failed, they are flushed.
-    #[cold]
-    #[inline(never)]
-    fn act_on_news(&mut self, published: bool) {
-        // SAFETY: the QP outlives its queue's guard.
-        let qp = unsafe { Ref::new(self.qp()) };
-        let mut control = qp.control.lock();
-        self.catch_up(&mut control);
-        if published {
-            qp.flush_if_failed(&control);
-        }
-    }
-
+impl Sender<'_> {
     /// Catches up before a post, and borrows a ring if the post will need one. A failed QP needs
     /// none: the device flushes without reading it.
     #[inline(never)]
-    fn prepare(&mut self) -> Result<()> {
-        // SAFETY: the QP outlives its queue's guard.
-        let qp = unsafe { Ref::new(self.qp()) };
-        for _ in 0..PATIENCE {
-            let mut control = qp.control.lock();
-            self.catch_up(&mut control);
-            let lacks_ring = qp.borrowing.is_some() && !*self.borrows();
-            let Some(position) = self.position().filter(|_| lacks_ring) else {
-                return Ok(());
-            };
-            match &mut control.loan {
-                Some(loan) if !loan.lost => {
-                    self.join(loan);
-                    return Ok(());
+    pub(super) fn prepare(&mut self) -> Result<()> {
+        let qp = self.owner();
+        let mut control = qp.control.lock();
+        self.catch_up(&mut control);
+        if qp.borrowing.is_none() || self.may_send().is_err() {
+            return Ok(());
+        }
+        if let Some(position) = self.position().filter(|_| !self.tenancy.has_ring) {
+            match self.attach(position, control.status_slot) {
+                Err(errno) if !qp.kernel_says_failed(&control) => return Err(errno),
+                Err(_) => {
+                    qp.enter_failure(&mut control);
+                    self.catch_up(&mut control);
                 }
-                Some(_) => {
-                    drop(control);
-                    qp.return_lost_ring();
-                    yield_now();
-                }
-                None => match qp.attach(position, control.status_slot) {
-                    Ok(loan) => {
-                        self.join(control.loan.insert(loan));
-                        return Ok(());
-                    }
-                    Err(errno) if errno != Errno::ENOMEM && qp.kernel_says_failed(&control) => {
-                        qp.enter_failure(&mut control);
-                    }
-                    Err(errno) => return Err(errno),
-                },
+                Ok(()) => {}
             }
         }
-        Err(Errno::ENOMEM)
+        // SAFETY: the context outlives the QP.
+        unsafe { self.cursor().provide_ids(&qp.context.arena) }?;
+        self.tenancy.is_complete = self.tenancy.has_ring;
+        Ok(())
     }
 
-    fn join(&mut self, loan: &mut Loan) {
-        self.take_views(&mut loan.views);
-        *self.borrows() = true;
-        loan.viewers += 1;
+    fn attach(&mut self, position: Position, status_slot: u32) -> Result<()> {
+        let qp = self.owner();
+        let pool = qp.context.pool.as_ref().ok_or(Errno::EOPNOTSUPP)?;
+        let request = Request {
+            // SAFETY: a QP leaves the pool before it is freed.
+            qp: unsafe { Ref::new(qp) },
+            position,
+            status_slot,
+        };
+        let unchanged = pool.attach(request, &qp.context.log, |pages, unchanged| {
+            // SAFETY: the pool keeps the pages for us until we have dropped the ring.
+            unsafe { self.lay_ring(pages) }.map(|()| unchanged)
+        })?;
+        let (head, depth) = (self.producer.head(), self.producer.depth());
+        (self.tenancy.has_ring, self.tenancy.searched) = (true, head);
+        if qp.by_owner {
+            // A slot of zeros is valid on every other lap. Outstanding ones are the device's.
+            let tail = qp.sq.source.outstanding.tail();
+            for index in head..depth + if unchanged { tail.min(head) } else { head } {
+                self.change_header(index, |_| Header::owner(index, depth) ^ Header::OWNER);
+            }
+        }
+        Ok(())
+    }
+
+    fn leave_ring(&mut self) {
+        self.drop_ring();
+        (self.tenancy.has_ring, self.tenancy.is_complete) = (false, false);
+    }
+
+    /// The QP has failed or been reset, and the kernel has taken any ring.
+    pub(super) fn give_up_lost_ring(&mut self) {
+        let qp = self.owner();
+        if let (Some(borrowing), Some(pool)) = (&qp.borrowing, &qp.context.pool) {
+            self.leave_ring();
+            // SAFETY: the queue has no view.
+            unsafe { pool.forget(&borrowing.account) };
+        }
+    }
+
+    /// Whether the program has yet to poll a completion that it asked for. Posting keeps no note of
+    /// that, so it is read from the ring while the QP has one.
+    fn awaits_completion(&mut self) -> bool {
+        let (head, tail) = (
+            self.producer.head(),
+            self.owner().sq.source.outstanding.tail(),
+        );
+        let (first, all) = (self.tenancy.searched.max(tail), self.tenancy.signals_all);
+        let is_signalled = |&index: &u64| {
+            let header = self
+                .cursor()
+                .written(index)
+                .map(|entry| wqe(entry).current_header());
+            all || header.is_none_or(|header| header.0 & Header::SIGNALED.0 != 0)
+        };
+        if let Some(last) = (first..head).rfind(is_signalled) {
+            self.tenancy.signalled = last + 1;
+        }
+        self.tenancy.searched = head;
+        tail < self.tenancy.signalled
     }
 }
 
 impl Qp {
     /// # Safety
     ///
-    /// The pages outlive the views, and are no other QP's.
-    pub(super) unsafe fn views(&self, pages: &[Pages]) -> Result<Views> {
-        // SAFETY: the caller's promise. The parts do not overlap.
-        let part = |range| unsafe { Ring::over(pages, range) };
-        Ok(Views {
-            send: part(self.geometry.send())?,
-            extended: part(self.geometry.extended())?,
-            receive: part(self.geometry.receive())?,
-        })
-    }
-
-    fn attach(&self, position: Position, status_slot: u32) -> Result<Loan> {
-        let pool = self.context.pool.as_ref().ok_or(Errno::EOPNOTSUPP)?;
-        let request = Request {
-            // SAFETY: a QP leaves the pool before it is freed.
-            qp: unsafe { Ref::new(self) },
-            position,
-            status_slot,
-        };
-        Ok(Loan {
-            // SAFETY: the pool keeps the pages for us until every view has been dropped.
-            views: pool.attach(request, |pages| unsafe { self.views(pages) })?,
-            viewers: 0,
-            lost: false,
-        })
-    }
-
-    /// # Safety
-    ///
-    /// No queue will use a view of the loan again.
+    /// The kernel does not have the QP, which is not used again.
     pub(super) unsafe fn leave_pool(&self) {
-        if let (Some(_), Some(pool)) = (&self.borrowing, &self.context.pool) {
+        if let (Some(borrowing), Some(pool)) = (&self.borrowing, &self.context.pool) {
             // SAFETY: the caller's promise.
-            unsafe { pool.forget(self) };
+            unsafe { pool.dismiss(&borrowing.account) };
         }
     }
 
-    /// Has the queues that are idle give up a ring that the kernel has taken. The user of one that
-    /// is not does so itself.
+    /// Sends a `command` after which the kernel has taken any ring.
+    pub(super) fn end_loan_by<T>(
+        &self,
+        status_slot: u32,
+        command: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        match (&self.borrowing, &self.context.pool) {
+            (Some(borrowing), Some(pool)) => {
+                pool.end_loan_by(&borrowing.account, status_slot, command)
+            }
+            _ => command(),
+        }
+    }
+
+    /// Has the send queue give up a ring that the kernel has taken, if it is idle. Otherwise its
+    /// user does so.
     pub(super) fn return_lost_ring(&self) {
-        if self.borrowing.is_some() {
-            Sender::if_idle(self)
-                .into_iter()
-                .for_each(|mut sq| sq.act_on_news(false));
-            Receiver::if_idle(self)
-                .into_iter()
-                .for_each(|mut rq| rq.act_on_news(false));
+        if let Some(mut sq) = self.borrowing.as_ref().and_then(|_| Sender::if_idle(self)) {
+            sq.act_on_news(false);
         }
     }
 
     /// The same for a send queue on which this very thread has a batch open.
     pub(super) fn return_own_batchs_ring(&self) {
-        self.own_batch()
-            .into_iter()
-            .for_each(|mut sq| sq.act_on_news(false));
+        if let Some(mut sq) = self.own_batch() {
+            sq.act_on_news(false);
+        }
     }
 
     fn own_batch(&self) -> Option<Parked<'_>> {
         let thread = &self.borrowing.as_ref()?.batch_thread;
         // SAFETY: this thread has parked the lock. It is not within one of the batch's calls, since
-        // those neither reset the QP nor come to the pool while the QP has a loan.
+        // those neither reset the QP nor attach while the QP has a ring.
         (self.sq.lock.is_parked() && thread.load(Relaxed) == this_thread())
             .then(|| unsafe { Parked::new(self) })
     }
 }
 
-// SAFETY: both methods drop the queues' views, and the loan's own, before they return true.
+// SAFETY: both methods have the send queue leave its ring before they say so.
 unsafe impl Borrower for Qp {
     fn account(&self) -> &Account {
-        &self
-            .borrowing
-            .as_ref()
-            .expect("the pool knows only borrowers")
-            .account
+        let borrowing = self.borrowing.as_ref();
+        &borrowing.expect("the pool knows only borrowers").account
     }
 
     fn handle(&self) -> u32 {
         self.verbs.qp_ex.qp_base.handle.load(Relaxed)
     }
 
-    /// The pool asks only a QP with no receive queue. So with the send queue's lock ours, no holder
-    /// of the control lock can be waiting for the pool.
-    fn offer_ring(&self, patient: bool, take: &mut dyn FnMut(u64, u32) -> bool) -> bool {
-        let Some(mut sq) = Sender::if_idle(self).filter(|_| self.account().returnable) else {
-            return false;
+    fn posted(&self) -> u16 {
+        self.record.head(SEND_RECORD)
+    }
+
+    fn offer_ring(&self, take: &mut dyn FnMut(Offer) -> bool) -> Answer {
+        let Some(mut sq) = Sender::if_idle(self) else {
+            return if self.sq.lock.is_parked() {
+                Answer::Kept
+            } else {
+                Answer::InUse
+            };
         };
-        if !sq.cursor().is_drained() {
-            return false;
+        let Some(mut control) = self.control.try_lock().filter(|control| !control.closing) else {
+            return Answer::InUse;
+        };
+        let (head, tail) = (sq.producer.head(), self.sq.source.outstanding.tail());
+        let offer = Offer {
+            send_index: sq.producer.slot_of(head),
+            awaited: sq.awaits_completion(),
+            full: head.wrapping_sub(tail) == sq.producer.depth(),
+        };
+        if !take(offer) {
+            return Answer::Kept;
         }
-        let control = if patient {
-            Some(self.control.lock())
-        } else {
-            self.control.try_lock()
-        };
-        let working = |control: &Control| {
-            !control.closing && control.loan.as_ref().is_some_and(|loan| !loan.lost)
-        };
-        let Some(mut control) = control.filter(|control| working(control)) else {
+        sq.leave_ring();
+        // The kernel also takes the ring of a QP that has failed, whose requests then need a flush.
+        if offer.awaited && !control.ring_lost && self.kernel_says_failed(&control) {
+            self.enter_failure(&mut control);
+        }
+        drop(control);
+        Answer::Taken
+    }
+
+    unsafe fn try_free_ids(&self) -> bool {
+        let Some(mut sq) = Sender::if_idle(self) else {
             return false;
         };
-        let head = sq.producer.head();
-        let taken = take(head, sq.producer.slot_of(head));
-        if taken {
-            control.loan = None;
-            sq.drop_view();
-            sq.cursor().spare_ids();
+        if sq.producer.head() != self.sq.source.outstanding.tail() {
+            // The kernel takes a ring that the device has finished with, or that of a failed QP.
+            let settled =
+                |control: &super::Control| !control.closing && is_working(control.state());
+            let Some(mut control) = self.control.try_lock().filter(|it| settled(it)) else {
+                return false;
+            };
+            match (!sq.awaits_completion())
+                .then(|| self.state_in_kernel(&control))
+                .flatten()
+            {
+                Some(QpState::ERR) => {
+                    self.enter_failure(&mut control);
+                    return false;
+                }
+                Some(_) => {}
+                None => return false,
+            }
         }
-        taken
+        // SAFETY: every request has been completed, or has ended well and asked for no completion.
+        unsafe { sq.cursor().free_ids(&self.context.arena) };
+        true
     }
 
     fn try_revoke_ring(&self) -> bool {
         let (mut own, mut idle) = (self.own_batch(), Sender::if_idle(self));
-        let sq = own.as_deref_mut().or(idle.as_mut());
-        let (Some(sq), Some(mut rq)) = (sq, Receiver::if_idle(self)) else {
+        let Some(sq) = own.as_deref_mut().or(idle.as_mut()) else {
             return false;
         };
         let Some(mut control) = self.control.try_lock() else {
             return false;
         };
-        sq.drop_view();
-        rq.drop_view();
-        if control.loan.take().is_some_and(|loan| !loan.lost) {
+        sq.leave_ring();
+        if !control.ring_lost {
             self.enter_failure(&mut control);
         }
         true
     }
-}
-
-/// Whether a post in `state` reaches the device, if the queue takes it at all.
-pub fn is_working(state: QpState) -> bool {
-    !matches!(state, QpState::RESET | QpState::ERR)
 }

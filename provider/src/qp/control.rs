@@ -12,7 +12,6 @@ use hns_hw::cqe::CqeStatus;
 use hns_kernel_abi::dca::NO_SLOT;
 use hns_kernel_abi::hns::{ModifyQpResp, TC_MODE_DSCP};
 
-use super::borrow::Loan;
 use super::{Qp, WorkQueue};
 use crate::abi::{QpAttr, QpInit, QpMask, QpState, QpType};
 use crate::context::Context;
@@ -36,7 +35,8 @@ pub struct Control {
     pub path: Path,
     /// The QP's place in DCA's status area, from RTR on.
     pub status_slot: u32,
-    pub loan: Option<Loan>,
+    /// Whether the kernel has taken back any ring that the send queue has borrowed.
+    pub ring_lost: bool,
 }
 
 /// What the send queue needs of the QP's attributes.
@@ -58,7 +58,7 @@ impl Control {
             closing: false,
             path: Path::default(),
             status_slot: NO_SLOT,
-            loan: None,
+            ring_lost: false,
         }
     }
 
@@ -93,6 +93,11 @@ impl Control {
     }
 }
 
+/// Whether a post in `state` reaches the device, if the queue takes it at all.
+pub fn is_working(state: QpState) -> bool {
+    !matches!(state, QpState::RESET | QpState::ERR)
+}
+
 fn target(attr: &QpAttr, mask: QpMask) -> Option<QpState> {
     mask.contains(QpMask::STATE).then_some(attr.qp_state)
 }
@@ -125,23 +130,29 @@ impl Qp {
         if matches!(state, QpState::ERR | QpState::RESET) {
             // The kernel takes back what DCA has lent.
             control.status_slot = NO_SLOT;
-            control.loan.iter_mut().for_each(|loan| loan.lost = true);
+            control.ring_lost = self.borrowing.is_some();
         }
     }
 
     fn send_modify(
         &self,
-        _held: &Control,
+        control: &Control,
         verb: &str,
         attr: &QpAttr,
         mask: QpMask,
     ) -> Result<ModifyQpResp> {
         let Context { library, log, .. } = &*self.context;
         // SAFETY: the commands' conditions.
-        log.kernel(verb, unsafe { library.modify_qp(&self.verbs, attr, mask) })
+        let command = || unsafe { library.modify_qp(&self.verbs, attr, mask) };
+        let reply = match target(attr, mask) {
+            Some(QpState::ERR | QpState::RESET) => self.end_loan_by(control.status_slot, command),
+            _ => command(),
+        };
+        log.kernel(verb, reply)
     }
 
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
+        self.context.tend_pool();
         if target(attr, mask) == Some(QpState::RESET) {
             return self.reset(attr, mask);
         }
@@ -204,6 +215,7 @@ impl Qp {
         mask: QpMask,
         init: &mut MaybeUninit<QpInit>,
     ) -> Result<()> {
+        self.context.tend_pool();
         let (attr, init) = (attr.write(QpAttr::default()), init.write(QpInit::default()));
         self.fail_if(|control| {
             let answer = self.send_query(control, attr, mask, init);
@@ -226,11 +238,15 @@ impl Qp {
         })
     }
 
-    pub(super) fn kernel_says_failed(&self, control: &Control) -> bool {
+    pub(super) fn state_in_kernel(&self, control: &Control) -> Option<QpState> {
         let (mut attr, mut init) = (QpAttr::default(), QpInit::default());
         self.send_query(control, &mut attr, QpMask::STATE, &mut init)
-            .is_ok()
-            && attr.qp_state == QpState::ERR
+            .ok()?;
+        Some(attr.qp_state)
+    }
+
+    pub(super) fn kernel_says_failed(&self, control: &Control) -> bool {
+        self.state_in_kernel(control) == Some(QpState::ERR)
     }
 
     /// Acts on an event, which may be older than the QP's last reset. Any thread may call this,
@@ -253,7 +269,7 @@ impl Qp {
 
     /// In the reset state, any news of a failure is about to be removed from the CQ.
     fn is_live(&self, control: &Control) -> bool {
-        self.kind != QpType::XRC_RECV && !matches!(control.state, QpState::RESET | QpState::ERR)
+        self.kind != QpType::XRC_RECV && is_working(control.state)
     }
 
     /// Acts on the knowledge that the device has stopped the QP.

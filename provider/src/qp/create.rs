@@ -2,10 +2,11 @@
 
 use std::ffi::c_void;
 
+use hns_hw::PAGE_SIZE;
 use hns_hw::wqe::SEND_WQE_BYTES;
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 
-use super::borrow::{Borrowing, Held};
+use super::borrow::Borrowing;
 use super::control::Control;
 use super::geometry::Geometry;
 use super::receive::{ReceiveLayout, ReceiveQueue, Receiver};
@@ -18,15 +19,14 @@ use crate::abi::hnsdv::hnsdv_qp_init_attr_mask::*;
 use crate::abi::{self, Masked, QpCap, QpInitEx, QpInitMask, QpType, VerbsXrcd};
 use crate::context::{Context, Dialect};
 use crate::cq::{Cq, Side, Source};
-use crate::dca::Account;
 use crate::domain::{Pd, allocate_ring};
 use crate::errno::{Errno, Result};
 use crate::heap::{Handle, Object, Ref, Use, create_until, try_box};
 use crate::memory::mmio::Register;
 use crate::memory::{Buffer, DirectWqeWindow, Purpose};
-use crate::queue::Inbox;
+use crate::queue::{Inbox, Ring};
 use crate::srq::Srq;
-use crate::sync::{AtomicU64, Mutex, QueueLock, Relaxed, Sharing};
+use crate::sync::{Mutex, QueueLock, Relaxed, Sharing};
 
 /// What `hnsdv_create_qp` adds.
 #[derive(Default)]
@@ -92,6 +92,7 @@ struct Spec {
     /// Whether it is to have the `ibv_wr_*` methods.
     batches: bool,
     borrows: bool,
+    signals_all: bool,
     extras: Extras,
 }
 
@@ -119,6 +120,7 @@ impl Spec {
         }
         let mut spec = Self {
             kind,
+            signals_all: attr.sq_sig_all != 0,
             ..Self::default()
         };
         // SAFETY: the caller's promise. Only what this type of QP uses is read.
@@ -152,10 +154,13 @@ impl Spec {
         if kind == QpType::UD {
             context.needs_hip09("UD QPs")?;
         }
-        spec.borrows = matches!(kind, QpType::RC | QpType::XRC_SEND)
-            && context.pool.as_ref().is_some_and(|pool| {
-                spec.extras.dca || pool.takes_unasked(spec.geometry.bytes(), log)
-            });
+        if let (QpType::RC | QpType::XRC_SEND, Some(pool)) = (kind, &context.pool) {
+            let (ring, all) = (
+                spec.geometry.send_bytes() as u64,
+                spec.geometry.bytes() as u64,
+            );
+            spec.borrows = pool.takes(spec.extras.dca, ring, all - ring, log)?;
+        }
         Ok(spec)
     }
 
@@ -203,6 +208,7 @@ impl Qp {
     ) -> Result<Handle<Self>> {
         // SAFETY: the caller's promise.
         let spec = unsafe { Spec::read(&context, attr, extras) }?;
+        context.tend_pool();
         let admitted = |qp: &Self| qp.cqs().all(|(cq, source)| cq.admits(source, qp.number()));
         let qp = create_until(|| Self::create_unlisted(context, &spec, attr), admitted)?;
         for (cq, source) in qp.cqs() {
@@ -219,8 +225,9 @@ impl Qp {
         attr: &QpInitEx,
     ) -> Result<Handle<Self>> {
         let (mut qp, geometry) = (Self::allocate(context, spec)?, &spec.geometry);
+        let address = qp.buffer.as_ref().map(Buffer::address);
         let request = CreateQp {
-            buf_addr: qp.buffer.as_ref().map_or(0, Buffer::address),
+            buf_addr: address.filter(|_| !spec.borrows).unwrap_or(0),
             sdb_addr: qp.record.head_address(SEND_RECORD),
             db_addr: if geometry.receive_depth == 0 {
                 0
@@ -240,6 +247,8 @@ impl Qp {
                 .library
                 .create_qp(&context.verbs, &qp.verbs, &mut asked, request)
         };
+        // SAFETY: the kernel has not created the QP.
+        let answer = answer.inspect_err(|_| unsafe { qp.leave_pool() });
         let reply = context.log.kernel("create_qp", answer)?;
         qp.granted = geometry.grant(asked.cap.max_inline_data);
         qp.adopt(&reply);
@@ -256,6 +265,14 @@ impl Qp {
                 Errno::EOPNOTSUPP,
                 format_args!("create_qp: the kernel lends this QP no ring"),
             ));
+        }
+        if let (true, Some(pool), Some(address)) = (spec.borrows, &context.pool, address) {
+            // SAFETY: the buffer is the QP's for life.
+            let answer = unsafe { pool.keep_receives(&*qp, address) };
+            if let Err(errno) = context.log.kernel("pinning a receive queue", answer) {
+                qp.discard();
+                return Err(errno);
+            }
         }
         Ok(qp)
     }
@@ -290,16 +307,21 @@ impl Qp {
             .pd
             .filter(|_| !borrows)
             .map_or(Sharing::ANY_THREAD, |pd| pd.sharing);
-        let buffer = (!borrows && geometry.bytes() != 0)
-            .then(|| allocate_ring(context, spec.pd, geometry.bytes(), Purpose::Qp))
+        let lent = if borrows { geometry.send_bytes() } else { 0 };
+        let buffer = (geometry.bytes() != lent)
+            .then(|| allocate_ring(context, spec.pd, geometry.bytes() - lent, Purpose::Qp))
             .transpose()?;
-        // A payload that arrives inline needs its WQE, which it may replace or the kernel take.
-        let shadowed = context.rq_inline || (borrows && context.inline_receives);
+        let receive_pages = buffer.as_ref().and_then(|buffer| {
+            let count = (geometry.bytes() - geometry.send_bytes()) / PAGE_SIZE;
+            buffer
+                .pages()
+                .part((geometry.send_bytes() - lent) / PAGE_SIZE, count)
+        });
         let (datagram, shared) = (
             spec.kind == QpType::UD,
             spec.srq.map(|srq| srq.map(|srq| &srq.ring)),
         );
-        let qp = try_box(Self {
+        let mut qp = try_box(Self {
             verbs: abi::VerbsQp::default(),
             kind: spec.kind,
             record: Context::record(context)?,
@@ -313,7 +335,8 @@ impl Qp {
                 ReceiveQueue::new(geometry)?,
                 Source::new(Side::Receive, datagram, shared),
             ),
-            receiving: ReceiveLayout::new(geometry, buffer.as_ref(), shadowed)?,
+            // A payload that arrives inline needs its WQE, which it may replace.
+            receiving: ReceiveLayout::new(geometry, receive_pages, context.rq_inline)?,
             control: Mutex::new(Control::new()),
             geometry: *geometry,
             granted: QpCap::default(),
@@ -322,25 +345,30 @@ impl Qp {
             send_cq: spec.send_cq.map(Use::new),
             recv_cq: spec.recv_cq.map(Use::new),
             _srq: spec.srq.map(Use::new),
-            borrowing: borrows.then(|| Borrowing {
-                account: Account::new(geometry.bytes()),
-                batch_thread: AtomicU64::new(0),
-            }),
+            borrowing: None,
             _direct: None,
             buffer,
             pd: spec.pd.map(Use::new),
         })?;
-        // A borrower gets its ids with its ring.
-        if let Some(buffer) = &qp.buffer {
-            // SAFETY: the buffer is the QP's for life.
-            let mut views = unsafe { qp.views(&[buffer.pages()]) }?;
-            let (mut sq, mut rq) = (Sender::wait(&qp), Receiver::wait(&qp));
-            sq.take_views(&mut views);
-            rq.take_views(&mut views);
-            sq.cursor().provide_ids()?;
-            if geometry.receive_depth != 0 {
-                rq.cursor().provide_ids()?;
+        // SAFETY: the buffer and the arena are the QP's for life.
+        unsafe {
+            if let Some(buffer) = qp.buffer.as_ref().filter(|_| !borrows) {
+                let mut sq = Sender::wait(&qp);
+                sq.lay_ring(&[buffer.pages()])?;
+                sq.cursor().provide_ids(&context.arena)?;
             }
+            if let Some(pages) = receive_pages {
+                let mut rq = Receiver::wait(&qp);
+                rq.cursor()
+                    .set_ring(Ring::over(&[pages], 0..geometry.receive().len())?);
+                rq.cursor().provide_ids(&context.arena)?;
+            }
+        }
+        // Last, so that only a refusal by the kernel has to undo it.
+        if let (true, Some(pool)) = (borrows, &context.pool) {
+            let account = pool.enrol(lent as u64, &context.log)?;
+            qp.borrowing = Some(Borrowing::new(account));
+            Sender::wait(&qp).tenancy.signals_all = spec.signals_all;
         }
         Ok(qp)
     }
@@ -349,10 +377,9 @@ impl Qp {
     fn adopt(&mut self, reply: &CreateQpResp) {
         let mut granted = reply.cap_flags;
         if let Some(borrowing) = &mut self.borrowing {
-            borrowing.account.returnable =
-                granted & qp_cap::DCA_DETACH != 0 && self.granted.max_recv_wr == 0;
-            // A borrowed ring holds other QPs' owner bits, and the QP's number takes the direct ones.
-            granted &= !(qp_cap::OWNER_DB | qp_cap::DIRECT_WQE);
+            borrowing.account.by_owner = granted & qp_cap::OWNER_DB != 0;
+            // The QP's number takes the header bits that direct WQE needs.
+            granted &= !qp_cap::DIRECT_WQE;
         }
         if granted & qp_cap::DIRECT_WQE != 0 && self.kind != QpType::XRC_RECV {
             let fd = self.context.verbs.cmd_fd.load(Relaxed);
@@ -389,18 +416,35 @@ impl Object for Qp {
     unsafe fn destroy(&self) -> Result<()> {
         // A thread may have polled the last completion while its poster is still on its way out.
         self.outlast_calls();
-        self.control.lock().closing = true;
+        let status_slot = {
+            let mut control = self.control.lock();
+            control.closing = true;
+            control.status_slot
+        };
         // No lock is held across the call, which waits for the QP's events to be acknowledged.
         // SAFETY: the commands' conditions.
-        if let Err(errno) = unsafe { self.context.library.destroy_qp(&self.verbs) } {
+        let command = || unsafe { self.context.library.destroy_qp(&self.verbs) };
+        if let Err(errno) = self.end_loan_by(status_slot, command) {
             let mut control = self.control.lock();
             control.closing = false;
             self.flush_if_failed(&control);
             return self.context.log.kernel("destroy_qp", Err(errno));
         }
         self.cqs().for_each(|(cq, source)| cq.unlist(source));
-        // SAFETY: the QP is not used again.
+        // SAFETY: the kernel has destroyed the QP.
         unsafe { self.leave_pool() };
+        self.context.tend_pool();
         Ok(())
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        let arena = &self.context.arena;
+        // SAFETY: the QP is not used again, and no CQ lists it.
+        unsafe {
+            self.sq.source.outstanding.free_ids(arena);
+            self.rq.source.outstanding.free_ids(arena);
+        }
     }
 }

@@ -125,6 +125,11 @@ impl Geometry {
         start..start + ((self.receive_depth as usize) << self.receive_format.shift)
     }
 
+    /// The parts that DCA lends: all but the receive queue.
+    pub fn send_bytes(&self) -> usize {
+        self.receive().start
+    }
+
     /// The whole ring.
     pub fn bytes(&self) -> usize {
         self.receive().end.next_multiple_of(PAGE_SIZE)

@@ -6,15 +6,14 @@ use std::sync::atomic::AtomicU64;
 use hns_hw::cqe::CqeStatus;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 
-use super::borrow::{Held, Views, is_working};
-use super::control::Control;
+use super::control::is_working;
 use super::geometry::Geometry;
 use super::{Qp, RECEIVE_RECORD};
 use crate::abi::{QpState, RecvWr};
-use crate::dca::Position;
+use crate::dca::Pace;
 use crate::errno::{Errno, Result};
-use crate::heap::try_slice;
-use crate::memory::{Buffer, mmio};
+use crate::heap::{try_box, try_slice};
+use crate::memory::{Pages, mmio};
 use crate::queue::receive::{self, Bad, EntryFormat};
 use crate::queue::{Cursor, Entries, FreeRun, Producer, SEGMENT_SHIFT, Segment};
 use crate::sync::Guard;
@@ -38,27 +37,27 @@ pub struct ReceiveLayout {
     /// Whether the device reads the head from the record.
     recorded: bool,
     format: EntryFormat,
-    /// The queue's part of the QP's own buffer.
     ring: Option<Entries>,
     /// A private copy of the entries, for when the ring itself may not keep them.
-    shadow: Option<(Entries, Vec<AtomicU64>)>,
+    shadow: Option<Box<(Entries, Vec<AtomicU64>)>>,
 }
 
 impl ReceiveLayout {
-    pub fn new(geometry: &Geometry, buffer: Option<&Buffer>, shadowed: bool) -> Result<Self> {
-        let (format, range) = (geometry.receive_format, geometry.receive());
+    /// `pages` are the queue's, if there is one.
+    pub fn new(geometry: &Geometry, pages: Option<Pages>, shadowed: bool) -> Result<Self> {
+        let (format, bytes) = (geometry.receive_format, geometry.receive().len());
         let entries = |start| Entries::new(start, geometry.receive_depth, format.shift);
-        let ring =
-            buffer.filter(|buffer| !range.is_empty() && range.end <= buffer.pages().length());
-        let shadow = (shadowed && !range.is_empty())
-            .then(|| try_slice(range.len() / size_of::<u64>(), AtomicU64::default).map(Vec::from))
-            .transpose()?;
+        let pages = pages.filter(|pages| (1..=pages.length()).contains(&bytes));
+        let shadow = pages.filter(|_| shadowed).map(|_| {
+            let words = Vec::from(try_slice(bytes / size_of::<u64>(), AtomicU64::default)?);
+            try_box((entries(words.as_ptr().cast()), words))
+        });
         Ok(Self {
             routine: Routine::General,
             recorded: false,
             format,
-            ring: ring.map(|buffer| entries(buffer.pages().start().wrapping_add(range.start))),
-            shadow: shadow.map(|words| (entries(words.as_ptr().cast()), words)),
+            ring: pages.map(|pages| entries(pages.start())),
+            shadow: shadow.transpose()?,
         })
     }
 
@@ -86,7 +85,7 @@ impl ReceiveLayout {
         fill: impl Fn(&[Segment]),
     ) {
         fill(run.label(wr_id));
-        if let (true, Some((shadow, _))) = (SHADOWED, &self.shadow) {
+        if let (true, Some((shadow, _))) = (SHADOWED, self.shadow.as_deref()) {
             // SAFETY: the slot is free, and a free run is the poster's.
             fill(unsafe { shadow.get(run.index() as u32) });
         }
@@ -96,7 +95,7 @@ impl ReceiveLayout {
 #[repr(C)]
 pub struct ReceiveQueue {
     producer: Producer,
-    borrows: bool,
+    pace: Pace,
     /// These two are the control's, as of the last news.
     state: QpState,
     resets: u64,
@@ -109,7 +108,7 @@ impl ReceiveQueue {
     pub fn new(geometry: &Geometry) -> Result<Self> {
         Ok(Self {
             producer: Producer::new(geometry.receive_depth, geometry.receive_format.shift)?,
-            borrows: false,
+            pace: Pace::default(),
             state: QpState::RESET,
             resets: 0,
         })
@@ -138,11 +137,10 @@ impl Receiver<'_> {
 
     #[inline(always)]
     fn append(&mut self, request: &RecvWr) -> Appended {
-        const NO_RING: &str = "the DCA pool has no ring for it";
         let (qp, layout) = (self.owner(), &self.owner().receiving);
         let sges = request.sges(layout.format.sges).filter(|_| layout.exists());
-        if qp.rq.inbox.has_news() || sges.is_some() && qp.borrowing.is_some() && !self.borrows {
-            self.prepare().map_err(|errno| (errno, NO_RING))?;
+        if qp.rq.inbox.has_news() {
+            self.act_on_news(false);
         }
         let sges = match sges {
             _ if self.state == QpState::RESET => {
@@ -154,7 +152,8 @@ impl Receiver<'_> {
         let run = match self.cursor().free_run() {
             Some(run) => run,
             None => {
-                let opened = self.cursor().open().map_err(|errno| (errno, NO_RING))?;
+                let most = qp.context.pace_run(&self.pace);
+                let opened = self.cursor().open(most);
                 opened.ok_or((Errno::ENOMEM, "the queue is full"))?
             }
         };
@@ -170,6 +169,26 @@ impl Receiver<'_> {
         // The entries must be in memory before the index that covers them.
         mmio::to_device();
         self.owner().record.set_head(RECEIVE_RECORD, head);
+    }
+
+    /// Catches up with the control. If the call has `published` requests, and the QP has failed,
+    /// they are flushed.
+    #[cold]
+    #[inline(never)]
+    fn act_on_news(&mut self, published: bool) {
+        let qp = self.owner();
+        let control = qp.control.lock();
+        if std::mem::replace(&mut self.resets, control.resets) != control.resets {
+            self.cursor().rewind();
+        }
+        self.state = control.state();
+        // Posts that are refused or flushed have to go on coming by the slow path.
+        if qp.receiving.exists() && is_working(self.state) {
+            qp.rq.inbox.clear();
+        }
+        if published {
+            qp.flush_if_failed(&control);
+        }
     }
 
     #[cold]
@@ -223,38 +242,6 @@ impl Receiver<'_> {
     }
 }
 
-impl Held for Receiver<'_> {
-    fn qp(&self) -> &Qp {
-        self.owner()
-    }
-
-    fn follow(&mut self, control: &Control) {
-        if std::mem::replace(&mut self.resets, control.resets) != control.resets {
-            self.cursor().rewind();
-            if self.owner().borrowing.is_some() {
-                self.cursor().spare_ids();
-            }
-        }
-        self.state = control.state();
-        if self.position().is_some() {
-            self.owner().rq.inbox.clear();
-        }
-    }
-
-    fn borrows(&mut self) -> &mut bool {
-        &mut self.borrows
-    }
-
-    fn take_views(&mut self, views: &mut Views) {
-        self.cursor().set_ring(std::mem::take(&mut views.receive));
-    }
-
-    /// A QP with a receive queue keeps its ring, and so attaches only before its first post.
-    fn position(&self) -> Option<Position> {
-        (self.owner().receiving.exists() && is_working(self.state)).then(Position::default)
-    }
-}
-
 impl Qp {
     /// Delivers the payload of the oldest receive: `in_completion`, or else the `length` bytes that
     /// the device wrote over the WQE.
@@ -267,7 +254,7 @@ impl Qp {
         let (layout, oldest) = (&self.receiving, self.rq.source.outstanding.tail() as u32);
         let lists = layout
             .shadow
-            .as_ref()
+            .as_deref()
             .map(|(shadow, _)| shadow)
             .or(layout.ring.as_ref());
         let (Some(lists), Some(pd)) = (lists, &self.pd) else {

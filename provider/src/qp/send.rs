@@ -7,17 +7,17 @@ use hns_hw::doorbell::Doorbell;
 use hns_hw::wqe::{self, Header, SEND_WQE_BYTES, Sink};
 
 use super::batch::Batch;
-use super::borrow::{Held, Views, is_working};
+use super::borrow::Tenancy;
 use super::compose::{Composed, Composer, Explained, Refusal};
-use super::control::Control;
+use super::control::{Control, is_working};
 use super::geometry::Geometry;
 use super::{Qp, SEND_RECORD};
 use crate::abi::{QpState, QpType};
-use crate::dca::Position;
+use crate::dca::{Pace, Position};
 use crate::errno::{Errno, Result};
-use crate::memory::Buffer;
 use crate::memory::mmio::{self, Register};
-use crate::queue::{Cursor, FreeRun, Producer, Segment, WQE_SHIFT, Wqe};
+use crate::memory::{Buffer, Pages};
+use crate::queue::{Cursor, FreeRun, Producer, Ring, Segment, WQE_SHIFT, Wqe};
 use crate::sync::{Guard, Resumed};
 
 #[repr(C)]
@@ -28,10 +28,11 @@ pub struct SendQueue {
     register: Register,
     /// Whether a lone WQE is written to `register` whole.
     direct: bool,
-    borrows: bool,
+    pace: Pace,
     /// These two are the control's, as of the last news.
     state: QpState,
     resets: u64,
+    pub(super) tenancy: Tenancy,
 }
 
 pub type Sender<'a> = Guard<'a, Qp, SendQueue>;
@@ -53,9 +54,10 @@ impl SendQueue {
             batch: Batch::new(),
             register,
             direct: false,
-            borrows: false,
+            pace: Pace::default(),
             state: QpState::RESET,
             resets: 0,
+            tenancy: Tenancy::default(),
         })
     }
 
@@ -102,7 +104,7 @@ impl Sender<'_> {
     #[inline(always)]
     pub(super) fn get_ready(&mut self) -> Composed {
         let qp = self.owner();
-        if qp.sq.inbox.has_news() || qp.borrowing.is_some() && !self.borrows {
+        if qp.sq.inbox.has_news() || qp.borrowing.is_some() && !self.tenancy.is_complete {
             self.prepare().map_err(Refusal::NoRing)?;
         }
         self.may_send()
@@ -119,15 +121,13 @@ impl Sender<'_> {
             .borrowing
             .as_ref()
             .map_or(Header::NONE, |_| Header::dca(qp.number()));
+        let most = qp.context.pace_run(&self.pace);
         let Parts {
             cursor,
             composer,
             batch,
         } = self.parts();
-        let run = cursor
-            .open()
-            .map_err(Refusal::NoRing)?
-            .ok_or(Refusal::Full)?;
+        let run = cursor.open(most).ok_or(Refusal::Full)?;
         composer.start_run(owner | name);
         Ok((run, composer, batch))
     }
@@ -193,7 +193,7 @@ impl Sender<'_> {
         )
     }
 
-    /// Rewrites a header in owner-bit mode, in which no ring is borrowed.
+    /// Rewrites a header in owner-bit mode.
     #[inline(always)]
     pub(super) fn change_header(&mut self, index: u64, change: impl FnOnce(Header) -> Header) {
         if let Some(mut wqe) = self.cursor().written(index).map(wqe) {
@@ -215,22 +215,19 @@ impl Sender<'_> {
         cursor.rewind();
         composer.set_next_extended(0);
         batch.rewind();
-        if self.owner().borrowing.is_some() {
-            self.cursor().spare_ids();
+        self.tenancy.rewind();
+    }
+
+    /// Brings the queue up to date with the control. It clears the news unless posts must go on
+    /// coming by the slow path, as they must when they are refused or flushed.
+    pub(super) fn catch_up(&mut self, control: &mut Control) {
+        let qp = self.owner();
+        if std::mem::take(&mut control.ring_lost) {
+            self.give_up_lost_ring();
         }
-    }
-}
-
-impl Held for Sender<'_> {
-    fn qp(&self) -> &Qp {
-        self.owner()
-    }
-
-    fn follow(&mut self, control: &Control) {
         if std::mem::replace(&mut self.resets, control.resets) != control.resets {
             self.rewind();
         }
-        let qp = self.owner();
         self.composer
             .follow(&control.path, qp.kind, qp.granted.max_inline_data);
         self.state = control.state();
@@ -239,16 +236,45 @@ impl Held for Sender<'_> {
         }
     }
 
-    fn borrows(&mut self) -> &mut bool {
-        &mut self.borrows
+    /// Acts on news that has come during a call. If that has `published` requests, and the QP has
+    /// failed, they are flushed.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn act_on_news(&mut self, published: bool) {
+        let qp = self.owner();
+        let mut control = qp.control.lock();
+        self.catch_up(&mut control);
+        if published {
+            qp.flush_if_failed(&control);
+        }
     }
 
-    fn take_views(&mut self, views: &mut Views) {
-        self.cursor().set_ring(std::mem::take(&mut views.send));
-        self.composer.extended = std::mem::take(&mut views.extended);
+    /// Lays the queue over `pages`.
+    ///
+    /// # Safety
+    ///
+    /// They are no other queue's, and stay until [`Self::drop_ring`].
+    pub(super) unsafe fn lay_ring(&mut self, pages: &[Pages]) -> Result<()> {
+        let geometry = &self.owner().geometry;
+        // SAFETY: the caller's promise. The parts do not overlap.
+        let (send, extended) = unsafe {
+            (
+                Ring::over(pages, geometry.send())?,
+                Ring::over(pages, geometry.extended())?,
+            )
+        };
+        self.cursor().set_ring(send);
+        self.composer.extended = extended;
+        Ok(())
     }
 
-    fn position(&self) -> Option<Position> {
+    pub(super) fn drop_ring(&mut self) {
+        self.cursor().set_ring(Ring::default());
+        self.composer.extended = Ring::default();
+    }
+
+    /// Where the device is to go on, if the QP's state lets a post reach the device.
+    pub(super) fn position(&self) -> Option<Position> {
         (self.may_send().is_ok() && is_working(self.state)).then(|| Position {
             send: self.producer.slot_of(self.producer.head()) * SEND_WQE_BYTES as u32,
             extended: self.composer.next_extended() * wqe::Sge::BYTES as u32,
@@ -260,7 +286,8 @@ impl Qp {
     /// Makes every WQE invalid by its owner bit. After a reset the first lap's would be valid again,
     /// and the device may fetch them as soon as the QP can send, before the queue's user has heard.
     pub(super) fn void_send_ring(&self) {
-        let Some(ring) = self.buffer.as_ref().map(Buffer::pages) else {
+        let own = self.buffer.as_ref().filter(|_| self.borrowing.is_none());
+        let Some(ring) = own.map(Buffer::pages) else {
             return;
         };
         for offset in self.geometry.send().step_by(SEND_WQE_BYTES) {

@@ -1,14 +1,12 @@
 //! The requests that a queue has posted, and that its CQ has yet to complete.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::cell::Cell;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64 as Id;
 
-use crate::errno::{Errno, Result};
+use crate::errno::Result;
+use crate::memory::Arena;
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
-
-const CACHE_LINE: usize = 64;
 
 /// Stands in for the ids of a queue that has none, so that no completion can lead astray.
 static NO_ID: Id = Id::new(0);
@@ -44,18 +42,13 @@ fn none() -> *mut Id {
     ptr::from_ref(&NO_ID).cast_mut()
 }
 
-fn layout(mask: u64) -> Layout {
-    let bytes = ((mask as usize + 1) * size_of::<Id>()).next_multiple_of(CACHE_LINE);
-    Layout::from_size_align(bytes, CACHE_LINE).expect("a small array")
-}
-
 impl Outstanding {
     /// Completes the oldest request. Returns its id.
     ///
     /// # Safety
     ///
-    /// The poster is not changing the ids' memory meanwhile. It never does while a request is
-    /// outstanding, so a completion from the device is proof enough.
+    /// The poster is not changing the ids' memory meanwhile. It never does while a completion
+    /// may come, so one from the device is proof enough.
     #[inline(always)]
     pub unsafe fn complete_next(&self) -> u64 {
         let tail = self.tail.load(Relaxed);
@@ -101,41 +94,42 @@ impl Outstanding {
         self.tail.store(0, Relaxed);
     }
 
-    /// Where the `depth` ids start. They are allocated unless they are there.
+    /// Where the ids start, if there are any.
     ///
     /// # Safety
     ///
-    /// The caller is the poster, and `depth` is always the same, and not 0.
+    /// The caller is the poster.
     #[inline(always)]
-    pub(super) unsafe fn provide_ids(&self, depth: u32) -> Result<*const Id> {
-        let mut ids = self.ids.get();
-        if ids == none() {
-            // SAFETY: the layout is not empty.
-            ids = unsafe { alloc_zeroed(layout(u64::from(depth) - 1)) }.cast();
-            if ids.is_null() {
-                return Err(Errno::ENOMEM);
-            }
-            self.ids.set(ids);
+    pub(super) unsafe fn ids(&self) -> Option<*const Id> {
+        Some(self.ids.get().cast_const()).filter(|&ids| ids != none())
+    }
+
+    /// Gets the memory for `depth` ids, unless it is there.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the poster. The arena outlives the ids, and `depth` is a power of two.
+    #[inline(always)]
+    pub(super) unsafe fn provide_ids(&self, arena: &Arena, depth: u32) -> Result<()> {
+        if self.ids.get() == none() {
+            let ids = arena.take(depth as usize * size_of::<Id>())?;
+            self.ids.set(ids.as_ptr().cast());
             self.mask.set(u64::from(depth) - 1);
         }
-        Ok(ids)
+        Ok(())
     }
 
     /// # Safety
     ///
-    /// The caller is the poster, and its free run is closed.
-    pub(super) unsafe fn free_ids(&self) {
-        let (mask, ids) = (self.mask.replace(0), self.ids.replace(none()));
-        if ids != none() {
-            // SAFETY: `provide_ids` allocated it with this layout.
-            unsafe { dealloc(ids.cast(), layout(mask)) }
+    /// The caller is the poster, and its free run is closed. No completion is there or will come.
+    /// `arena` is the one that the ids came from.
+    pub unsafe fn free_ids(&self, arena: &Arena) {
+        self.mask.set(0);
+        if let Some(ids) =
+            NonNull::new(self.ids.replace(none())).filter(|ids| ids.as_ptr() != none())
+        {
+            // SAFETY: the caller's promise.
+            unsafe { arena.give_back(ids.cast()) }
         }
-    }
-}
-
-impl Drop for Outstanding {
-    fn drop(&mut self) {
-        // SAFETY: there is no poster any more.
-        unsafe { self.free_ids() }
     }
 }

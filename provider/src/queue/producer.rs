@@ -11,6 +11,7 @@ use super::ring::entry_at;
 use super::{Inbox, Outstanding, Ring, SEGMENT_SHIFT, Segment};
 use crate::errno::Result;
 use crate::heap::try_slice;
+use crate::memory::Arena;
 use crate::sync::Relaxed;
 
 /// The device's indices have 16 bits, and must tell a full queue from an empty one.
@@ -104,22 +105,27 @@ impl<'a> Cursor<'a> {
     }
 
     /// Gets the memory for the ids, unless it is there.
+    ///
+    /// # Safety
+    ///
+    /// `arena` outlives the queue.
     #[inline(always)]
-    pub fn provide_ids(&mut self) -> Result<*const AtomicU64> {
-        // SAFETY: a cursor is the poster's.
-        unsafe { self.outstanding.provide_ids(self.producer.depth.max(1)) }
+    pub unsafe fn provide_ids(self, arena: &Arena) -> Result<()> {
+        match self.producer.depth {
+            0 => Ok(()),
+            // SAFETY: the caller's promise, and a cursor is the poster's.
+            depth => unsafe { self.outstanding.provide_ids(arena, depth) },
+        }
     }
 
-    /// Opens a free run at the head, unless the queue is full. While there is news, it serves only
-    /// the caller.
+    /// Opens a free run of up to `most` slots at the head, unless the queue is full or has no ids.
+    /// While there is news, it serves only the caller.
     #[inline(always)]
-    pub fn open(mut self) -> Result<Option<FreeRun<'a>>> {
+    pub fn open(self, most: u64) -> Option<FreeRun<'a>> {
         let (head, depth) = (self.producer.head, self.producer.depth());
         let full_at = self.outstanding.tail() + depth;
-        if head >= full_at || depth == 0 {
-            return Ok(None);
-        }
-        let ids = self.provide_ids()?;
+        // SAFETY: a cursor is the poster's.
+        let ids = unsafe { self.outstanding.ids() }.filter(|_| head < full_at && most != 0)?;
         let (producer, index) = (self.producer, head & (depth - 1));
         let mut segments = producer
             .ring
@@ -128,7 +134,7 @@ impl<'a> Cursor<'a> {
             segments = &producer.scratch;
         }
         let unbroken = (size_of_val(segments) >> self.shift) as u64;
-        let stop = full_at.min(head + unbroken.min(depth - index));
+        let stop = full_at.min(head + unbroken.min(depth - index).min(most));
         producer.slots = segments
             .as_ptr()
             .wrapping_byte_sub((head << self.shift) as usize);
@@ -137,7 +143,7 @@ impl<'a> Cursor<'a> {
         if self.inbox.has_news_after_stores() {
             self.inbox.close();
         }
-        Ok(Some(FreeRun::new(producer, stop, self.shift)))
+        Some(FreeRun::new(producer, stop, self.shift))
     }
 
     /// The entry that [`FreeRun::draft`] gave last.
@@ -147,12 +153,12 @@ impl<'a> Cursor<'a> {
         unsafe { entry_at(self.producer.newest, self.shift) }
     }
 
-    /// The entry of request `index`, if the ring is contiguous.
+    /// The entry of request `index`, if there is a ring.
     #[inline(always)]
     pub fn written(self, index: u64) -> Option<&'a [Segment]> {
         let segments = 1 << (self.shift - SEGMENT_SHIFT);
         let first = self.producer.slot_of(index) as usize * segments;
-        self.producer.ring.whole().get(first..first + segments)
+        self.producer.ring.from(first).get(..segments)
     }
 
     /// Forgets the requests from `head` on, which the device has not been told of.
@@ -175,18 +181,15 @@ impl<'a> Cursor<'a> {
         self.producer.newest = self.producer.scratch.as_ptr();
     }
 
-    /// Whether every request's completion has been polled.
-    pub fn is_drained(&self) -> bool {
-        self.outstanding.tail() == self.producer.head
-    }
-
-    /// Frees the memory for the ids, if no completion needs it.
-    pub fn spare_ids(self) {
-        if self.is_drained() {
-            self.inbox.close();
-            // SAFETY: a cursor is the poster's, and the run is closed.
-            unsafe { self.outstanding.free_ids() };
-        }
+    /// Frees the memory for the ids.
+    ///
+    /// # Safety
+    ///
+    /// No completion is there or will come for any request so far. The ids came from `arena`.
+    pub unsafe fn free_ids(self, arena: &Arena) {
+        self.inbox.close();
+        // SAFETY: the caller's promise. A cursor is the poster's, and the run is closed.
+        unsafe { self.outstanding.free_ids(arena) };
     }
 }
 

@@ -102,6 +102,7 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
         Traits {
             chip,
             config,
+            ages: config & 0x80 != 0,
             ..Traits::default()
         },
         (input.below(2) == 0).then(|| rig::pool(4096, 1 << 16, 0)),
@@ -169,7 +170,11 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
                 rig::move_to(qp, QpState::RESET);
                 rig::connect(qp);
             }
-            14 if index % 2 == 0 => rig.context.pool.iter().for_each(|pool| pool.go_round()),
+            14 if index % 2 == 0 => {
+                kernel::with(|kernel| kernel.qp(qps[index].handle()).finish());
+                rig.wait(700);
+                kernel::with(kernel::Kernel::age);
+            }
             14 => kernel::with(|kernel| kernel.enter(qps[input.below(QPS)].handle(), QpState::ERR)),
             _ if input.below(4) == 0 => replace(&mut xrc, rig.srq(Some(&xrcd))).destroy().unwrap(),
             _ => replace(&mut qps[index], create(index)).destroy().unwrap(),

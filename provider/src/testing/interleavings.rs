@@ -151,7 +151,7 @@ fn a_post_and_a_reclaim_leave_the_ring_with_exactly_one_qp() {
 }
 
 #[test]
-fn a_ring_is_not_reclaimed_before_its_last_id_is_polled() {
+fn an_id_outlasts_its_ring_until_it_is_polled() {
     explore(|rig, holder, other| {
         let rival = write_meanwhile(&other, 3);
         drain(rig, &holder);
@@ -165,10 +165,9 @@ fn a_ring_is_not_reclaimed_before_its_last_id_is_polled() {
 fn ageing_never_takes_a_ring_from_under_a_post() {
     explore(|rig, holder, _| {
         drain(rig, &holder);
-        let pool = rig.context.pool.as_ref().unwrap();
-        pool.go_round();
+        rig.wait(2000);
         let poster = write_meanwhile(&holder, 2);
-        pool.go_round();
+        rig.wait(2000);
         assert!(check(&holder, 1, 2, poster.join().unwrap()));
     });
 }

@@ -3,13 +3,17 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_ulong, c_void};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 use std::slice;
 use std::sync::OnceLock;
 
 use hns_hw::{Chip, PAGE_SIZE};
-use hns_kernel_abi::dca::{self, attach, dereg, detach, query, reg, shrink};
+use hns_kernel_abi::dca::{
+    self, StatusSlot, attach, dereg, detach, greet, keep_receives, query, reg, release,
+};
 use hns_kernel_abi::hns::{self, context_config, qp_cap};
 use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr};
 
@@ -33,7 +37,8 @@ pub struct Traits {
     pub dca: Option<reg::Dialect>,
     /// Whether it refuses a request that is longer than mainline's.
     pub strict: bool,
-    pub status_area: bool,
+    /// Whether it frees a ring only in [`Kernel::age`], as openEuler's driver does, and lacks our methods.
+    pub ages: bool,
 }
 
 impl Default for Traits {
@@ -43,7 +48,7 @@ impl Default for Traits {
             config: u32::MAX,
             dca: Some(reg::CURRENT),
             strict: false,
-            status_area: false,
+            ages: false,
         }
     }
 }
@@ -56,12 +61,32 @@ pub struct Qp {
     /// The chunk's key and the page within it, for each page of a borrowed ring.
     pub pages: Vec<(u64, usize)>,
     detached: bool,
+    /// How many requests the device has finished.
+    pub finished: u32,
     /// Within a command that has the QP's uverbs object to itself.
     busy: bool,
     /// The send queue's head when the QP was last moved to the error state.
     pub flushed_to: u32,
     /// The same for the receive queue.
     pub receives_flushed_to: u32,
+}
+
+fn head(record: u64) -> u32 {
+    // SAFETY: a record is live while the QP is.
+    unsafe { (record as *const u32).as_ref() }
+        .copied()
+        .unwrap_or(0)
+}
+
+impl Qp {
+    /// Has the device finish all that has been posted.
+    pub fn finish(&mut self) {
+        self.finished = head(self.request.sdb_addr);
+    }
+
+    fn is_idle(&self) -> bool {
+        self.state != QpState::RTS || self.finished == head(self.request.sdb_addr)
+    }
 }
 
 pub struct Chunk {
@@ -79,6 +104,9 @@ pub struct Kernel {
     /// The ring of the newest CQ.
     pub cq_ring: u64,
     pub ioctls: usize,
+    pub detaches: usize,
+    /// What stands for the device's pages and the status area.
+    pub file: Option<File>,
     /// The length of each range given to `ibv_dontfork_range`.
     pub kept_from_children: Vec<usize>,
 }
@@ -125,15 +153,48 @@ impl Kernel {
         let qp = self.qp(handle);
         qp.state = state;
         if matches!(state, QpState::ERR | QpState::RESET) {
-            let head = |record| {
-                // SAFETY: a record is live while the QP is.
-                unsafe { (record as *const u32).as_ref() }
-                    .copied()
-                    .unwrap_or(0)
-            };
+            qp.finished = 0;
             qp.flushed_to = head(qp.request.sdb_addr);
             qp.receives_flushed_to = head(qp.request.db_addr);
-            qp.pages.clear();
+            self.free_ring(handle);
+        }
+    }
+
+    fn free_ring(&mut self, handle: u32) {
+        self.qp(handle).pages.clear();
+        self.qp(handle).detached = false;
+        self.status_bit(handle, |slot| slot.attached_word, Some(false));
+    }
+
+    /// Reads one of a QP's bits in the status area, and then changes it if there is a `new` value.
+    pub fn status_bit(
+        &self,
+        handle: u32,
+        word: fn(StatusSlot) -> usize,
+        new: Option<bool>,
+    ) -> bool {
+        let (Some(file), Some(slot)) = (
+            &self.file,
+            StatusSlot::locate(handle, STATUS_BYTES as usize),
+        ) else {
+            return false;
+        };
+        let (offset, mut bytes) = (STATUS_AREA + 8 * word(slot) as u64, [0; 8]);
+        file.read_exact_at(&mut bytes, offset).unwrap();
+        let old = u64::from_le_bytes(bytes);
+        if let Some(new) = new {
+            let word = old & !slot.mask | if new { slot.mask } else { 0 };
+            file.write_all_at(&word.to_le_bytes(), offset).unwrap();
+        }
+        old & slot.mask != 0
+    }
+
+    /// Frees the detached rings that the device has finished with.
+    pub fn age(&mut self) {
+        let idle = |(&handle, qp): (&u32, &Qp)| (qp.detached && qp.is_idle()).then_some(handle);
+        for handle in self.qps.iter().filter_map(idle).collect::<Vec<_>>() {
+            assert!(!self.status_bit(handle, |slot| slot.lock_word, None));
+            self.free_ring(handle);
         }
     }
 
@@ -146,31 +207,30 @@ impl Kernel {
             .collect()
     }
 
-    /// Lends every other free page first, so that rings are scattered.
-    fn attach(&mut self, handle: u32) -> Result<usize, c_int> {
+    /// Lends every other free page first, so that rings are scattered. Returns whether they are new.
+    fn attach(&mut self, handle: u32) -> Result<bool, c_int> {
         let qp = self.qp(handle);
         if qp.state == QpState::ERR {
             return Err(libc::EINVAL);
         }
         qp.detached = false;
-        let receive_bytes =
-            (qp.cap.max_recv_wr * qp.cap.max_recv_sge) as usize * size_of::<abi::Sge>();
-        let needed = (1usize << qp.request.log_sq_bb_count << qp.request.log_sq_stride)
-            .div_ceil(PAGE_SIZE)
-            + receive_bytes.div_ceil(PAGE_SIZE);
-        if qp.pages.is_empty() {
-            self.qps
-                .values_mut()
-                .filter(|qp| qp.detached)
-                .for_each(|qp| qp.pages.clear());
+        let needed =
+            (1usize << qp.request.log_sq_bb_count << qp.request.log_sq_stride).div_ceil(PAGE_SIZE);
+        let new = qp.pages.is_empty();
+        if new {
             let mut free = self.free_pages();
             free.sort_by_key(|&(_, page)| page % 2);
             self.qp(handle).pages = free.get(..needed).unwrap_or_default().to_vec();
+            self.status_bit(
+                handle,
+                |slot| slot.attached_word,
+                Some(free.len() >= needed),
+            );
         }
-        Ok(self.qp(handle).pages.len())
+        Ok(new)
     }
 
-    fn dca(&mut self, method: u16, attributes: &mut [Attr]) -> Result<(), c_int> {
+    fn dca(&mut self, method: (u16, u16), attributes: &mut [Attr]) -> Result<(), c_int> {
         self.ioctls += 1;
         let ids = self.traits.dca.ok_or(libc::EPROTONOSUPPORT)?;
         let given = attributes.to_vec();
@@ -193,7 +253,7 @@ impl Kernel {
         };
         let handle = get(dca::ATTR_HANDLE)? as u32;
         match method {
-            reg::METHOD => {
+            (dca::OBJECT, reg::METHOD) => {
                 let (key, address, bytes) = (get(ids.key)?, get(ids.addr)?, get(ids.len)?);
                 if given.iter().any(|attr| {
                     ![dca::ATTR_HANDLE, ids.key, ids.addr, ids.len].contains(&attr.attr_id)
@@ -215,26 +275,41 @@ impl Kernel {
                 );
                 attributes[0].data = handle.into();
             }
-            dereg::METHOD => self.chunks.retain(|_, chunk| chunk.handle != handle),
-            shrink::METHOD => {
-                let free = self.free_pages();
-                let spare = (free.len() * PAGE_SIZE) as u64 > get(shrink::RESERVED_SIZE)?;
-                let unused = |(key, chunk): &(&u64, &Chunk)| {
-                    free.iter().filter(|(owner, _)| owner == *key).count() == chunk.pages
-                };
-                let found = self.chunks.iter().find(unused).filter(|_| spare);
-                put(shrink::OUT_FREE_KEY, found.map_or(0, |(&key, _)| key));
-                put(shrink::OUT_FREE_MEMS, found.is_some().into());
+            (dca::OBJECT, dereg::METHOD) => {
+                let lent: Vec<_> = self.qps.values().flat_map(|qp| &qp.pages).collect();
+                self.chunks.retain(|key, chunk| {
+                    let in_use = lent.iter().any(|(owner, _)| owner == key);
+                    assert!(
+                        chunk.handle != handle || !in_use,
+                        "a chunk in use is unpinned"
+                    );
+                    chunk.handle != handle
+                });
             }
-            attach::METHOD => put(attach::OUT_PAGES, self.attach(handle)? as u64),
-            detach::METHOD => self.qp(handle).detached = true,
-            query::METHOD => {
+            (dca::OBJECT, attach::METHOD) => {
+                put(attach::OUT_FLAGS, self.attach(handle)?.into());
+                put(attach::OUT_PAGES, self.qp(handle).pages.len() as u64);
+            }
+            (dca::OBJECT, detach::METHOD) => {
+                (self.qp(handle).detached, self.detaches) = (true, self.detaches + 1)
+            }
+            (dca::OBJECT, query::METHOD) => {
                 let index = get(query::PAGE_INDEX)? as usize;
                 let &(key, page) = self.qp(handle).pages.get(index).ok_or(libc::EINVAL)?;
                 put(query::OUT_KEY, key);
                 put(query::OUT_OFFSET, (page * PAGE_SIZE) as u64);
                 put(query::OUT_PAGE_COUNT, 1);
             }
+            _ if self.traits.ages => return Err(libc::EPROTONOSUPPORT),
+            (dca::EXTENSION, greet::METHOD) => {
+                put(greet::OUT_SIGNATURE, greet::SIGNATURE);
+                put(greet::OUT_FEATURES, greet::KEEPS_RECEIVES.into());
+            }
+            (dca::EXTENSION, keep_receives::METHOD) => {}
+            (dca::EXTENSION, release::METHOD) => match self.qp(handle) {
+                qp if !qp.is_idle() => return Err(libc::EAGAIN),
+                _ => self.free_ring(handle),
+            },
             _ => return Err(libc::EPROTONOSUPPORT),
         }
         Ok(())
@@ -299,7 +374,7 @@ functions! {
             return libc::EOPNOTSUPP;
         }
         let config = asked.config & traits.config;
-        let status = u32::from(traits.status_area && config & context_config::DCA != 0);
+        let status = u32::from(config & context_config::DCA != 0);
         *part(response, "ib_uverbs_get_context_resp") = hns::AllocContextResp {
             qp_tab_size: 1000,
             cqe_size: if traits.chip == Chip::Hip09 { 64 } else { 32 },
@@ -361,9 +436,12 @@ functions! {
     }
     fn ioctl(_: c_int, _: c_ulong, header: *mut IoctlHdr) -> c_int {
         let attributes = slice::from_raw_parts_mut(header.add(1).cast::<Attr>(), (*header).num_attrs.into());
-        let (method, handle) = ((*header).method_id, attributes[0].data as u32);
+        let (method, handle) = (((*header).object_id, (*header).method_id), attributes[0].data as u32);
         let call = |kernel: &mut Kernel| kernel.dca(method, attributes).err().unwrap_or(0);
-        if method >= attach::METHOD { on_qp(handle, call) } else { with(call) }
+        match method {
+            (dca::OBJECT, reg::METHOD | dereg::METHOD) | (dca::EXTENSION, greet::METHOD) => with(call),
+            _ => on_qp(handle, call),
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use crate::context::{Context, Opened};
 use crate::cq::Cq;
 use crate::domain::Pd;
 use crate::heap::{Handle, Ref};
+use crate::os::SCRIPTED_TIME;
 use crate::qp::{Qp, post_recv, post_send};
 use crate::srq::Srq;
 use crate::sync::{Acquire, AtomicU64, Mutex, Release};
@@ -28,8 +29,6 @@ pub struct Rig {
     pub context: Ref<Context>,
     pub pd: ManuallyDrop<Handle<Pd>>,
     pub cq: ManuallyDrop<Handle<Cq>>,
-    /// What stands for the device's pages and the status area.
-    pub file: File,
     produced: AtomicU64,
 }
 
@@ -49,6 +48,7 @@ impl Rig {
     pub fn new(traits: Traits, pool: Option<hnsdv_context_attr>) -> Self {
         kernel::CURRENT.set(Some(Rc::new(Mutex::default())));
         kernel::with(|kernel| kernel.traits = traits);
+        SCRIPTED_TIME.set(Some(1));
         let (device, cq) = (
             VerbsDevice::default(),
             CqInit {
@@ -63,13 +63,13 @@ impl Rig {
             let opened =
                 crate::entry::open(kernel::library(), &device, file.as_raw_fd(), pool.as_ref())
                     .unwrap();
+            kernel::with(|kernel| kernel.file = Some(file));
             let context = opened.as_ref().context();
             Self {
                 opened,
                 context,
                 pd: ManuallyDrop::new(Pd::allocate(context).unwrap()),
                 cq: ManuallyDrop::new(Cq::create(context, &cq).unwrap()),
-                file,
                 produced: AtomicU64::new(0),
             }
         }
@@ -128,6 +128,12 @@ impl Rig {
         unsafe { Srq::create(&self.context, &mut attr) }.unwrap()
     }
 
+    /// Moves the clock on, and gives the pool a turn.
+    pub fn wait(&self, milliseconds: u64) {
+        SCRIPTED_TIME.set(SCRIPTED_TIME.get().map(|now| now + milliseconds));
+        self.context.tend_pool();
+    }
+
     /// Takes up to `most` completions through the extended API, and has `read` see each.
     pub fn poll_extended(&self, most: usize, mut read: impl FnMut(&IbvCqEx, NonNull<IbvCqEx>)) {
         let cq = self.cq.to_c::<IbvCqEx>();
@@ -163,6 +169,13 @@ impl Rig {
     /// Completes `qp`'s send in slot `index`.
     #[cfg(test)]
     pub fn complete_send(&self, qp: &Qp, index: u64) {
+        let handle = crate::dca::Borrower::handle(qp);
+        kernel::with(|kernel| {
+            kernel
+                .qps
+                .get_mut(&handle)
+                .map(|qp| qp.finished = index as u32 + 1)
+        });
         let mut bytes = [0; 2 * Cqe::BYTES];
         Cqe::ZERO
             .with(Cqe::LCL_QPN, qp.number().into())
@@ -239,13 +252,22 @@ pub fn receive_shared(srq: &Srq, wr_id: u64, sges: &[Sge]) -> c_int {
 
 /// Posts a write of one buffer, whose address is the request's id. Returns the errno.
 pub fn write(qp: &Qp, wr_id: u64) -> c_int {
-    let sge = Sge {
+    write_with(qp, wr_id, SendFlags::SIGNALED)
+}
+
+pub fn write_with(qp: &Qp, wr_id: u64, flags: SendFlags) -> c_int {
+    let sge = [Sge {
         addr: wr_id,
         length: 1,
         lkey: 0,
-    };
+    }];
     // SAFETY: the request does not outlast the call. As a datagram it has a null address handle.
-    unsafe { post_send(qp, Some(&request(wr_id, &[sge])), None) }
+    // Its flags are its ninth word.
+    unsafe {
+        let mut request = request::<SendWr>(wr_id, &sge);
+        (&raw mut request).cast::<SendFlags>().add(8).write(flags);
+        post_send(qp, Some(&request), None)
+    }
 }
 
 /// The same as a batch, in the middle of which `meanwhile` runs.

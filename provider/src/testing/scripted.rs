@@ -1,13 +1,11 @@
-//! Kernels and completions that no guest of ours has, and the pool's policy step by step.
-
-use std::os::unix::fs::FileExt;
+//! Kernels and completions that no guest of ours has.
 
 use hns_hw::cqe::{Cqe, RecvOpcode};
 use hns_hw::{Layout, PAGE_SIZE};
-use hns_kernel_abi::dca::{StatusSlot, reg};
+use hns_kernel_abi::dca::reg;
 use hns_kernel_abi::hns::context_config;
 
-use super::kernel::{self, STATUS_AREA, STATUS_BYTES, Traits};
+use super::kernel::{self, Traits};
 use super::rig::{self, Rig, fetch, pool, sender, write};
 use crate::abi::{QpCap, QpState, QpType, VerbsXrcd, WcFlags, pair};
 use crate::dca::Borrower;
@@ -17,24 +15,20 @@ use crate::qp::Qp;
 use crate::sync::Relaxed;
 
 /// A QP whose ring is one system page.
-fn qp(rig: &Rig) -> Handle<Qp> {
+pub(super) fn qp(rig: &Rig) -> Handle<Qp> {
     rig.qp(QpType::RC, sender(page_size() as u32 / 64), None)
 }
 
-fn rings(traits: Traits, most: u64) -> Rig {
+pub(super) fn rings(traits: Traits, most: u64) -> Rig {
     let page = page_size() as u64;
     Rig::new(traits, Some(pool(page as u32, most * page, 0)))
 }
 
 /// Posts request number `index`, and polls its completion.
-fn round_trip(rig: &Rig, qp: &Qp, index: u64) {
+pub(super) fn round_trip(rig: &Rig, qp: &Qp, index: u64) {
     assert_eq!(write(qp, index + 1), 0);
     rig.complete_send(qp, index);
     assert_eq!(rig.poll(1).unwrap()[0].wr_id, index + 1);
-}
-
-fn ioctls() -> usize {
-    kernel::with(|kernel| kernel.ioctls)
 }
 
 #[test]
@@ -180,10 +174,10 @@ fn memory_is_in_whole_system_pages_and_rings_in_the_devices_whatever_the_page_si
         );
         let counters = rig.context.pool.as_ref().unwrap().counters();
         assert_eq!((counters.pool_size, counters.free_size), (page as u64, 0));
-        // The CQ, the records, the UD ring and the pool.
+        // The CQ, the records, the UD ring, the pool and the ids.
         let lengths = kernel::with(|kernel| kernel.kept_from_children.clone());
         assert!(
-            lengths.len() == 4 && lengths.iter().all(|length| length % page == 0),
+            lengths.len() >= 5 && lengths.iter().all(|length| length % page == 0),
             "{lengths:?}"
         );
     }
@@ -203,115 +197,6 @@ fn a_scattered_ring_is_written_page_by_page() {
 }
 
 #[test]
-fn the_lock_bit_is_held_for_as_long_as_the_ring() {
-    let rig = rings(
-        Traits {
-            status_area: true,
-            ..Traits::default()
-        },
-        1,
-    );
-    let locked = |qp: &Qp| {
-        let (slot, mut word) = (
-            StatusSlot::locate(qp.handle(), STATUS_BYTES as usize).unwrap(),
-            [0; 8],
-        );
-        rig.file
-            .read_exact_at(&mut word, STATUS_AREA + 8 * slot.lock_word as u64)
-            .unwrap();
-        u64::from_le_bytes(word) & slot.mask != 0
-    };
-    let (first, second) = (qp(&rig), qp(&rig));
-    round_trip(&rig, &first, 0);
-    assert!(locked(&first));
-    assert_eq!((write(&second, 1), write(&first, 2)), (0, libc::ENOMEM));
-    assert!(locked(&second) && !locked(&first));
-}
-
-#[test]
-fn no_ring_is_borrowed_while_the_kernel_holds_the_lock_bit() {
-    let traits = Traits {
-        status_area: true,
-        ..Traits::default()
-    };
-    let rig = rings(traits, 1);
-    let qp = qp(&rig);
-    let slot = StatusSlot::locate(qp.handle(), STATUS_BYTES as usize).unwrap();
-    let store = |word: u64| {
-        let offset = STATUS_AREA + 8 * slot.lock_word as u64;
-        rig.file.write_all_at(&word.to_le_bytes(), offset).unwrap();
-    };
-    store(slot.mask);
-    assert_eq!(write(&qp, 1), libc::EBUSY);
-    store(0);
-    round_trip(&rig, &qp, 0);
-}
-
-#[test]
-fn a_qp_beyond_the_status_area_borrows_without_a_lock_bit() {
-    let traits = Traits {
-        status_area: true,
-        ..Traits::default()
-    };
-    let rig = rings(traits, 1);
-    kernel::with(|kernel| kernel.numbers += 4 * STATUS_BYTES);
-    let qps = [qp(&rig), qp(&rig)];
-    (0..3).for_each(|index| qps.iter().for_each(|qp| round_trip(&rig, qp, index)));
-}
-
-#[test]
-fn qps_that_take_turns_settle_with_a_ring_each_and_no_ioctl() {
-    let rig = rings(Traits::default(), 100);
-    let qps = [qp(&rig), qp(&rig), qp(&rig)];
-    let turn = |index| qps.iter().for_each(|qp| round_trip(&rig, qp, index));
-    (0..4).for_each(turn);
-    let before = ioctls();
-    (4..200).for_each(turn);
-    assert_eq!(ioctls(), before);
-}
-
-#[test]
-fn a_sweep_over_many_qps_uses_one_ring() {
-    let rig = rings(Traits::default(), 100);
-    let qps: Vec<_> = (0..100).map(|_| qp(&rig)).collect();
-    (0..3).for_each(|index| qps.iter().for_each(|qp| round_trip(&rig, qp, index)));
-    let counters = rig.context.pool.as_ref().unwrap().counters();
-    assert_eq!(
-        (counters.pool_size, counters.attaches, counters.reclaims),
-        (page_size() as u64, 300, 299)
-    );
-}
-
-#[test]
-fn only_a_qp_that_was_idle_for_a_whole_round_is_aged() {
-    for first_to_post in 0..3 {
-        age_one_of_three(first_to_post);
-    }
-}
-
-fn age_one_of_three(first_to_post: usize) {
-    let rig = rings(Traits::default(), 3);
-    let pool = rig.context.pool.as_ref().unwrap();
-    let (idle, active, waiting) = (qp(&rig), qp(&rig), qp(&rig));
-    let mut order = [&idle, &waiting, &active];
-    order.rotate_left(first_to_post);
-    assert_eq!(order.map(|qp| write(qp, 1)), [0; 3]);
-    [&idle, &active]
-        .into_iter()
-        .for_each(|qp| rig.complete_send(qp, 0));
-    assert_eq!(rig.poll(2).unwrap().len(), 2);
-    for index in 1..5 {
-        pool.go_round();
-        round_trip(&rig, &active, index);
-    }
-    assert_eq!(
-        (pool.counters().attached_qps, pool.counters().reclaims),
-        (2, 1)
-    );
-    assert_eq!(fetch(&waiting, 0), Some(1));
-}
-
-#[test]
 fn a_qp_that_failed_unnoticed_is_kept_off_the_pages_that_it_lost() {
     let rig = rings(Traits::default(), 1);
     let (failed, heir) = (qp(&rig), qp(&rig));
@@ -327,6 +212,7 @@ fn a_qp_that_failed_unnoticed_is_kept_off_the_pages_that_it_lost() {
         2
     );
     heir.destroy().unwrap();
+    failed.destroy().unwrap();
     assert_eq!(rig.context.pool.as_ref().unwrap().counters().pool_size, 0);
 }
 
@@ -410,7 +296,8 @@ fn rings_share_mappings_and_come_back_zeroed() {
     let ring = |qp: &Qp| kernel::with(|kernel| kernel.qp(qp.handle()).request.buf_addr);
     let mappings = || kernel::with(|kernel| kernel.kept_from_children.len());
     let mut qps: Vec<_> = (0..1000).map(|_| qp(&rig)).collect();
-    assert!(mappings() < 60, "{}", mappings());
+    // Up to 60 for the rings, and 30 for the ids.
+    assert!(mappings() < 90, "{}", mappings());
 
     let (old, before) = (qps.swap_remove(900), mappings());
     let address = ring(&old);

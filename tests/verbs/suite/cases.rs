@@ -55,6 +55,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         dca::pool::CASES,
         dca::rings::CASES,
         dca::environment::CASES,
+        dca::habits::CASES,
+        dca::random::CASES,
     ];
     subjects.into_iter().flatten()
 }

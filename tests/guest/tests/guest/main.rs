@@ -42,6 +42,8 @@ const PROGRAMS: &[Check] = functions![
 
 const FALL_BACK: &[Check] = functions![programs::the_c_provider_moves_data_when_ours_stands_aside];
 
+const DCA: &[Check] = functions![programs::dca_serves_real_habits];
+
 const EVERY_SIZE: &[Check] = functions![programs::perftest_passes_at_every_size];
 
 const RELOAD: &[Check] = functions![device::the_drivers_unload_and_load_again];
@@ -78,7 +80,7 @@ const SHORT: Variant = Variant {
     options: &[],
     chips: &[Chip::Hip09],
     providers: &[Provider::Rust],
-    checks: &[FALL_BACK, FIRST, PROGRAMS, RELOAD],
+    checks: &[FALL_BACK, FIRST, PROGRAMS, DCA, RELOAD],
 };
 
 const FULL: &[Variant] = &[

@@ -2,7 +2,7 @@
 
 use hns_test_support::{Chip, Provider};
 
-use crate::guest::Guest;
+use crate::guest::{Driver, Guest};
 
 /// perftest 25.01 asks an mlx5 question of any device before it uses `ibv_wr_*`.
 const PERFTEST: &str = "-d hns_0 -x 3 -F --use_old_post_send";
@@ -34,6 +34,22 @@ pub fn the_c_provider_moves_data_when_ours_stands_aside(guest: &mut Guest) {
 pub fn the_verbs_suite_passes(guest: &mut Guest) {
     guest.offer_memory_windows();
     suite(guest, "");
+}
+
+/// Limits on locked memory are the kernel's here, and so are the methods that only our driver has.
+pub fn dca_serves_real_habits(guest: &mut Guest) {
+    let cases = "habits::unsignalled habits::receive_queues habits::regions habits::sixty_four habits::what_can";
+    let report = guest.run(&format!("hns-verbs-suite --provider rust {cases}"));
+    let has_dca = report.ends_with("absent: {}\n");
+    assert_eq!(has_dca, guest.machine.driver == Driver::Rust, "{report}");
+    if has_dca {
+        let pools = "cat /sys/kernel/debug/hns_roce_rs/*/dca";
+        let report = guest.run(&format!(
+            "HNS_DCA=1 ibv_rc_pingpong {PINGPONG} >/dev/null & \
+             until {pools} | grep qps=1; do sleep 0.1; done; ibv_rc_pingpong {PINGPONG} localhost; wait"
+        ));
+        assert!(report.contains("command=\"ibv_rc_pingpong\""), "{report}");
+    }
 }
 
 pub fn pingpongs_pass(guest: &mut Guest) {

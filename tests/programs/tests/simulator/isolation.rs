@@ -1,8 +1,5 @@
 //! One process cannot reach what belongs to another.
 
-use std::fs;
-use std::os::unix::fs::FileExt;
-
 use hns_kernel_abi::dca::{self, ATTR_HANDLE};
 use hns_kernel_abi::uverbs::ioctl::{Attr, flag, method, object};
 use hns_kernel_abi::uverbs::{DeallocPd, DeregMr, command};
@@ -64,10 +61,12 @@ fn handles_mean_nothing_in_another_context() {
                         Err(ENOENT)
                     );
                 }
-                for method in dca::dereg::METHOD..=dca::query::METHOD {
+                let theirs = (dca::dereg::METHOD..=dca::query::METHOD).map(|id| (dca::OBJECT, id));
+                let ours = dca::greet::METHOD..=dca::keep_receives::METHOD;
+                for (object, method) in theirs.chain(ours.map(|id| (dca::EXTENSION, id))) {
                     let attributes = [attr(ATTR_HANDLE, 0, handle.into())];
                     assert_eq!(
-                        raw::ioctl(&context, dca::OBJECT, method, &attributes),
+                        raw::ioctl(&context, object, method, &attributes),
                         Err(ENOENT)
                     );
                 }
@@ -136,31 +135,14 @@ fn only_a_qps_owner_can_map_its_window() {
     });
 }
 
-/// Fills the newest DCA status area of this process, which is not among `older`.
-fn scribble(older: &str, bytes: impl Fn(usize) -> Vec<u8>) {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let area = maps
-        .lines()
-        .find(|line| line.contains("memfd:hns-sim") && !older.contains(line));
-    let mut bounds = area
-        .unwrap()
-        .split(['-', ' '])
-        .map(|bound| u64::from_str_radix(bound, 16).unwrap());
-    let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
-    let memory = fs::File::options()
-        .write(true)
-        .open("/proc/self/mem")
-        .unwrap();
-    memory
-        .write_all_at(&bytes((end - start) as usize), start)
-        .unwrap();
-}
+/// Where the DCA status area of a context that has no other mapping is.
+const STATUS_AREA: i64 = 1 << 16;
 
 #[test]
 fn scribbling_over_the_dca_status_area_stalls_nothing_and_harms_nobody_else() {
-    under_with(&hip09(), WITH_DCA, || {
+    const QPS: usize = 1 << 18;
+    under_with(&hip09().option("--qps", QPS.to_string()), WITH_DCA, || {
         beside_a_connection(|_| {
-            let inherited = fs::read_to_string("/proc/self/maps").unwrap();
             let rig = rig();
             let fills: [fn(usize) -> Vec<u8>; 3] = [
                 |len| vec![0xff; len],
@@ -173,7 +155,13 @@ fn scribbling_over_the_dca_status_area_stalls_nothing_and_harms_nobody_else() {
                     ..QpSpec::default()
                 });
                 write_across(&a, &b, 1);
-                scribble(&inherited, fill);
+                let bytes = fill(QPS / 4);
+                assert!(raw::write_mapped(
+                    &rig.context,
+                    STATUS_AREA,
+                    bytes.len(),
+                    &bytes
+                ));
                 // The scribbler's own post may fail. The driver still answers, and frees its QPs.
                 _ = b.qp.post(&[Wr::new(2, Op::Write(a.mr.at(0)), [])]);
                 let (c, d) = crate::inside::rig().pair(&QpSpec::default());
@@ -187,11 +175,10 @@ fn scribbling_over_the_dca_status_area_stalls_nothing_and_harms_nobody_else() {
 fn a_status_area_of_several_pages_maps_whole_and_no_further() {
     const QPS: usize = 1 << 20;
     under_with(&hip09().option("--qps", QPS.to_string()), WITH_DCA, || {
-        const KEY: i64 = 1 << 16;
         const BYTES: usize = QPS / 4;
         let context = open();
         let lengths = [BYTES - page_size(), BYTES, BYTES + page_size()];
-        let mappable = lengths.map(|length| raw::can_map(&context, KEY, length));
+        let mappable = lengths.map(|length| raw::can_map(&context, STATUS_AREA, length));
         assert_eq!(mappable, [false, true, false]);
     });
 }

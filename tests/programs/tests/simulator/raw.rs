@@ -89,8 +89,14 @@ pub fn ioctl(
 
 /// Whether the device file can be mapped there.
 pub fn can_map(context: &Context, offset: i64, length: usize) -> bool {
+    write_mapped(context, offset, length, &[])
+}
+
+/// Writes `bytes` to the start of such a mapping, if there can be one.
+pub fn write_mapped(context: &Context, offset: i64, length: usize, bytes: &[u8]) -> bool {
+    assert!(bytes.len() <= length);
     let fd = context.command_fd();
-    // SAFETY: a new mapping, which goes again untouched.
+    // SAFETY: a new mapping, which has room for the bytes.
     unsafe {
         let mapping = libc::mmap(
             ptr::null_mut(),
@@ -100,7 +106,11 @@ pub fn can_map(context: &Context, offset: i64, length: usize) -> bool {
             fd,
             offset,
         );
-        mapping != libc::MAP_FAILED && libc::munmap(mapping, length) == 0
+        if mapping == libc::MAP_FAILED {
+            return false;
+        }
+        ptr::copy(bytes.as_ptr(), mapping.cast(), bytes.len());
+        libc::munmap(mapping, length) == 0
     }
 }
 

@@ -185,8 +185,8 @@ fn data_path_neither_allocates_nor_calls_the_kernel() {
         transfer(&a, &b, id, 20);
         transfer(&b, &a, id, 2000);
     };
-    // Under DCA the first post borrows the ring.
-    ping_pong(0);
-    let ((), seen) = watch(Plan::default(), || (1..100).for_each(ping_pong));
+    // Under DCA a QP has a ring to itself once it has come back for one.
+    (0..2).for_each(ping_pong);
+    let ((), seen) = watch(Plan::default(), || (2..100).for_each(ping_pong));
     assert_eq!(CALLS.map(|call| seen.count(call)), [0; 3]);
 }

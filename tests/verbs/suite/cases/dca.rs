@@ -1,14 +1,22 @@
 //! DCA as a program sees it: through its traffic, the counters and its calls to the kernel.
 
 pub mod environment;
+pub mod habits;
 pub mod pool;
+pub mod random;
 pub mod rings;
+
+use std::fs;
+
+use hns_verbs::simulator::Control;
 
 use super::prelude::*;
 use crate::case::{adopt, setup};
 
 /// The size of the ring of a [`borrower`]: whole pages, whatever their size.
 const RING: u64 = 64 << 10;
+
+const ON: (&str, &str) = ("HNS_DCA", "1");
 
 /// A context with a pool. Whatever the environment says, only QPs that ask for DCA get it.
 fn open_pool(attr: dv::ContextAttr) -> Rig {
@@ -33,13 +41,86 @@ fn borrower() -> QpSpec<'static> {
     }
 }
 
-/// That many QPs, each with an ordinary peer.
-fn links(rig: &Rig, spec: &QpSpec, count: u64) -> Vec<(End, End)> {
+/// What a program that knows nothing of DCA would ask for.
+fn sender() -> QpSpec<'static> {
+    QpSpec {
+        dv: None,
+        ..borrower()
+    }
+}
+
+/// A context with no pool, whatever the environment says.
+fn open_without_dca() -> Rig {
+    let none = dv::ContextAttr::dca().unit(0);
+    adopt(dv::open_device(setup().api, none).expect("hnsdv_open_device"))
+}
+
+/// That many QPs of `rig`, each with an ordinary peer in `far`.
+fn links_to(rig: &Rig, spec: &QpSpec, far: &Rig, count: u64) -> Vec<(End, End)> {
     each(0..count, |_| {
         let a = rig.end(spec);
-        let b = rig.peer_of(&a);
+        let b = far.peer_of(&a);
         (a, b)
     })
+}
+
+fn links(rig: &Rig, spec: &QpSpec, count: u64) -> Vec<(End, End)> {
+    links_to(rig, spec, rig, count)
+}
+
+/// That many QPs of `rig`, whose peers have no part in its pool.
+fn senders(rig: &Rig, count: u64) -> Vec<(End, End)> {
+    links_to(rig, &sender(), &open_without_dca(), count)
+}
+
+/// That many QPs whose ring is one page, all of which have had theirs at once.
+fn one_page_each(rig: &Rig, spec: &QpSpec, count: u64) -> Vec<(End, End)> {
+    let send_wr = page_size() as u32 / 64;
+    let links = links_to(
+        rig,
+        &QpSpec { send_wr, ..*spec },
+        &open_without_dca(),
+        count,
+    );
+    links.iter().for_each(|(a, _)| stall(a));
+    links.iter().for_each(|(a, b)| release(a, b));
+    links
+}
+
+#[track_caller]
+fn gets_no_ring((a, b): &(End, End)) {
+    assert_eq!(a.qp.post(&[write(a, b, 0)]), refused(Errno::ENOMEM, 0));
+}
+
+/// `ulimit -l`, for a process that has the device open.
+fn limit_locked_memory(bytes: u64) {
+    match Control::connect() {
+        Some(mut simulator) => _ = simulator.ask(&format!("memlock {bytes}")),
+        None => crate::address_space::limit_locked_memory(bytes),
+    }
+}
+
+/// Sets a limit, and registers regions until it is met. The last twenty have a page each.
+fn use_up_locked_memory(rig: &Rig) -> Vec<Mr> {
+    let page = page_size();
+    limit_locked_memory(2048 * page as u64);
+    let register = |pages: usize| {
+        let buffer = Buffer::new(pages * page);
+        std::iter::from_fn(move || rig.pd.register(&buffer, Access::ALL).ok())
+    };
+    let spare = Vec::from_iter(register(1).take(20));
+    register(32).chain(register(1)).chain(spare).collect()
+}
+
+/// The size of this process's only pool, as `hnsctl status` finds it.
+fn published_pool_size() -> u64 {
+    let mut files = fs::read_dir("/proc/self/fd")
+        .unwrap()
+        .map(|fd| fd.unwrap().path());
+    let is_board = |name: std::path::PathBuf| name.to_string_lossy().contains("hns-rs-1:");
+    let board = files.find(|fd| fs::read_link(fd).is_ok_and(is_board));
+    let words = fs::read(board.expect("a pool's figures")).unwrap();
+    u64::from_le_bytes(*words.first_chunk().unwrap())
 }
 
 /// Writes the patterns of `ids`, and checks them. The QP is drained afterwards.

@@ -14,26 +14,6 @@ cases! {
     counters_are_logged_at_close: Once | BeyondC,
 }
 
-const ON: (&str, &str) = ("HNS_DCA", "1");
-
-/// What a program that knows nothing of DCA would ask for.
-fn sender() -> QpSpec<'static> {
-    QpSpec {
-        dv: None,
-        ..borrower()
-    }
-}
-
-/// That many QPs of `rig`, whose peers have no part in its pool.
-fn senders(rig: &Rig, count: u64) -> Vec<(End, End)> {
-    let elsewhere = open();
-    each(0..count, |_| {
-        let a = rig.end(&sender());
-        let b = elsewhere.peer_of(&a);
-        (a, b)
-    })
-}
-
 fn off_unless_asked_for() {
     for variables in [&[][..], &[("HNS_DCA", "0")], &[("HNS_DCA", "")]] {
         let said = with_env(variables, || {
@@ -50,7 +30,7 @@ fn ordinary_qps_share_rings() {
         links.iter().for_each(|link| burst(link, 0..8));
         let after = counters(&rig);
         assert!(after.attaches == 40 && after.reclaims >= 24, "{after:?}");
-        assert!(after.pool_size <= 16 * page_size() as u64, "{after:?}");
+        assert!(after.pool_size == RING, "{after:?}");
     });
     assert_eq!(said, "");
 }
@@ -58,7 +38,7 @@ fn ordinary_qps_share_rings() {
 fn sizes_are_read_as_people_type_them() {
     const SIZE: u64 = 2 << 20;
     for text in [
-        "2097152", "2048k", "2048K", "2M", "2m", "2MiB", "2 MiB", " 2M ", "0x200000",
+        "2097152", "2048k", "2048K", "2M", "2m", "2MiB", "2 MiB", " 2M ", "0x200000", "2.0M",
     ] {
         let said = with_env(&[ON, ("HNS_DCA_UNIT_SIZE", text)], || {
             let rig = open_for(Feature::Dca);
@@ -121,5 +101,14 @@ fn counters_are_logged_at_close() {
         let links = senders(&open_for(Feature::Dca), 13);
         links.iter().for_each(|link| burst(link, 0..1));
     });
-    assert_logged(&log, &["DCA", "attaches", "13", "reclaims"]);
+    assert_logged(
+        &log,
+        &[
+            "DCA",
+            "attaches 13",
+            "reclaims",
+            "peak_size 65536",
+            "saved_at_peak 786432",
+        ],
+    );
 }

@@ -8,11 +8,12 @@ cases! {
     idle_rings_are_taken_before_it_grows: BeyondC,
     exhaustion_refuses_a_post_and_loses_nothing: BeyondC,
     failed_growth_refuses_a_post_and_loses_nothing: BeyondC,
-    maximum_of_zero_forbids_growth: BeyondC,
     unit_of_zero_turns_it_off: Once | BeyondC,
     ring_larger_than_the_unit: BeyondC,
     shrinks_to_its_minimum: Once | BeyondC,
     busy_neighbour_does_not_keep_an_idle_ring: BeyondC,
+    sparse_chunks_are_emptied: Once | BeyondC,
+    qps_in_turn_settle: BeyondC,
     closing_unmaps_it: Once | BeyondC,
     steady_ping_pong_never_calls_the_kernel: BeyondC,
     receive_posted_in_init_costs_nothing_later: BeyondC,
@@ -78,8 +79,11 @@ fn exhaustion_refuses_a_post_and_loses_nothing() {
 fn failed_growth_refuses_a_post_and_loses_nothing() {
     for call in [Call::Allocation, Call::Mapping, Call::Command] {
         for after in 0.. {
-            let rig = open_pool(pool_of(1));
-            let link = &links(&rig, &borrower(), 1)[0];
+            let rig = open_pool(pool_of(2));
+            let [holder, link] = &links(&rig, &borrower(), 2)[..] else {
+                unreachable!()
+            };
+            stall(&holder.0);
             let (a, b) = link;
             let list = [write(a, b, 0)];
             let plan = Plan {
@@ -92,20 +96,13 @@ fn failed_growth_refuses_a_post_and_loses_nothing() {
                 Err(refusal) => assert!(seen.failed_one && refusal.errno.0 > 0, "{refusal:?}"),
             }
             burst(link, 1..4);
-            assert_eq!(counters(&rig).pool_size, RING);
+            assert_eq!(counters(&rig).pool_size, 2 * RING);
             if !seen.failed_one {
                 assert!(after > 0 || call != Call::Command, "no command was seen");
                 break;
             }
         }
     }
-}
-
-fn maximum_of_zero_forbids_growth() {
-    let rig = open_pool(pool_of(0));
-    let (a, b) = &links(&rig, &borrower(), 1)[0];
-    assert_eq!(a.qp.post(&[write(a, b, 1)]), refused(Errno::ENOMEM, 0));
-    assert_eq!(counters(&rig).pool_size, 0);
 }
 
 fn unit_of_zero_turns_it_off() {
@@ -168,6 +165,28 @@ fn busy_neighbour_does_not_keep_an_idle_ring() {
     });
 }
 
+/// One QP in eight is left, and goes on sending.
+fn sparse_chunks_are_emptied() {
+    let unit = 8 * page_size() as u64;
+    let rig = open_pool(dv::ContextAttr::dca().unit(unit as u32).min(0));
+    let (mut links, mut places) = (one_page_each(&rig, &borrower(), 32), 0..);
+    links.retain(|_| places.next().unwrap() % 8 == 0);
+    eventually("the rings to move together", || {
+        links.iter().for_each(|link| burst(link, 0..3));
+        (counters(&rig).pool_size == unit).then_some(())
+    });
+}
+
+fn qps_in_turn_settle() {
+    let rig = open_pool(dv::ContextAttr::dca());
+    let links = links(&rig, &borrower(), 40);
+    let lap = || links.iter().for_each(|link| burst(link, 0..1));
+    eventually("a lap with no call", || {
+        (calls_of(lap) == [0; 3]).then_some(())
+    });
+    assert_eq!(counters(&rig).attached_qps, 40);
+}
+
 fn closing_unmaps_it() {
     let use_a_pool = || {
         let rig = open_pool(pool_of(4));
@@ -202,7 +221,7 @@ fn steady_ping_pong_never_calls_the_kernel() {
             assert_eq!(from.send_cq.poll(1), []);
         }
     };
-    // A pause of half a second rightly costs a ring, and a loaded machine can cause one.
+    // A pause of over a second rightly costs a ring, and a loaded machine can cause one.
     let quiet = |_| calls_of(|| (0..200).for_each(ping_pong)) == [0; 3];
     assert!((0..10).any(quiet));
     assert_eq!(counters(&rig).attached_qps, 2);
@@ -235,8 +254,7 @@ fn attach_to_a_free_run_takes_two_calls() {
     let links = links(&rig, &borrower(), 4);
     stall(&links[0].0);
     for (a, _) in &links[1..] {
-        let [commands, mappings, _] = calls_of(|| stall(a));
+        let [commands, ..] = calls_of(|| stall(a));
         assert!((1..=2).contains(&commands), "{commands} commands");
-        assert_eq!(mappings, 0);
     }
 }

@@ -11,8 +11,8 @@ cases! {
     extended_sges_resume_where_they_stopped: BeyondC,
     xrc_senders_borrow_too: BeyondC,
     other_qps_keep_their_own: Once | BeyondC,
-    unsignalled_tail_keeps_its_ring: BeyondC,
-    qp_with_a_receive_queue_keeps_its_ring: BeyondC,
+    unsignalled_tail_keeps_its_ring_until_it_is_finished: BeyondC,
+    qp_with_a_receive_queue_borrows_its_send_ring: BeyondC,
     unacknowledged_request_keeps_its_ring: BeyondC,
     reset_and_destruction_give_it_back: BeyondC,
     flush_needs_no_ring: BeyondC,
@@ -122,33 +122,35 @@ fn rivals(spec: &QpSpec) -> (Rig, (End, End), (End, End)) {
     (rig, holder, rival)
 }
 
-#[track_caller]
-fn gets_no_ring((a, b): &(End, End)) {
-    assert_eq!(a.qp.post(&[write(a, b, 0)]), refused(Errno::ENOMEM, 0));
-}
-
-fn unsignalled_tail_keeps_its_ring() {
+fn unsignalled_tail_keeps_its_ring_until_it_is_finished() {
     let (_rig, holder, rival) = rivals(&borrower());
     let (a, b) = &holder;
-    a.qp.post(&[write(a, b, 1), write(a, b, 2).signalled(false)])
-        .unwrap();
-    a.send_cq.succeeds(1);
+    stall(a);
+    a.qp.post(&[write(a, b, 2).signalled(false)]).unwrap();
     gets_no_ring(&rival);
-    burst(&holder, 3..4);
+    release(a, b);
     burst(&rival, 0..3);
+    burst(&holder, 3..4);
+    assert_arrived(&b.mr, 2);
 }
 
-fn qp_with_a_receive_queue_keeps_its_ring() {
-    let (_rig, (a, b), rival) = rivals(&QpSpec {
-        dv: borrower().dv,
-        ..QpSpec::default()
+/// The peer retries a message for which there is no receive yet, while the ring moves.
+fn qp_with_a_receive_queue_borrows_its_send_ring() {
+    let (rig, holder, rival) = rivals(&QpSpec {
+        recv_wr: 512,
+        recv_sge: 1,
+        ..borrower()
     });
-    transfer(&b, &a, 1, 100);
-    transfer(&a, &b, 2, 100);
-    gets_no_ring(&rival);
-    transfer(&b, &a, 3, 100);
-    a.qp.force(State::RESET);
-    burst(&rival, 0..3);
+    let (a, b) = &holder;
+    // Over two pages of the receive queue and round again.
+    for round in 0..12 {
+        stall(b);
+        burst(&holder, 0..3);
+        burst(&rival, 0..3);
+        release(b, a);
+        (0..50).for_each(|id| transfer(b, a, 50 * round + id, 100));
+    }
+    assert_eq!(counters(&rig).attaches, 24);
 }
 
 /// The QP has drained once, and then posts again before anybody has asked for its ring.
@@ -211,13 +213,6 @@ fn flush_of_a_qp_that_never_had_one() {
     a.recv_cq.ends(2, Status::WR_FLUSH_ERR);
 }
 
-/// A ring cannot be taken from a QP that another thread is using.
-fn write_when_a_ring_is_free(a: &End, b: &End, id: u64) {
-    let none_free = refused(Errno::ENOMEM, 0);
-    let post = || Some(a.qp.post(&[write(a, b, id)])).filter(|&outcome| outcome != none_free);
-    eventually("a ring", post).unwrap();
-}
-
 /// Attach and detach lock the QP in the kernel, where a concurrent command would get EBUSY.
 fn queries_never_find_the_qp_busy() {
     let plain = open_pool(pool_of(1));
@@ -239,7 +234,7 @@ fn queries_never_find_the_qp_busy() {
             });
             for id in 0..rounds(100, 5000) {
                 let (a, b) = &links[id as usize % 2];
-                write_when_a_ring_is_free(a, b, id);
+                a.qp.post(&[write(a, b, id)]).unwrap();
                 a.send_cq.succeeds(id);
             }
             done.store(true, SeqCst);
@@ -255,7 +250,7 @@ fn threads_compete_for_rings() {
             let links = links(&rig, &borrower(), 2);
             for id in 0..20 {
                 let (a, b) = &links[id as usize % 2];
-                write_when_a_ring_is_free(a, b, id);
+                a.qp.post(&[write(a, b, id)]).unwrap();
                 a.send_cq.succeeds(id);
                 assert_arrived(&b.mr, id);
             }

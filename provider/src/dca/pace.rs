@@ -1,0 +1,45 @@
+//! How often a queue's posts look at the clock on the pool's behalf.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU16};
+
+/// The most posts between two looks.
+const LONGEST_STRIDE: u8 = 64;
+/// The milliseconds between looks that a stride aims at.
+const INTERVAL: u16 = super::ageing::ROUND as u16;
+
+/// A queue that posts seldom looks each time, and a busy one so rarely that it costs nothing.
+/// Threads that race here only move a look.
+#[derive(Default)]
+pub struct Pace {
+    /// The time of the last look, in milliseconds. It wraps.
+    last: AtomicU16,
+    stride: AtomicU8,
+    left: AtomicU8,
+}
+
+impl Pace {
+    /// Notes a look at `now`. Returns how many posts are to go by until the next: one, while the
+    /// pool has work left.
+    pub(super) fn look(&self, now: u64, work_left: bool) -> u8 {
+        if work_left {
+            return 1;
+        }
+        let since = (now as u16).wrapping_sub(self.last.load(Relaxed));
+        // It at most doubles, so that a short burst does not pass for a busy queue.
+        let stride = u16::from(self.stride.load(Relaxed)) * INTERVAL / since.max(INTERVAL / 2);
+        let stride = stride.clamp(1, LONGEST_STRIDE.into()) as u8;
+        self.last.store(now as u16, Relaxed);
+        self.stride.store(stride, Relaxed);
+        self.left.store(stride, Relaxed);
+        stride
+    }
+
+    /// Counts a post, for a queue with no free run to do that. Returns whether it is to look.
+    #[inline(always)]
+    pub fn count(&self) -> bool {
+        let left = self.left.load(Relaxed).saturating_sub(1);
+        self.left.store(left, Relaxed);
+        left == 0
+    }
+}

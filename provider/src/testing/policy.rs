@@ -1,0 +1,228 @@
+//! The DCA pool's policy step by step, on a clock that the test moves.
+
+use super::kernel::{self, Kernel, STATUS_BYTES, Traits};
+use super::rig::{self, Rig, fetch, write, write_with};
+use super::scripted::{qp, rings, round_trip};
+use crate::abi::hnsdv::hnsdv_dca_counters;
+use crate::abi::{QpState, SendFlags};
+use crate::dca::Borrower;
+use crate::heap::Handle;
+use crate::os::{milliseconds, page_size};
+use crate::qp::Qp;
+
+const TICK: u64 = 100;
+
+fn ageing() -> Traits {
+    Traits {
+        ages: true,
+        ..Traits::default()
+    }
+}
+
+fn counters(rig: &Rig) -> hnsdv_dca_counters {
+    rig.context.pool.as_ref().unwrap().counters()
+}
+
+fn pool_rings(rig: &Rig) -> u64 {
+    counters(rig).pool_size / page_size() as u64
+}
+
+fn qps(rig: &Rig, count: usize) -> Vec<Handle<Qp>> {
+    (0..count).map(|_| qp(rig)).collect()
+}
+
+fn idle(rig: &Rig, time: u64) {
+    (0..time / TICK).for_each(|_| rig.wait(TICK));
+}
+
+fn ioctls() -> usize {
+    kernel::with(|kernel| kernel.ioctls)
+}
+
+fn finish(qp: &Qp) {
+    kernel::with(|kernel| kernel.qp(qp.handle()).finish());
+}
+
+fn lock_bit(qp: &Qp, new: Option<bool>) -> bool {
+    kernel::with(|kernel| kernel.status_bit(qp.handle(), |slot| slot.lock_word, new))
+}
+
+#[test]
+fn qps_that_send_once_a_second_keep_their_rings_however_many_they_are() {
+    let rig = rings(Traits::default(), 1000);
+    let qps = qps(&rig, 150);
+    let second = |index| {
+        qps.iter().for_each(|qp| round_trip(&rig, qp, index));
+        idle(&rig, 1000);
+    };
+    (0..2).for_each(second);
+    let before = ioctls();
+    (2..10).for_each(second);
+    assert_eq!((ioctls(), pool_rings(&rig)), (before, 150));
+    idle(&rig, 700);
+    assert_eq!((counters(&rig).attached_qps, pool_rings(&rig)), (0, 1));
+}
+
+#[test]
+fn a_slow_sweep_over_many_qps_uses_one_ring() {
+    let rig = rings(Traits::default(), 100);
+    let qps = qps(&rig, 100);
+    for index in 0..3 {
+        for qp in &qps {
+            round_trip(&rig, qp, index);
+            rig.wait(20);
+            assert_eq!(pool_rings(&rig), 1);
+        }
+    }
+}
+
+#[test]
+fn only_a_qp_that_is_quiet_and_finished_is_aged() {
+    for first_to_post in 0..3 {
+        let rig = rings(Traits::default(), 3);
+        let (quiet, active, waiting) = (qp(&rig), qp(&rig), qp(&rig));
+        let mut order = [&quiet, &waiting, &active];
+        order.rotate_left(first_to_post);
+        assert_eq!(order.map(|qp| write(qp, 1)), [0; 3]);
+        finish(&quiet);
+        rig.complete_send(&active, 0);
+        assert_eq!(rig.poll(1).unwrap().len(), 1);
+        for index in 1..5 {
+            idle(&rig, 500);
+            round_trip(&rig, &active, index);
+        }
+        assert_eq!(
+            (counters(&rig).attached_qps, counters(&rig).reclaims),
+            (2, 1)
+        );
+        assert_eq!((fetch(&waiting, 0), fetch(&quiet, 0)), (Some(1), None));
+        rig.complete_send(&quiet, 0);
+        assert_eq!(rig.poll(1).unwrap()[0].wr_id, 1);
+    }
+}
+
+#[test]
+fn a_call_sends_a_bounded_number_of_commands() {
+    let rig = rings(Traits::default(), 1000);
+    let qps = qps(&rig, 300);
+    assert!(qps.iter().all(|qp| write(qp, 1) == 0));
+    qps.iter().for_each(|qp| finish(qp));
+    while pool_rings(&rig) > 1 {
+        let before = ioctls();
+        rig.wait(1000);
+        assert!(ioctls() - before <= 256);
+    }
+}
+
+#[test]
+fn the_ids_of_a_tail_stay_if_the_qp_has_failed_unnoticed() {
+    for traits in [Traits::default(), ageing()] {
+        let rig = rings(traits, 1);
+        let qp = qp(&rig);
+        assert_eq!(write_with(&qp, 7, SendFlags::empty()), 0);
+        kernel::with(|kernel| kernel.qp(qp.handle()).state = QpState::ERR);
+        idle(&rig, 2000);
+        kernel::with(Kernel::age);
+        idle(&rig, 1000);
+        assert_eq!(counters(&rig).attached_qps, 0);
+        rig.complete_send(&qp, 0);
+        assert_eq!(rig.poll(1).unwrap()[0].wr_id, 7);
+    }
+}
+
+#[test]
+fn only_the_first_of_several_posts_waits_for_a_device_that_is_stuck() {
+    let rig = rings(Traits::default(), 1);
+    let (holder, rival) = (qp(&rig), qp(&rig));
+    assert_eq!(write(&holder, 1), 0);
+    let wait = || {
+        let start = milliseconds();
+        assert_eq!(write(&rival, 2), libc::ENOMEM);
+        milliseconds() - start
+    };
+    assert_eq!([wait(), wait()], [100, 0]);
+    finish(&holder);
+    assert_eq!(write(&rival, 2), 0);
+}
+
+#[test]
+fn detaches_come_in_batches_that_leave_the_kernel_its_second() {
+    let rig = rings(ageing(), 1000);
+    let (mut detaches, mut last_detach) = (0, 0);
+    for qp in qps(&rig, 130) {
+        round_trip(&rig, &qp, 0);
+        rig.wait(TICK);
+        kernel::with(|kernel| {
+            if std::mem::replace(&mut detaches, kernel.detaches) != detaches {
+                last_detach = milliseconds();
+            } else if milliseconds() >= last_detach + 1000 {
+                kernel.age();
+            }
+        });
+        let lent =
+            kernel::with(|kernel| kernel.qps.values().map(|qp| qp.pages.len()).sum::<usize>());
+        let now = counters(&rig);
+        assert_eq!(
+            now.pool_size - now.free_size,
+            (lent * hns_hw::PAGE_SIZE) as u64
+        );
+        assert!(pool_rings(&rig) <= 4000 / TICK, "{now:?}");
+    }
+}
+
+#[test]
+fn a_detached_qp_that_posts_again_has_its_old_ring() {
+    let rig = rings(ageing(), 1);
+    let qp = qp(&rig);
+    assert_eq!((write(&qp, 1), lock_bit(&qp, None)), (0, true));
+    idle(&rig, 2000);
+    assert!(!lock_bit(&qp, None));
+    assert_eq!((write(&qp, 2), lock_bit(&qp, None)), (0, true));
+    assert_eq!([fetch(&qp, 0), fetch(&qp, 1)], [Some(1), Some(2)]);
+    assert_eq!(counters(&rig).attaches, 1);
+}
+
+#[test]
+fn a_detached_qp_is_not_stopped_or_destroyed_under_the_kernels_worker() {
+    let ends: [fn(Handle<Qp>); 2] = [
+        |qp| rig::move_to(&qp, QpState::ERR),
+        |qp| qp.destroy().unwrap(),
+    ];
+    for (end, worker_is_busy) in ends.into_iter().flat_map(|end| [(end, false), (end, true)]) {
+        let rig = rings(ageing(), 1);
+        let qp = qp(&rig);
+        write(&qp, 1);
+        idle(&rig, 2000);
+        assert!(!lock_bit(&qp, Some(worker_is_busy)));
+        let (handle, start) = (qp.handle(), milliseconds());
+        end(qp);
+        assert!(kernel::with(|kernel| kernel.status_bit(
+            handle,
+            |slot| slot.lock_word,
+            None
+        )));
+        assert_eq!(milliseconds() - start >= 1000, worker_is_busy);
+    }
+}
+
+#[test]
+fn no_ring_is_borrowed_while_the_kernel_holds_the_lock_bit() {
+    let rig = rings(ageing(), 1);
+    let qp = qp(&rig);
+    lock_bit(&qp, Some(true));
+    assert_eq!(write(&qp, 1), libc::EBUSY);
+    lock_bit(&qp, Some(false));
+    round_trip(&rig, &qp, 0);
+}
+
+#[test]
+fn a_ring_that_the_kernel_would_misjudge_or_free_unseen_is_not_detached() {
+    let rig = rings(ageing(), 2);
+    let full = qp(&rig);
+    while write(&full, 1) == 0 {}
+    kernel::with(|kernel| kernel.numbers += 4 * STATUS_BYTES);
+    let beyond_the_status_area = qp(&rig);
+    round_trip(&rig, &beyond_the_status_area, 0);
+    idle(&rig, 5000);
+    assert_eq!(kernel::with(|kernel| kernel.detaches), 0);
+}

@@ -1,0 +1,281 @@
+//! Programs as people write them, under `HNS_DCA=1`, on any driver that has DCA.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use super::*;
+use crate::cases::manners::{VERBOSE, assert_logged};
+use crate::process::{fork_init, with_env};
+
+cases! {
+    unsignalled_tails_share_a_small_pool: BeyondC,
+    receive_queues_share_a_small_pool: Once | BeyondC,
+    unpolled_completions_keep_their_ids: BeyondC,
+    regions_may_use_up_the_locked_memory: Once | BeyondC,
+    sixty_four_kib_of_locked_memory_are_enough: Once | BeyondC,
+    what_can_never_send_is_not_created: Once | BeyondC,
+    the_log_names_the_limit: Once | BeyondC,
+    busy_qps_starve_nobody: Once | BeyondC,
+    waiting_for_events_gives_rings_back: Once | BeyondC,
+    steady_traffic_keeps_no_idle_ring: Once | BeyondC,
+    only_receiving_gives_rings_back: Once | BeyondC,
+    closing_most_qps_frees_their_pages: Once | BeyondC,
+    a_ring_outlives_its_failed_qp: Once | BeyondC,
+    fork_init_works_after_opening: Once | BeyondC,
+}
+
+const TWO_RINGS: [(&str, &str); 2] = [ON, ("HNS_DCA_MAX_SIZE", "128k")];
+const BEAT: Duration = Duration::from_millis(50);
+
+/// Writes with only the first request signalled, and polls that.
+fn leave_a_tail((a, b): &(End, End), first: u64) {
+    let writes = each(first..first + 5, |id| {
+        write(a, b, id).signalled(id == first)
+    });
+    a.qp.post(&writes).unwrap();
+    a.send_cq.succeeds(first);
+}
+
+fn unsignalled_tails_share_a_small_pool() {
+    with_env(&TWO_RINGS, || {
+        let links = senders(&open_for(Feature::Dca), 3);
+        links.iter().for_each(|link| leave_a_tail(link, 0));
+        for link in &links {
+            burst(link, 5..6);
+            (0..5).for_each(|id| assert_arrived(&link.1.mr, id));
+        }
+    });
+}
+
+fn receive_queues_share_a_small_pool() {
+    with_env(&TWO_RINGS, || {
+        let spec = QpSpec {
+            recv_wr: 128,
+            recv_sge: 1,
+            ..sender()
+        };
+        let links = links_to(&open_for(Feature::Dca), &spec, &open_without_dca(), 5);
+        for (a, _) in &links {
+            a.qp.post_recv(&each(0..4, |id| receive(&a.mr, id)))
+                .unwrap();
+        }
+        // The receives stay good while their QP's send ring comes and goes.
+        for id in 0..4 {
+            for link @ (a, b) in &links {
+                burst(link, 100 + id..101 + id);
+                b.qp.post(&[send(b, id)]).unwrap();
+                b.send_cq.succeeds(id);
+                a.recv_cq.succeeds(id);
+                assert_arrived(&a.mr, id);
+            }
+        }
+    });
+}
+
+fn unpolled_completions_keep_their_ids() {
+    with_env(&TWO_RINGS, || {
+        let rig = open_for(Feature::Dca);
+        let all = QpSpec {
+            signal_all: true,
+            ..sender()
+        };
+        let links = [sender(), all, sender(), sender()]
+            .map(|spec| links_to(&rig, &spec, &open_without_dca(), 1).remove(0));
+        for (index, (a, b)) in links.iter().enumerate() {
+            let writes = each(7..10, |id| write(a, b, id).signalled(index != 1));
+            a.qp.post(&writes).unwrap();
+        }
+        for (a, _) in &links {
+            a.send_cq.all_succeed(7..10);
+        }
+    });
+}
+
+fn regions_may_use_up_the_locked_memory() {
+    with_env(&[ON], || {
+        let rig = open_for(Feature::Dca);
+        let links = senders(&rig, 3);
+        let _regions = use_up_locked_memory(&rig);
+        stall(&links[0].0);
+        release(&links[0].0, &links[0].1);
+        links.iter().for_each(|link| burst(link, 0..3));
+    });
+}
+
+fn sixty_four_kib_of_locked_memory_are_enough() {
+    // With a unit too, which is larger than what is left.
+    for unit in ["", "64k"] {
+        with_env(&[ON, ("HNS_DCA_UNIT_SIZE", unit)], || {
+            let rig = open_for(Feature::Dca);
+            limit_locked_memory(16 * page_size() as u64);
+            let (cq, mr) = (rig.cq(1), rig.memory(100));
+            let spec = QpSpec {
+                send_wr: 1,
+                ..sender()
+            };
+            let qp = rig.pd.create_qp(&spec, &cq, &cq).unwrap();
+            qp.connect(qp.number(), &Path::default());
+            let sent = mr.fill(0, 8, 1);
+            qp.post(&[Wr::new(1, Op::Write(mr.at(8)), [mr.sge(0, 8)])])
+                .unwrap();
+            cq.succeeds(1);
+            mr.assert_holds(8, &sent);
+            assert_eq!(counters(&rig).attaches, 1);
+        });
+    }
+}
+
+fn what_can_never_send_is_not_created() {
+    let twice = QpSpec {
+        send_wr: 2 * borrower().send_wr,
+        ..borrower()
+    };
+    let create = |rig: &Rig, cq: &Cq| rig.pd.create_qp(&twice, cq, cq).err();
+    for rings in [0, 1] {
+        let rig = open_pool(pool_of(rings));
+        assert_eq!(create(&rig, &rig.cq(1)), Some(Errno::EINVAL));
+    }
+    let rig = open_pool(pool_of(2));
+    let (link, cq) = (links(&rig, &borrower(), 1).remove(0), rig.cq(1));
+    let _regions = use_up_locked_memory(&rig);
+    assert_eq!(create(&rig, &cq), Some(Errno::ENOMEM));
+    burst(&link, 0..3);
+}
+
+fn the_log_names_the_limit() {
+    for (maximum, limit) in [("64k", "HNS_DCA_MAX_SIZE"), ("", "ulimit -l")] {
+        let log = with_env(&[ON, VERBOSE, ("HNS_DCA_MAX_SIZE", maximum)], || {
+            let rig = open_for(Feature::Dca);
+            let links = senders(&rig, 2);
+            let _regions = maximum.is_empty().then(|| use_up_locked_memory(&rig));
+            stall(&links[0].0);
+            gets_no_ring(&links[1]);
+        });
+        assert_logged(&log, &["unfinished", limit]);
+    }
+}
+
+/// The other threads use every ring, more often than a kernel that ages would wait.
+fn busy_qps_starve_nobody() {
+    with_env(&TWO_RINGS, || {
+        let (links, done) = (senders(&open_for(Feature::Dca), 3), AtomicBool::new(false));
+        links[1..].iter().for_each(|link| burst(link, 0..1));
+        thread::scope(|scope| {
+            for link in &links[1..] {
+                scope.spawn(|| {
+                    while !done.load(SeqCst) {
+                        burst(link, 0..1);
+                        thread::sleep(BEAT);
+                    }
+                });
+            }
+            burst(&links[0], 0..3);
+            done.store(true, SeqCst);
+        });
+    });
+}
+
+/// Gives `count` QPs a ring each, and lets them fall quiet with an unsignalled tail.
+fn quiet_crowd(rig: &Rig, count: u64) -> Vec<(End, End)> {
+    let links = senders(rig, count);
+    links.iter().for_each(|(a, _)| stall(a));
+    assert!(counters(rig).pool_size >= count * RING);
+    for link @ (a, b) in &links {
+        release(a, b);
+        leave_a_tail(link, 0);
+    }
+    links
+}
+
+/// Repeats `beat` until the pool has no more than `rings`. The counters are not asked, since that
+/// would give the pool a turn.
+fn beat_until_shrunk(rings: u64, mut beat: impl FnMut(u64)) {
+    let mut beats = 0..;
+    eventually("the pool to shrink", || {
+        beat(beats.next().unwrap());
+        thread::sleep(BEAT);
+        (published_pool_size() <= rings * RING).then_some(())
+    });
+}
+
+fn waiting_for_events_gives_rings_back() {
+    with_env(&[ON], || {
+        let rig = open_for(Feature::Dca);
+        let channel = rig.context.create_channel().unwrap();
+        let spec = CqSpec {
+            channel: Some(&channel),
+            ..CqSpec::of(64)
+        };
+        let cq = rig.context.create_cq(&spec).unwrap();
+        let a = rig.end_on(&sender(), &cq, &cq);
+        let b = open_without_dca().peer_of(&a);
+        let crowd = quiet_crowd(&rig, 8);
+        beat_until_shrunk(1, |id| {
+            cq.arm(false);
+            a.qp.post(&[write(&a, &b, id)]).unwrap();
+            channel.expect_event(&cq);
+            assert_eq!(cq.poll(1)[0].id, id);
+        });
+        crowd.iter().for_each(|link| burst(link, 5..8));
+    });
+}
+
+/// A new QP is used at each beat, so there is always a ring to offer back.
+fn steady_traffic_keeps_no_idle_ring() {
+    with_env(&[ON], || {
+        let rig = open_for(Feature::Dca);
+        let (walkers, _crowd) = (senders(&rig, 30), quiet_crowd(&rig, 30));
+        beat_until_shrunk(30, |id| burst(&walkers[id as usize % walkers.len()], 0..1));
+    });
+}
+
+fn only_receiving_gives_rings_back() {
+    with_env(&[ON], || {
+        let rig = open_for(Feature::Dca);
+        let srq = rig.pd.create_srq(4096, 1).unwrap();
+        let own = rig.end(&QpSpec {
+            recv_wr: 4096,
+            ..QpSpec::default()
+        });
+        own.qp.step(State::INIT, 0, &Path::default());
+        let _crowd = quiet_crowd(&rig, 4);
+        beat_until_shrunk(1, |id| srq.post_recv(&[Recv::new(id, [])]).unwrap());
+        let _crowd = quiet_crowd(&rig, 4);
+        beat_until_shrunk(1, |id| own.qp.post_recv(&[Recv::new(id, [])]).unwrap());
+    });
+}
+
+/// The eighth go on sending.
+fn closing_most_qps_frees_their_pages() {
+    with_env(&[ON], || {
+        let rig = open_for(Feature::Dca);
+        let mut links = one_page_each(&rig, &sender(), 32);
+        let mut places = 0..;
+        links.retain(|_| places.next().unwrap() % 8 == 0);
+        assert_eq!(counters(&rig).pool_size, 4 * page_size() as u64);
+        links.iter().for_each(|link| burst(link, 0..3));
+    });
+}
+
+/// openEuler's driver never frees the ring of a QP that it has failed itself.
+fn a_ring_outlives_its_failed_qp() {
+    with_env(&[ON, ("HNS_DCA_MAX_SIZE", "64k")], || {
+        let rig = open_for(Feature::Dca);
+        let links = senders(&rig, 3);
+        for link @ (a, b) in &links {
+            burst(link, 0..3);
+            b.qp.post(&[forbidden_write(b, a, 9)]).unwrap();
+            b.send_cq.ends(9, Status::REM_ACCESS_ERR);
+            a.qp.expect_event(EventKind::QP_ACCESS_ERR);
+        }
+    });
+}
+
+fn fork_init_works_after_opening() {
+    with_env(&[ON], || {
+        let rig = open();
+        fork_init();
+        burst(&senders(&rig, 1)[0], 0..3);
+    });
+}
