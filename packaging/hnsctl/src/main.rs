@@ -2,6 +2,7 @@
 
 mod driver;
 mod installation;
+mod processes;
 mod self_test;
 mod status;
 mod switch;
@@ -25,7 +26,7 @@ enum Action {
     Enable,
     /// Give the devices back to the C provider.
     Disable,
-    /// Show each device's chip, kernel driver and provider, and whether it has DCA.
+    /// Show each device's chip, kernel driver, provider and DCA, and the processes that use it.
     Status {
         /// Print JSON.
         #[arg(long)]

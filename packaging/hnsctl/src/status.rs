@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::{env, fmt, fs};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 
 use crate::Provider;
 use crate::driver::Driver;
+use crate::processes::{self, Process};
 use crate::switch::{State, Switch};
 use crate::verbs::{self, Context, Device, DeviceList};
 
@@ -109,7 +110,7 @@ impl Card {
         if self.port_is_active { "up" } else { "down" }
     }
 
-    fn json(&self) -> Value {
+    fn json(&self, users: &[Process]) -> Value {
         json!({
             "name": self.name,
             "chip": self.chip,
@@ -119,6 +120,7 @@ impl Card {
             "provider": self.provider.name(),
             "library": self.library.to_string_lossy(),
             "dca": { "available": self.dca_obstacle.is_none(), "reason": self.dca_obstacle },
+        "processes": users.iter().map(Process::json).collect::<Value>(),
         })
     }
 }
@@ -153,7 +155,7 @@ pub fn open_if_hns(device: Device<'_>) -> Result<Option<Context>> {
 
 pub struct Status {
     host: Host,
-    cards: Vec<Card>,
+    cards: Vec<(Card, Vec<Process>)>,
     /// The devices that could not be examined, and why.
     failures: Vec<(String, String)>,
 }
@@ -162,9 +164,13 @@ impl Status {
     pub fn gather(switch: &Switch) -> Result<Self> {
         let (mut cards, mut failures) = (Vec::new(), Vec::new());
         for device in DeviceList::get()?.devices() {
-            let examine = || {
-                let context = open_if_hns(device)?;
-                context.map(|c| Card::gather(device, &c)).transpose()
+            let examine = || -> Result<_> {
+                let Some(context) = open_if_hns(device)? else {
+                    return Ok(None);
+                };
+                let users =
+                    processes::using(&device.name()).context("cannot list its processes")?;
+                Ok(Some((Card::gather(device, &context)?, users)))
             };
             match examine() {
                 Ok(card) => cards.extend(card),
@@ -190,7 +196,7 @@ impl Status {
             },
             "kernel": self.host.kernel,
             "rdma_core": self.host.rdma_core,
-            "devices": self.cards.iter().map(Card::json).chain(failures).collect::<Value>(),
+            "devices": self.cards.iter().map(|(card, users)| card.json(users)).chain(failures).collect::<Value>(),
         })
     }
 }
@@ -201,7 +207,15 @@ impl fmt::Display for Status {
         if self.cards.is_empty() && self.failures.is_empty() {
             writeln!(f, "\nThere is no hns device.")?;
         }
-        self.cards.iter().try_for_each(|card| card.fmt(f))?;
+        for (card, users) in &self.cards {
+            card.fmt(f)?;
+            for user in users {
+                writeln!(f, "  process        {user}")?;
+            }
+        }
+        if !self.cards.is_empty() && !verbs::is_root() {
+            writeln!(f, "\nOnly root sees the processes of other users.")?;
+        }
         for (name, error) in &self.failures {
             writeln!(f, "\n{name}\n  {error}")?;
         }

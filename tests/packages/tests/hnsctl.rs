@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use hns_test_support::{Chip, Output, Provider, Run, Sim, dist};
+use hns_test_support::{Chip, Output, Provider, Run, Sim, dist, free_port};
 use serde_json::{Value, json};
 
 fn hnsctl(sim: &Sim, arguments: &[&str]) -> Output {
@@ -49,6 +49,45 @@ fn one_variable_hands_a_program_back_to_c() {
     let mut env = ours().command("env");
     env.arg("HNS_PROVIDER=system").arg(dist("bin/hnsctl"));
     assert_eq!(device(env)["provider"], "system");
+}
+
+#[test]
+fn status_lists_each_process_with_its_provider_and_its_pool() {
+    // Each server has made its 16 QPs, with rings of a page, once it prints.
+    let script = r#"
+        for setting in HNS_DCA=1 HNS_DCA=0 HNS_PROVIDER=system; do
+            exec {server}< <(exec env $setting stdbuf -oL ibv_srq_pingpong -g 3 -p $1)
+            read -r -u $server && echo $! >&2
+            shift
+        done
+        "$0" status >&2 && "$0" status --json
+    "#;
+    let mut bash = ours().command("bash");
+    bash.args(["-c", script]).arg(dist("bin/hnsctl"));
+    let output = bash
+        .args([(); 3].map(|()| free_port().to_string()))
+        .run()
+        .success();
+    let status: Value = serde_json::from_str(&output.stdout).unwrap();
+    let pool = json!([{ "size": 4096, "peak": 4096, "saved": 15 * 4096 }]);
+    let expected = [
+        ("rust", pool, "; pool 4 KiB, peak 4 KiB, saves 60 KiB"),
+        ("rust", json!([]), ", no DCA"),
+        ("system", json!([]), ", no DCA"),
+    ];
+    let listed = status["devices"][0]["processes"].as_array().unwrap();
+    assert_eq!(listed.len(), expected.len(), "{output}");
+    let pids: Vec<u32> = output.stderr.lines().flat_map(str::parse).collect();
+    for (index, (provider, pools, words)) in expected.into_iter().enumerate() {
+        let (pid, command) = (pids[index], "ibv_srq_pingpon");
+        let process =
+            json!({ "pid": pid, "command": command, "provider": provider, "pools": pools });
+        let line = format!("{pid} ({command}), {provider} provider{words}\n");
+        assert!(
+            listed.contains(&process) && output.stderr.contains(&line),
+            "{output}"
+        );
+    }
 }
 
 #[test]
