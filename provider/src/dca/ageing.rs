@@ -12,6 +12,9 @@ use crate::sync::Relaxed;
 
 /// A QP that has posted nothing for so long gives its ring back. One that sends each second does not.
 pub(super) const IDLE: u64 = 1200;
+/// The same for joining a batch of DETACHes, rather than waiting for the next. A QP that sends each
+/// second is back before the kernel frees its ring.
+const IDLE_FOR_A_BATCH: u64 = 2 * ROUND;
 pub(super) const ROUND: u64 = 200;
 /// openEuler's driver frees rings a second after the last DETACH of any. This lets it do so.
 const AGEING: u64 = 1100;
@@ -29,6 +32,8 @@ pub(super) struct Rounds {
     started: u64,
     /// Whether the current round may offer rings. Its offers are one batch.
     offers: bool,
+    /// Whether it has begun a batch.
+    batching: bool,
     pub last_detach: u64,
     /// When a round last found that the kernel had freed a ring.
     last_freed: u64,
@@ -80,7 +85,7 @@ impl Pool {
         };
         let state = &mut *state;
         if !state.rounds.under_way {
-            state.rounds.offers = state.may_detach(now);
+            (state.rounds.offers, state.rounds.batching) = (state.may_detach(now), false);
             state.rounds.loans_left = state.loans.all.len();
             state.rounds.chunks_left = state.loans.chunks.keys();
             (state.rounds.under_way, state.rounds.started) = (true, now);
@@ -115,12 +120,23 @@ impl Pool {
 
     fn look_at_loan(&self, state: &mut State, index: usize, now: u64) -> usize {
         let (clock, loan) = (state.lending.clock(now), &mut state.loans.all[index]);
+        let idle = if state.rounds.batching {
+            IDLE_FOR_A_BATCH
+        } else {
+            IDLE
+        };
         if loan.stage() == Stage::Lent {
             let posted = loan.qp.posted();
             match loan.seen {
-                Some((seen, since)) if seen == posted && clock < since + IDLE => return 0,
+                Some((seen, since)) if seen == posted && clock < since + idle => return 0,
                 Some((seen, _)) if seen == posted && !state.rounds.offers => return 0,
-                Some((seen, _)) if seen == posted => self.offer_back(state, index),
+                Some((seen, _)) if seen == posted => {
+                    self.offer_back(state, index);
+                    if state.loans.all[index].stage() == Stage::Detached && !state.rounds.batching {
+                        (state.rounds.batching, state.rounds.loans_left) =
+                            (true, state.loans.all.len());
+                    }
+                }
                 before => {
                     loan.regular |= before.is_some();
                     loan.seen = Some((posted, clock));

@@ -183,6 +183,26 @@ fn a_detached_qp_that_posts_again_has_its_old_ring() {
 }
 
 #[test]
+fn qps_that_fall_quiet_within_moments_go_in_one_batch_and_a_regular_one_loses_nothing() {
+    let rig = rings(ageing(), 10);
+    let (crowd, regular) = (qps(&rig, 6), qp(&rig));
+    for tick in 0..30 {
+        crowd
+            .get(tick as usize)
+            .into_iter()
+            .for_each(|qp| round_trip(&rig, qp, 0));
+        if tick % 10 == 0 {
+            round_trip(&rig, &regular, tick / 10);
+        }
+        rig.wait(TICK);
+        if tick == 23 {
+            kernel::with(Kernel::age);
+        }
+    }
+    assert_eq!((pool_rings(&rig), counters(&rig).attaches), (1, 7));
+}
+
+#[test]
 fn a_detached_qp_is_not_stopped_or_destroyed_under_the_kernels_worker() {
     let ends: [fn(Handle<Qp>); 2] = [
         |qp| rig::move_to(&qp, QpState::ERR),
