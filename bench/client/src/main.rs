@@ -9,7 +9,10 @@
 //! | `threads VERB COUNT` | operations, nanoseconds |
 //! | `objects KIND COUNT` | growth of resident memory in bytes, uverbs commands |
 //! | `idle QPS` | growth of peak resident memory, and of the driver's memory, in bytes |
+//! | `quiet HABITS SECONDS` | growth of resident and of pinned memory, in bytes |
+//! | `turns QPS` | uverbs commands, messages |
 
+mod habits;
 #[allow(unsafe_code)]
 mod loops;
 mod memory;
@@ -57,6 +60,11 @@ fn main() {
             ["threads", verb, count] => threads::race(&rig, verb, number(count)).to_vec(),
             ["objects", kind, count] => memory::objects(&rig, kind, number(count)).to_vec(),
             ["idle", qps] => memory::idle_connections(&rig, number(qps)).to_vec(),
+            ["quiet", habits, seconds] => {
+                let quiet = std::time::Duration::from_secs(seconds.parse().expect("seconds"));
+                habits::after_quiet(&rig, habits, quiet).to_vec()
+            }
+            ["turns", qps] => habits::in_turn(&rig, number(qps)).to_vec(),
             _ => panic!("unknown request: {line}"),
         };
         println!(

@@ -9,7 +9,7 @@ use hns_verbs::{Access, Buffer, Op, Path, QpSpec, Rig, Wr};
 use crate::rows::{drain, with_model};
 
 /// A figure of /proc/self/status, in bytes.
-fn status(name: &str) -> u64 {
+pub fn status(name: &str) -> u64 {
     let text = fs::read_to_string("/proc/self/status").expect("procfs");
     let line = text
         .lines()

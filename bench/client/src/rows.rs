@@ -70,7 +70,7 @@ impl Bench {
         self.rig.context.create_cq(&spec).expect("ibv_create_cq")
     }
 
-    /// A QP with only a send queue, which is the kind whose ring DCA may take back.
+    /// A QP with only a send queue.
     fn sender_spec(&self) -> QpSpec<'static> {
         QpSpec {
             send_wr: self.depth,
@@ -267,7 +267,8 @@ fn polls(bench: Bench, held: Completions, most: usize, extended: bool) -> Round 
 }
 
 fn post_and_poll(bench: Bench) -> Round {
-    const TRIPS: usize = 32;
+    // Enough to span several of the free runs that a DCA pool allows.
+    const TRIPS: usize = 256;
     let cq = bench.cq();
     let (qp, mut entries) = (bench.sender(&cq), loops::entries());
     Box::new(move |meter| {

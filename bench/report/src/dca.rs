@@ -6,10 +6,27 @@ use hns_bench_client::Row;
 use crate::client::{Lab, Provider};
 use crate::instructions::{self, Case};
 use crate::table::{self, judged};
-use crate::{Options, chart};
+use crate::{Options, chart, ucx};
 
 const MIB: f64 = (1 << 20) as f64;
-const INSTRUCTION_TARGET: f64 = 1.2;
+const INSTRUCTION_TARGET: f64 = 1.05;
+const CALLS_TARGET: f64 = 0.01;
+const SWEEP_TARGET: (usize, f64) = (8192, 30.0);
+/// The least that a program's memory without DCA may be, as a multiple of its memory with it.
+const SAVES: f64 = 10.0;
+const NO_WORSE: f64 = 1.0 / 1.1;
+
+/// Each program, the client's words for it, and its target.
+const PROGRAMS: [(&str, &str, f64); 6] = [
+    ("signals one request in 16", "unsignalled", SAVES),
+    ("has a receive queue for each QP", "receives", SAVES),
+    ("waits for events", "events", SAVES),
+    ("does all three", "unsignalled,receives,events", SAVES),
+    ("closes 7 of 8 small QPs", "small,closing", NO_WORSE),
+    ("keeps every small QP busy", "small,busy", NO_WORSE),
+];
+/// Each driver, and the capability of `hns-sim` that stands for it.
+pub const DRIVERS: [(&str, &str); 2] = [("ours", "dca"), ("openEuler's", "openeuler-dca")];
 
 /// Growth of memory, in MiB.
 #[derive(Clone, Copy)]
@@ -25,23 +42,81 @@ pub struct Sweep {
     pub dca: Growth,
 }
 
-fn growth(lab: &Lab, qps: usize, setting: &str) -> Result<Growth> {
-    // Direct WQE would cost each ordinary QP a mapping, of which a process may have only so many.
-    let options = [
-        "--qps",
-        "131072",
-        "--enable",
-        "dca",
-        "--disable",
-        "direct-wqe",
-    ];
-    let mut client = lab.start(
-        Provider::Ours,
-        &options,
-        &["env".as_ref(), setting.as_ref()],
-    )?;
-    let [process, driver] = client.ask(&format!("idle {qps}"))?;
+fn ask(lab: &Lab, driver: &str, setting: &str, request: &str) -> Result<[u64; 2]> {
+    let wrapper = ["env".as_ref(), setting.as_ref()];
+    let mut client = lab.start(Provider::Ours, &["--enable", driver], &wrapper)?;
+    let answer = client.ask(request)?;
     client.finish()?;
+    Ok(answer)
+}
+
+fn habits(lab: &Lab) -> Result<()> {
+    let mut lines = Vec::new();
+    for (program, words, target) in PROGRAMS {
+        let ordinary = ask(lab, "dca", "HNS_DCA=0", &format!("quiet {words} 3"))?;
+        for (driver, capability) in DRIVERS {
+            // openEuler's driver waits a second of its own, and cannot serve a QP with a receive queue.
+            let (seconds, target) = match capability {
+                "dca" => (3, target),
+                _ if words.contains("receives") => (4, NO_WORSE),
+                _ => (4, target),
+            };
+            let dca = ask(
+                lab,
+                capability,
+                "HNS_DCA=1",
+                &format!("quiet {words} {seconds}"),
+            )?;
+            let mut line = vec![program.to_owned(), driver.to_owned()];
+            for (ordinary, dca) in ordinary.into_iter().zip(dca) {
+                let ratio = ordinary as f64 / dca as f64;
+                line.extend([ordinary, dca].map(|bytes| format!("{:.2}", bytes as f64 / MIB)));
+                line.push(judged(ratio, ratio >= target));
+            }
+            lines.push(line);
+        }
+    }
+    table::print(
+        "Memory growth in MiB, 3 s after 1,000 QPs fall quiet, or 4 s on openEuler's driver. *: misses its target.",
+        &[
+            "A program that",
+            "Driver",
+            "Resident",
+            "with DCA",
+            "Ratio",
+            "Pinned",
+            "with DCA",
+            "Ratio",
+        ],
+        &lines,
+    );
+    Ok(())
+}
+
+fn turns(lab: &Lab) -> Result<()> {
+    let mut lines = Vec::new();
+    for qps in [33, 300, 3000] {
+        let mut line = vec![qps.to_string()];
+        for (_, capability) in DRIVERS {
+            let [calls, messages] = ask(lab, capability, "HNS_DCA=1", &format!("turns {qps}"))?;
+            let each = calls as f64 / messages as f64;
+            line.push(format!(
+                "{each:.3}{}",
+                if each <= CALLS_TARGET { "" } else { "*" }
+            ));
+        }
+        lines.push(line);
+    }
+    table::print(
+        "System calls for each message, once warm, with QPs used in turn. *: over 0.01.",
+        &["QPs", "Our driver", "openEuler's"],
+        &lines,
+    );
+    Ok(())
+}
+
+fn growth(lab: &Lab, qps: usize, setting: &str) -> Result<Growth> {
+    let [process, driver] = ask(lab, "dca", setting, &format!("idle {qps}"))?;
     Ok(Growth {
         process: process as f64 / MIB,
         with_driver: (process + driver) as f64 / MIB,
@@ -62,10 +137,13 @@ fn memory(lab: &Lab, sizes: &[usize]) -> Result<Vec<Sweep>> {
         let compared = |ordinary: f64, dca: f64| {
             [ordinary, dca, ordinary / dca].map(|figure| format!("{figure:.1}"))
         };
-        let figures = [
+        let mut figures = [
             compared(ordinary.process, dca.process),
             compared(ordinary.with_driver, dca.with_driver),
         ];
+        if qps == SWEEP_TARGET.0 && ordinary.process / dca.process < SWEEP_TARGET.1 {
+            figures[0][2].push('*');
+        }
         [qps.to_string()]
             .into_iter()
             .chain(figures.concat())
@@ -107,12 +185,15 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
         .map(line)
         .collect();
     table::print(
-        "Instructions of one request at a time. *: over 1.2.",
+        "Instructions of one request at a time. *: over 1.05.",
         &["Verbs", "Ordinary QP", "Attached DCA QP", "Ratio"],
         &lines,
     );
 
-    let sweeps = memory(lab, &[1024, 2048, 4096, 8192, 16_384, 32_768, 65_536])?;
+    turns(lab)?;
+    habits(lab)?;
+    ucx::run(lab)?;
+    let sweeps = memory(lab, &[1024, 2048, 4096, 8192, 16_384])?;
     if let Some(directory) = &options.charts {
         chart::memory(&directory.join("dca-memory.svg"), &sweeps)?;
     }

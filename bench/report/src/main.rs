@@ -8,6 +8,7 @@ mod objects;
 mod regression;
 mod table;
 mod threads;
+mod ucx;
 mod verbs;
 
 use std::path::PathBuf;
