@@ -61,7 +61,7 @@ static struct ibv_context *open_device(bool with_pool)
 	return context;
 }
 
-/* Only a QP with no receive queue of its own can give its ring back, hence the SRQ. */
+/* Only send rings are borrowed. With an SRQ, an idle QP has no ring at all. */
 static struct ibv_qp *create_qp(struct ibv_srq *srq, struct ibv_cq *cq)
 {
 	struct ibv_qp_init_attr_ex attr = {
@@ -110,7 +110,7 @@ static void connect_to_itself(struct ibv_qp *qp)
 	     IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
-/* Posting borrows a ring. Polling the last completion lets it go to the next QP that needs one. */
+/* Posting borrows a ring. Once the device has finished with it, it can go to the next QP that needs one. */
 static void exchange(struct ibv_qp **qps, uint32_t lkey)
 {
 	for (int i = 0; i < AT_ONCE; i++) {
