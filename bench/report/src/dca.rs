@@ -44,7 +44,9 @@ pub struct Sweep {
 
 fn ask(lab: &Lab, driver: &str, setting: &str, request: &str) -> Result<[u64; 2]> {
     let wrapper = ["env".as_ref(), setting.as_ref()];
-    let mut client = lab.start(Provider::Ours, &["--enable", driver], &wrapper)?;
+    // Under `hns-sim` a direct-WQE window is a resident page, which would flatter DCA.
+    let options = ["--enable", driver, "--disable", "direct-wqe"];
+    let mut client = lab.start(Provider::Ours, &options, &wrapper)?;
     let answer = client.ask(request)?;
     client.finish()?;
     Ok(answer)
