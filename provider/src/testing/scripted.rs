@@ -177,7 +177,7 @@ fn memory_is_in_whole_system_pages_and_rings_in_the_devices_whatever_the_page_si
         // The CQ, the records, the UD ring, the pool and the ids.
         let lengths = kernel::with(|kernel| kernel.kept_from_children.clone());
         assert!(
-            lengths.len() >= 5 && lengths.iter().all(|length| length % page == 0),
+            lengths.len() == 5 && lengths.iter().all(|length| length % page == 0),
             "{lengths:?}"
         );
     }

@@ -39,7 +39,9 @@ pub fn the_verbs_suite_passes(guest: &mut Guest) {
 /// Limits on locked memory are the kernel's here, and so are the methods that only our driver has.
 pub fn dca_serves_real_habits(guest: &mut Guest) {
     let cases = "habits::unsignalled habits::receive_queues habits::regions habits::sixty_four habits::what_can";
-    let report = guest.run(&format!("hns-verbs-suite --provider rust {cases}"));
+    // This one counts attaches, and so fails if the provider has not recognised our driver.
+    let kept = "rings::qp_with_a_receive_queue";
+    let report = guest.run(&format!("hns-verbs-suite --provider rust {cases} {kept}"));
     let has_dca = report.ends_with("absent: {}\n");
     assert_eq!(has_dca, guest.machine.driver == Driver::Rust, "{report}");
     if has_dca {
