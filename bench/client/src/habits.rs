@@ -14,6 +14,10 @@ const DEPTH: u32 = 1024;
 const RECEIVES: u32 = 128;
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
+fn has(habits: &str, habit: &str) -> bool {
+    habits.split(',').any(|word| word == habit)
+}
+
 /// One CQ and one region for all of a program's QPs.
 struct Program<'a> {
     rig: &'a Rig,
@@ -29,8 +33,8 @@ struct Program<'a> {
 
 impl<'a> Program<'a> {
     fn new(rig: &'a Rig, habits: &str) -> Self {
-        let has = |habit| habits.split(',').any(|word| word == habit);
-        let channel = has("events").then(|| rig.context.create_channel().expect("a channel"));
+        let channel =
+            has(habits, "events").then(|| rig.context.create_channel().expect("a channel"));
         let spec = CqSpec {
             channel: channel.as_ref(),
             ..CqSpec::of(64)
@@ -40,8 +44,9 @@ impl<'a> Program<'a> {
             cq: rig.context.create_cq(&spec).expect("ibv_create_cq"),
             channel,
             mr: rig.memory(4096),
-            srq: (!has("receives")).then(|| rig.pd.create_srq(64, 1).expect("ibv_create_srq")),
-            signalled: if has("unsignalled") { 16 } else { 1 },
+            srq: (!has(habits, "receives"))
+                .then(|| rig.pd.create_srq(64, 1).expect("ibv_create_srq")),
+            signalled: if has(habits, "unsignalled") { 16 } else { 1 },
         }
     }
 
@@ -99,17 +104,17 @@ fn memory() -> [u64; 2] {
 /// `small` they have the least depth. With `closing` seven in eight are closed, and with that or
 /// `busy` all that exist have the heartbeat. Returns the growth of resident and of pinned memory.
 pub fn after_quiet(rig: &Rig, habits: &str, quiet: Duration) -> [u64; 2] {
-    let (program, has) = (Program::new(rig, habits), |habit| habits.contains(habit));
+    let program = Program::new(rig, habits);
     let before = memory();
-    let depth = if has("small") { 64 } else { DEPTH };
+    let depth = if has(habits, "small") { 64 } else { DEPTH };
     let mut qps = Vec::from_iter((0..QPS).map(|_| program.connect(depth)));
     for qp in qps.iter().cycle().take(3 * QPS) {
         program.send(qp, 4);
     }
-    if has("closing") {
+    if has(habits, "closing") {
         qps = qps.into_iter().step_by(8).collect();
     }
-    let beating = if has("closing") || has("busy") {
+    let beating = if has(habits, "closing") || has(habits, "busy") {
         qps.len()
     } else {
         1

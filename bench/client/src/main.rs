@@ -61,7 +61,7 @@ fn main() {
             ["objects", kind, count] => memory::objects(&rig, kind, number(count)).to_vec(),
             ["idle", qps] => memory::idle_connections(&rig, number(qps)).to_vec(),
             ["quiet", habits, seconds] => {
-                let quiet = std::time::Duration::from_secs(seconds.parse().expect("seconds"));
+                let quiet = std::time::Duration::from_secs(number(seconds) as u64);
                 habits::after_quiet(&rig, habits, quiet).to_vec()
             }
             ["turns", qps] => habits::in_turn(&rig, number(qps)).to_vec(),

@@ -98,6 +98,11 @@ pub(crate) struct Dca<P: Platform> {
 }
 
 impl<P: Platform> Dca<P> {
+    /// Sections without a table must lie together.
+    fn can_keep_receives(&self) -> bool {
+        !self.core.caps.qp_hops.contains(&0)
+    }
+
     /// `slots` asks for a status area for that many QPs, or with 0 for all.
     pub(crate) fn open(core: &Arc<Core<P>, P>, slots: Option<u32>) -> Result<Arc<Self, P>> {
         let status = StatusArea::new(core.platform(), slots, core.caps.qps.total)?;
@@ -190,9 +195,9 @@ impl<P: Platform> Context<P> {
         }
     }
 
-    /// Whether [`Qp::dca_keep_receives`] can work. Sections without a table must lie together.
+    /// Whether [`Qp::dca_keep_receives`] can work.
     pub fn dca_can_keep_receives(&self) -> Result<bool> {
-        Ok(!self.dca()?.core.caps.qp_hops.contains(&0))
+        Ok(self.dca()?.can_keep_receives())
     }
 
     /// Adds `len` bytes, rounded up to 4 KiB, to the pool. `key` is the process's name for them. Sleeps.
@@ -312,7 +317,7 @@ impl<P: Platform> Qp<P> {
     pub fn dca_keep_receives(&self, caller: &P::Caller, addr: u64) -> Result {
         let dca = self.with_borrowed_ring(|ring| Ok(ring.dca.clone()))?;
         let (core, len) = (&dca.core, self.receive_bytes());
-        ensure(!core.caps.qp_hops.contains(&0), Errno::EOPNOTSUPP)?;
+        ensure(dca.can_keep_receives(), Errno::EOPNOTSUPP)?;
         core.require(
             len != 0 && addr % PAGE_SIZE as u64 == 0,
             "an RQ's own pages start at a 4 KiB boundary",

@@ -120,7 +120,7 @@ impl Card {
             "provider": self.provider.name(),
             "library": self.library.to_string_lossy(),
             "dca": { "available": self.dca_obstacle.is_none(), "reason": self.dca_obstacle },
-        "processes": users.iter().map(Process::json).collect::<Value>(),
+            "processes": users.iter().map(Process::json).collect::<Value>(),
         })
     }
 }

@@ -127,21 +127,16 @@ impl Pool {
         };
         if loan.stage() == Stage::Lent {
             let posted = loan.qp.posted();
-            match loan.seen {
-                Some((seen, since)) if seen == posted && clock < since + idle => return 0,
-                Some((seen, _)) if seen == posted && !state.rounds.offers => return 0,
-                Some((seen, _)) if seen == posted => {
-                    self.offer_back(state, index);
-                    if state.loans.all[index].stage() == Stage::Detached && !state.rounds.batching {
-                        (state.rounds.batching, state.rounds.loans_left) =
-                            (true, state.loans.all.len());
-                    }
-                }
-                before => {
-                    loan.regular |= before.is_some();
-                    loan.seen = Some((posted, clock));
-                    return 0;
-                }
+            let Some((_, since)) = loan.seen.filter(|&(seen, _)| seen == posted) else {
+                loan.regular |= loan.seen.replace((posted, clock)).is_some();
+                return 0;
+            };
+            if clock < since + idle || !state.rounds.offers {
+                return 0;
+            }
+            self.offer_back(state, index);
+            if state.loans.all[index].stage() == Stage::Detached && !state.rounds.batching {
+                (state.rounds.batching, state.rounds.loans_left) = (true, state.loans.all.len());
             }
         } else if state.loans.collect(&self.driver, index) {
             state.rounds.last_freed = now;

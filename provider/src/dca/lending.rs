@@ -103,12 +103,10 @@ impl Pool {
             };
             let now = milliseconds();
             state.lending.time_spent += now - start;
-            let waited = now
-                - if first {
-                    *first_since.get_or_insert(start)
-                } else {
-                    now
-                };
+            let waited = match first {
+                true => now - *first_since.get_or_insert(start),
+                false => 0,
+            };
             match attempt {
                 Ok(unchanged) => break Ok(unchanged),
                 Err(Delay::Failed(errno)) => break Err(errno),
@@ -223,7 +221,7 @@ impl Pool {
                     return Ok(attached);
                 }
                 // Those pages are no use: not contiguous, or leaked by openEuler's driver.
-                self.drop_unused_chunks(state);
+                self.shrink_to(state, 0, MOST_COMMANDS);
                 lacking = needed;
             } else if self.displace_newcomer(state) {
                 continue;
@@ -247,14 +245,6 @@ impl Pool {
             // The kernel may have the pages of a QP that has just failed.
             return attach()?.ok_or(Delay::Short(limit, patience));
         }
-    }
-
-    fn drop_unused_chunks(&self, state: &mut State) {
-        let chunks = &mut state.loans.chunks;
-        for place in (0..chunks.unused().len()).rev().take(MOST_COMMANDS) {
-            chunks.remove(&self.driver, chunks.unused()[place]);
-        }
-        self.publish(state);
     }
 
     /// Takes the ring of a QP that has sent one burst and may never send another, so that a sweep

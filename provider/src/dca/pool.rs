@@ -22,7 +22,7 @@ use crate::memory::Arena;
 use crate::os::page_size;
 use crate::sync::{AtomicU64, Mutex};
 
-/// The most commands that a call sends for other QPs' sake, so that its cost does not grow with the pool.
+/// How many rings or chunks a turn deals with, so that a call's cost does not grow with the pool.
 pub(super) const MOST_COMMANDS: usize = 256;
 pub(super) const NEVER: u64 = u64::MAX;
 
@@ -259,7 +259,12 @@ impl Pool {
 
     /// Frees some of the `most` chunks that fell unused last. Returns how many.
     pub(super) fn shrink(&self, state: &mut State, most: usize) -> usize {
-        let (floor, chunks) = (self.floor(state), &mut state.loans.chunks);
+        self.shrink_to(state, self.floor(state), most)
+    }
+
+    /// The same, down to `floor` bytes.
+    pub(super) fn shrink_to(&self, state: &mut State, floor: u64, most: usize) -> usize {
+        let chunks = &mut state.loans.chunks;
         let places = (0..chunks.unused().len()).rev().take(most);
         let freed = places
             .filter(|&place| {

@@ -376,8 +376,9 @@ impl Qp {
     /// Sets the queues up for what the kernel has granted.
     fn adopt(&mut self, reply: &CreateQpResp) {
         let mut granted = reply.cap_flags;
+        self.by_owner = granted & qp_cap::OWNER_DB != 0;
         if let Some(borrowing) = &mut self.borrowing {
-            borrowing.account.by_owner = granted & qp_cap::OWNER_DB != 0;
+            borrowing.account.by_owner = self.by_owner;
             // The QP's number takes the header bits that direct WQE needs.
             granted &= !qp_cap::DIRECT_WQE;
         }
@@ -392,7 +393,6 @@ impl Qp {
                 .ok();
         }
         self.receiving.adopt(granted & qp_cap::RQ_RECORD_DB != 0);
-        self.by_owner = granted & qp_cap::OWNER_DB != 0;
         let mut sq = Sender::wait(self);
         sq.parts().composer.adopt(self.number(), self.by_owner);
         if let Some(window) = &self._direct {

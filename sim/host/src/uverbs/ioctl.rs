@@ -19,6 +19,20 @@ pub struct Method {
     pub run: fn(&mut Call, &mut Attributes) -> Result,
 }
 
+impl Method {
+    /// One that takes no payload.
+    pub fn plain(
+        attributes: &'static [u16],
+        run: fn(&mut Call, &mut Attributes) -> Result,
+    ) -> Self {
+        Self {
+            attributes,
+            has_payload: false,
+            run,
+        }
+    }
+}
+
 /// The attributes of one call. Asking for one that is absent gives `EINVAL`.
 pub struct Attributes(Vec<Attr>);
 

@@ -13,11 +13,7 @@ use super::verbs::{self, ah, cq, device, memory, qp, srq, xrcd};
 use super::write::Command;
 
 pub fn find(call: &Call, object: u16, method: u16) -> Option<Method> {
-    let plain = |attributes, run| Method {
-        attributes,
-        has_payload: false,
-        run,
-    };
+    let plain = Method::plain;
     let with_payload = |attributes, run| Method {
         attributes,
         has_payload: true,

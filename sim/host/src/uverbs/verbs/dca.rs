@@ -13,31 +13,20 @@ use crate::uverbs::ioctl::{Attributes, Method};
 
 pub type Chunk = hns_core::DcaMem<Native>;
 
-fn known(
-    attributes: &'static [u16],
-    run: fn(&mut Call, &mut Attributes) -> Result,
-) -> Option<Method> {
-    Some(Method {
-        attributes,
-        has_payload: false,
-        run,
-    })
-}
-
 pub fn find(call: &Call, method: u16) -> Option<Method> {
     use reg::{CURRENT, EARLY};
-    match method {
-        _ if !call.driver().attr().has_dca => None,
-        reg::METHOD if call.uverbs.dialect.early_dca_ids => known(
+    Some(match method {
+        _ if !call.driver().attr().has_dca => return None,
+        reg::METHOD if call.uverbs.dialect.early_dca_ids => Method::plain(
             &[ATTR_HANDLE, EARLY.len, EARLY.addr, EARLY.key],
             |call, it| register(call, it, EARLY),
         ),
-        reg::METHOD => known(
+        reg::METHOD => Method::plain(
             &[ATTR_HANDLE, CURRENT.len, CURRENT.addr, CURRENT.key],
             |call, it| register(call, it, CURRENT),
         ),
-        dereg::METHOD => known(&[ATTR_HANDLE], deregister),
-        shrink::METHOD => known(
+        dereg::METHOD => Method::plain(&[ATTR_HANDLE], deregister),
+        shrink::METHOD => Method::plain(
             &[
                 ATTR_HANDLE,
                 shrink::RESERVED_SIZE,
@@ -48,7 +37,7 @@ pub fn find(call: &Call, method: u16) -> Option<Method> {
         ),
         attach::METHOD => {
             use attach::*;
-            known(
+            Method::plain(
                 &[
                     ATTR_HANDLE,
                     SQ_OFFSET,
@@ -60,29 +49,31 @@ pub fn find(call: &Call, method: u16) -> Option<Method> {
                 attach_ring,
             )
         }
-        detach::METHOD => known(&[ATTR_HANDLE, detach::SQ_INDEX], detach_ring),
+        detach::METHOD => Method::plain(&[ATTR_HANDLE, detach::SQ_INDEX], detach_ring),
         query::METHOD => {
             use query::*;
-            known(
+            Method::plain(
                 &[ATTR_HANDLE, PAGE_INDEX, OUT_KEY, OUT_OFFSET, OUT_PAGE_COUNT],
                 query_ring,
             )
         }
-        _ => None,
-    }
+        _ => return None,
+    })
 }
 
 pub fn find_extension(call: &Call, method: u16) -> Option<Method> {
-    match method {
-        _ if !call.driver().attr().has_dca || call.uverbs.openeuler.is_some() => None,
-        greet::METHOD => known(
+    Some(match method {
+        _ if !call.driver().attr().has_dca || call.uverbs.openeuler.is_some() => return None,
+        greet::METHOD => Method::plain(
             &[ATTR_HANDLE, greet::OUT_SIGNATURE, greet::OUT_FEATURES],
             greet_back,
         ),
-        release::METHOD => known(&[ATTR_HANDLE, release::SQ_INDEX], release_ring),
-        keep_receives::METHOD => known(&[ATTR_HANDLE, keep_receives::ADDR], keep_receive_queue),
-        _ => None,
-    }
+        release::METHOD => Method::plain(&[ATTR_HANDLE, release::SQ_INDEX], release_ring),
+        keep_receives::METHOD => {
+            Method::plain(&[ATTR_HANDLE, keep_receives::ADDR], keep_receive_queue)
+        }
+        _ => return None,
+    })
 }
 
 fn register(call: &mut Call, attributes: &mut Attributes, ids: reg::Dialect) -> Result {
