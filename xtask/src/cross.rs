@@ -16,6 +16,11 @@ pub fn output(profile: &str) -> PathBuf {
     target_directory().join(TARGET).join(profile)
 }
 
+/// Likewise for what the same compiler builds for this machine.
+pub fn host_output(profile: &str) -> PathBuf {
+    target_directory().join(profile)
+}
+
 /// Apart from the host's, or the two compilers would rebuild each other's build scripts.
 fn target_directory() -> PathBuf {
     shell::target().join("cross")
@@ -90,11 +95,8 @@ impl Toolchain {
     /// Prepares `cargo SUBCOMMAND` for the guest. What it builds is in [`output`].
     pub fn cargo(&self, subcommand: &str) -> Command {
         let root = self.tree.root();
-        let mut cargo = shell::cargo(subcommand);
-        cargo
-            .args(["--target", TARGET])
-            .env("CARGO_TARGET_DIR", target_directory());
-        cargo.env("RUSTC", self.tool("rustc"));
+        let mut cargo = self.host_cargo(subcommand);
+        cargo.args(["--target", TARGET]);
         cargo.env(
             "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER",
             self.tool("aarch64-linux-gnu-gcc"),
@@ -115,6 +117,14 @@ impl Toolchain {
             "BINDGEN_EXTRA_CLANG_ARGS",
             format!("'-I{}'", includes.display()),
         );
+        cargo
+    }
+
+    /// Prepares `cargo SUBCOMMAND` for this machine. What it builds is in [`host_output`].
+    pub fn host_cargo(&self, subcommand: &str) -> Command {
+        let mut cargo = shell::cargo(subcommand);
+        cargo.env("CARGO_TARGET_DIR", target_directory());
+        cargo.env("RUSTC", self.tool("rustc"));
         cargo
     }
 

@@ -70,7 +70,30 @@ impl List<ibv_send_wr> {
         assert_eq!(status, 0);
     }
 
-    /// Posts the same through `ibv_wr_*`.
+    /// Posts the list on each QP in turn, `laps` times over.
+    pub fn post_in_turn(&mut self, qps: &[*mut ibv_qp], laps: usize) {
+        let (first, mut bad) = (self.requests.as_mut_ptr(), null_mut());
+        // SAFETY: the module's invariant.
+        in_turn(qps, laps, |qp| unsafe {
+            (*(*qp).context).ops.post_send.unwrap_unchecked()(qp, first, &mut bad)
+        });
+    }
+
+    /// The same for one write through `ibv_wr_*`.
+    pub fn build_in_turn(&self, qps: &[*mut ibv_qp], laps: usize) {
+        let (wr, sge) = (&self.requests[0], &self.sges[0]);
+        // SAFETY: as in `build`. An extended QP starts with its `ibv_qp`.
+        in_turn(qps, laps, |qp| unsafe {
+            let (qp, to) = (qp.cast::<ibv_qp_ex>(), &wr.wr.rdma);
+            (*qp).wr_start.unwrap_unchecked()(qp);
+            ((*qp).wr_id, (*qp).wr_flags) = (wr.wr_id, wr.send_flags);
+            (*qp).wr_rdma_write.unwrap_unchecked()(qp, to.rkey, to.remote_addr);
+            (*qp).wr_set_sge.unwrap_unchecked()(qp, sge.lkey, sge.addr, sge.length);
+            (*qp).wr_complete.unwrap_unchecked()(qp)
+        });
+    }
+
+    /// Does what [`Self::post`] does through `ibv_wr_*`.
     pub fn build(&self, qp: &Qp, shape: Request, total: usize) {
         let (qp, wr, sge) = (qp.raw_ex(), &self.requests[0], &self.sges[0]);
         // SAFETY: the module's invariant. `Wr::to_c` filled the member of the union that we read.
@@ -81,15 +104,17 @@ impl List<ibv_send_wr> {
             let one_sge =
                 || (*qp).wr_set_sge.unwrap_unchecked()(qp, sge.lkey, sge.addr, sge.length);
             match shape {
-                Request::OneSge => batches::<1>(qp, total, || {
-                    write();
-                    one_sge();
-                }),
+                Request::OneSge | Request::Direct | Request::Cold => {
+                    batches::<1>(qp, total, || {
+                        write();
+                        one_sge();
+                    })
+                }
                 Request::List => batches::<16>(qp, total, || {
                     write();
                     one_sge();
                 }),
-                Request::Inline => batches::<1>(qp, total, || {
+                Request::Inline(_) => batches::<1>(qp, total, || {
                     write();
                     (*qp).wr_set_inline_data.unwrap_unchecked()(
                         qp,
@@ -105,6 +130,16 @@ impl List<ibv_send_wr> {
                         self.sges.as_ptr(),
                     );
                 }),
+                Request::Atomic => batches::<1>(qp, total, || {
+                    let on = &wr.wr.atomic;
+                    (*qp).wr_atomic_fetch_add.unwrap_unchecked()(
+                        qp,
+                        on.rkey,
+                        on.remote_addr,
+                        on.compare_add,
+                    );
+                    one_sge();
+                }),
                 Request::Datagram => batches::<1>(qp, total, || {
                     let to = &wr.wr.ud;
                     (*qp).wr_send.unwrap_unchecked()(qp);
@@ -119,6 +154,15 @@ impl List<ibv_send_wr> {
             }
         }
     }
+}
+
+#[inline(always)]
+fn in_turn(qps: &[*mut ibv_qp], laps: usize, mut post: impl FnMut(*mut ibv_qp) -> i32) {
+    let mut status = 0;
+    for _ in 0..laps {
+        qps.iter().for_each(|&qp| status |= post(qp));
+    }
+    assert_eq!(status, 0);
 }
 
 /// # Safety
@@ -167,6 +211,14 @@ impl List<ibv_recv_wr> {
                 unsafe { (*(*qp).context).ops.post_recv.unwrap_unchecked()(qp, first, &mut bad) };
         }
         assert_eq!(status, 0);
+    }
+
+    pub fn post_in_turn(&mut self, qps: &[*mut ibv_qp], laps: usize) {
+        let (first, mut bad) = (self.requests.as_mut_ptr(), null_mut());
+        // SAFETY: the module's invariant.
+        in_turn(qps, laps, |qp| unsafe {
+            (*(*qp).context).ops.post_recv.unwrap_unchecked()(qp, first, &mut bad)
+        });
     }
 
     pub fn post_shared(&mut self, srq: &Srq, total: usize) {

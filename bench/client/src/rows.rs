@@ -3,13 +3,16 @@
 
 use std::sync::{LazyLock, Mutex};
 
-use hns_bench_client::{Completions, Request, Row, SPREAD};
+use hns_bench_client::{COLD, Completions, Request, Row, SPREAD};
 use hns_verbs::simulator::Control;
 use hns_verbs::{
     Api, Cq, CqSpec, End, Mr, Op, Path, Pd, QKEY, Qp, QpSpec, QpType, Rig, Srq, Status, Wr,
 };
 
 use crate::loops::{self, List, Meter};
+
+/// The depth of each queue in a row that has many.
+const SHALLOW: u32 = 64;
 
 /// Runs one round, and returns how many operations it measured.
 pub type Round = Box<dyn FnMut(&mut Meter) -> usize>;
@@ -91,6 +94,17 @@ impl Bench {
         self.looped(&self.sender_spec(), cq)
     }
 
+    /// So many shallow QPs, with a receive queue each if `receives`.
+    fn crowd(&self, qps: usize, receives: bool, cq: &Cq) -> Vec<Qp> {
+        let spec = QpSpec {
+            send_wr: SHALLOW,
+            recv_wr: SHALLOW * u32::from(receives),
+            recv_sge: receives.into(),
+            ..self.sender_spec()
+        };
+        (0..qps).map(|_| self.looped(&spec, cq)).collect()
+    }
+
     /// A QP that sends to its own receive queue, or to `srq`.
     pub fn receiver(&self, srq: Option<&Srq>) -> End {
         let recv_wr = if srq.is_some() { 0 } else { self.depth };
@@ -122,16 +136,28 @@ impl Bench {
         )
     }
 
-    /// Uses up a full queue of a [`Self::receiver`]'s receives.
-    pub fn deliver(&self, end: &End) {
-        let send = Wr::new(0, Op::Send, [self.mr.sge(0, 64)]);
-        List::sends(&send, 1).post(&end.qp, self.depth as usize);
+    fn send(&self, len: usize) -> Wr {
+        Wr::new(0, Op::Send, [self.mr.sge(0, len)])
+    }
+
+    /// Uses up a full queue of a [`Self::receiver`]'s receives, with messages of `len` bytes.
+    pub fn deliver(&self, end: &End, len: usize) {
+        List::sends(&self.send(len), 1).post(&end.qp, self.depth as usize);
         ring();
         drain(&end.send_cq, self.depth as usize);
     }
 }
 
-/// A round has `count` operations, a multiple of [`SPREAD`].
+/// Posts `wr` so many times on each QP, and has the model do all that the QP has.
+fn run_on_each(qps: &[Qp], wr: &Wr, times: usize) {
+    let mut list = List::sends(wr, 1);
+    for qp in qps {
+        list.post(qp, times);
+        ring();
+    }
+}
+
+/// A round has `count` operations, a multiple of [`SPREAD`]. A cold one has as many whole laps as fit.
 pub fn prepare(rig: &Rig, row: Row, lockless: bool, count: usize) -> Round {
     let extended = matches!(row, Row::Builder(_) | Row::StartPoll(..));
     let bench = Bench::new(
@@ -145,6 +171,9 @@ pub fn prepare(rig: &Rig, row: Row, lockless: bool, count: usize) -> Round {
         count,
     );
     match row {
+        Row::PostSend(Request::Cold) | Row::Builder(Request::Cold) => cold_sends(bench, extended),
+        Row::ColdRecv => cold_receives(bench, false),
+        Row::Refill => cold_receives(bench, true),
         Row::PostSend(shape) | Row::Builder(shape) => sends(bench, shape, extended),
         Row::PostRecv(list) => receives(bench, list, false),
         Row::PostSrqRecv(list) => receives(bench, list, true),
@@ -157,22 +186,23 @@ fn sends(bench: Bench, shape: Request, extended: bool) -> Round {
     let count = bench.depth as usize;
     let (cq, mut spec) = (bench.cq(), bench.sender_spec());
     match shape {
-        Request::OneSge | Request::List => {}
-        Request::Inline => spec.inline = 32,
+        Request::Inline(bytes) => spec.inline = bytes,
         Request::FourSges => spec.send_sge = 4,
         Request::Datagram => spec.kind = QpType::UD,
+        _ => {}
     }
     let qp = bench.looped(&spec, &cq);
     let wr = match shape {
-        Request::OneSge | Request::List => bench.write(1, 64),
-        Request::Inline => bench.write(1, 32).inline(),
+        Request::OneSge | Request::List | Request::Direct | Request::Cold => bench.write(1, 64),
+        Request::Inline(bytes) => bench.write(1, bytes as usize).inline(),
+        Request::Atomic => Wr::new(0, Op::FetchAdd(bench.mr.at(2048), 1), [bench.mr.sge(0, 8)]),
         Request::FourSges => bench.write(4, 16),
         Request::Datagram => {
             let ah = bench
                 .pd()
                 .create_ah(bench.rig.context.own_address())
                 .expect("ibv_create_ah");
-            Wr::new(0, Op::Send, [bench.mr.sge(0, 64)]).to(&ah, qp.number(), QKEY)
+            bench.send(64).to(&ah, qp.number(), QKEY)
         }
     };
     let mut list = List::sends(&wr, if shape == Request::List { 16 } else { 1 });
@@ -186,6 +216,42 @@ fn sends(bench: Bench, shape: Request, extended: bool) -> Round {
         ring();
         drain(&cq, count);
         count
+    })
+}
+
+fn cold_sends(bench: Bench, extended: bool) -> Round {
+    let (laps, cq) = (bench.depth as usize / COLD, bench.cq());
+    let qps = bench.crowd(COLD, false, &cq);
+    let raw: Vec<_> = qps.iter().map(Qp::raw).collect();
+    Box::new(move |meter| {
+        let write = bench.write(1, 64);
+        let mut list = List::sends(&write, 1);
+        if extended {
+            meter.measure(|| list.build_in_turn(&raw, laps));
+        } else {
+            meter.measure(|| list.post_in_turn(&raw, laps));
+        }
+        // Plain memory keeps only the last doorbell, so each QP has to ring again.
+        run_on_each(&qps, &write, 1);
+        drain(&cq, (laps + 1) * COLD);
+        laps * COLD
+    })
+}
+
+fn cold_receives(bench: Bench, kept_full: bool) -> Round {
+    let (mut laps, cq) = (bench.depth as usize / COLD, bench.cq());
+    let qps = bench.crowd(COLD, true, &cq);
+    let raw: Vec<_> = qps.iter().map(Qp::raw).collect();
+    let mut list = List::receives(bench.mr.sge(1024, 64), 1);
+    if kept_full {
+        list.post_in_turn(&raw, SHALLOW as usize - 1);
+        laps = 1;
+    }
+    Box::new(move |meter| {
+        meter.measure(|| list.post_in_turn(&raw, laps));
+        run_on_each(&qps, &bench.send(64), laps);
+        drain(&cq, 2 * laps * COLD);
+        laps * COLD
     })
 }
 
@@ -206,7 +272,7 @@ fn receives(bench: Bench, list: usize, shared: bool) -> Round {
         } else {
             meter.measure(|| list.post(&end.qp, count));
         }
-        bench.deliver(&end);
+        bench.deliver(&end, 64);
         drain(&end.recv_cq, count);
         count
     })
@@ -215,48 +281,43 @@ fn receives(bench: Bench, list: usize, shared: bool) -> Round {
 /// A CQ, and the way to fill it with a round of completions.
 fn source(bench: Bench, held: Completions) -> (Cq, Box<dyn FnMut()>) {
     let count = bench.depth as usize;
-    if held == Completions::Receives {
+    if matches!(held, Completions::Receives | Completions::Inline) {
         let end = bench.receiver(None);
         let mut receive = List::receives(bench.mr.sge(1024, 64), 1);
         let cq = end.recv_cq.clone();
         let fill = move || {
             receive.post(&end.qp, count);
-            bench.deliver(&end);
+            bench.deliver(&end, if held == Completions::Inline { 32 } else { 64 });
         };
         return (cq, Box::new(fill));
     }
     let cq = bench.cq();
     let qps: Vec<Qp> = match held {
         Completions::Sends => vec![bench.sender(&cq)],
-        Completions::Spread => {
-            let shallow = QpSpec {
-                send_wr: 64,
-                ..bench.sender_spec()
-            };
-            (0..SPREAD).map(|_| bench.looped(&shallow, &cq)).collect()
-        }
+        Completions::Spread => bench.crowd(SPREAD, false, &cq),
+        Completions::Cold => bench.crowd(COLD, false, &cq),
         _ => Vec::new(),
     };
-    let fill = move || {
-        let mut write = List::sends(&bench.write(1, 64), 1);
-        let each = if qps.len() == 1 { count } else { 1 };
-        for qp in qps.iter().cycle().take(count / each) {
-            write.post(qp, each);
-            ring();
-        }
+    let fill = move || match qps.len() {
+        0 => {}
+        1 => run_on_each(&qps, &bench.write(1, 64), count),
+        many => (0..count / many).for_each(|_| run_on_each(&qps, &bench.write(1, 64), 1)),
     };
     (cq, Box::new(fill))
 }
 
 fn polls(bench: Bench, held: Completions, most: usize, extended: bool) -> Round {
-    let count = bench.depth as usize;
+    let mut count = bench.depth as usize;
+    if held == Completions::Cold {
+        count -= count % COLD;
+    }
     let (cq, mut fill) = source(bench, held);
     let (calls, mut entries, mut found) = (count / most, loops::entries(), 0);
     Box::new(move |meter| {
         fill();
         match (extended, held) {
             (false, _) => meter.measure(|| found = loops::poll_cq(&cq, most, calls, &mut entries)),
-            (true, Completions::Receives) => {
+            (true, Completions::Receives | Completions::Inline) => {
                 meter.measure(|| found = loops::start_poll::<true>(&cq, most, calls))
             }
             (true, _) => meter.measure(|| found = loops::start_poll::<false>(&cq, most, calls)),

@@ -47,7 +47,7 @@ pub fn race(rig: &Rig, verb: &str, count: usize) -> [u64; 2] {
         let mut receive = List::receives(bench.mr.sge(1024, 64), 1);
         if verb == "poll_cq" {
             receive.post(&end.qp, DEPTH);
-            bench.deliver(&end);
+            bench.deliver(&end, 64);
         }
         drop(setting_up);
 

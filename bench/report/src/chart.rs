@@ -52,7 +52,7 @@ pub fn bars(path: &Path, names: &[String], theirs: &[f64], ours: &[f64]) -> Resu
             bar
         };
         chart
-            .draw_series(counts[..rows].iter().enumerate().map(bar))?
+            .draw_series(counts.iter().enumerate().map(bar))?
             .label(label)
             .legend(swatch(colour));
     }

@@ -7,8 +7,11 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use debian_archive::{Arch, Packages, Suite, Tree};
+use xtask::cross::{self, Toolchain};
 use xtask::dist::{self, Dist};
 use xtask::shell::{self, Run};
+
+use crate::case::Card;
 
 /// Whose provider answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,12 +29,19 @@ impl Provider {
     pub fn kind(self) -> &'static str {
         if self == Self::Ours { "rust" } else { "system" }
     }
+
+    /// `hns-sim`'s options for measuring it on this machine.
+    pub fn options(self, card: Card) -> &'static [&'static str] {
+        card.options(self == Self::Ours || Arch::HOST == Arch::Arm64)
+    }
 }
 
 /// The built programs.
 pub struct Lab {
     pub dist: Dist,
     client: PathBuf,
+    /// Our plug-in, as `RDMAV_DRIVERS` names it, if it is not the one in `dist`.
+    plug_in: Option<PathBuf>,
 }
 
 /// rdma-core's libraries as `suite` has them.
@@ -54,6 +64,26 @@ impl Lab {
         Ok(Self {
             dist,
             client: shell::target().join("release/hns-bench-client"),
+            plug_in: None,
+        })
+    }
+
+    /// The same with the client and the provider from Debian 13's rustc, whatever this machine's is.
+    pub fn with_fixed_compiler() -> Result<Self> {
+        let (toolchain, prefix) = (Toolchain::fetch()?, cross::host_output("dist"));
+        let mut build = toolchain.host_cargo("build");
+        build
+            .args(["--quiet", "--release", "-p", "hns-bench-client"])
+            .run()?;
+        let (rustc, output) = (
+            toolchain.host_cargo("rustc"),
+            cross::host_output("provider"),
+        );
+        xtask::provider::build(rustc, &output, Command::new("cc"), &prefix)?;
+        Ok(Self {
+            dist: dist::build()?,
+            client: cross::host_output("release/hns-bench-client"),
+            plug_in: Some(prefix.join("lib/libhns")),
         })
     }
 
@@ -103,6 +133,10 @@ impl Lab {
         sim.args(["--provider", provider.kind()])
             .args(options)
             .arg("--");
+        if let (Provider::Ours, Some(plug_in)) = (provider, &self.plug_in) {
+            sim.arg("env")
+                .arg(format!("RDMAV_DRIVERS={}", plug_in.display()));
+        }
         Client::start(sim.args(wrapper).args(self.client(provider)?))
     }
 }

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use hns_bench_client::Row;
 
+use crate::case::Case;
 use crate::client::{Lab, Provider};
-use crate::instructions::{self, Case};
+use crate::counts;
 use crate::table::{self, judged};
 use crate::{Options, chart, ucx};
 
@@ -170,8 +171,8 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
         row: Row::PostAndPoll,
         lockless,
     });
-    let ordinary = instructions::native(lab, Provider::Ours, &cases, &["HNS_DCA=0"])?;
-    let attached = instructions::native(lab, Provider::Ours, &cases, &["HNS_DCA=1"])?;
+    let ordinary = counts::instructions(lab, Provider::Ours, &cases, &["HNS_DCA=0"])?;
+    let attached = counts::instructions(lab, Provider::Ours, &cases, &["HNS_DCA=1"])?;
     let line = |(case, (ordinary, dca)): (&Case, (f64, f64))| {
         let ratio = judged(dca / ordinary, dca / ordinary <= INSTRUCTION_TARGET);
         vec![

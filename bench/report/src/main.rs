@@ -1,9 +1,10 @@
 //! `cargo xtask bench`: ours beside the C provider, in one run, as Markdown tables.
 
+mod case;
 mod chart;
 mod client;
+mod counts;
 mod dca;
-mod instructions;
 mod objects;
 mod regression;
 mod table;
@@ -22,6 +23,8 @@ use client::Lab;
 enum Benchmark {
     /// Instructions and time for each data-path verb.
     Verbs,
+    /// Cache misses and time for one request on each of 1,000 QPs in turn.
+    Cold,
     /// Instructions for each data-path verb on aarch64, under QEMU.
     Arm64,
     /// Two threads' rate over one's.
@@ -30,9 +33,9 @@ enum Benchmark {
     Objects,
     /// The memory that DCA saves, and the instructions that it costs.
     Dca,
-    /// Fail if an instruction count is more than 3% above bench/instructions.txt.
+    /// Fail if a count of instructions or misses is more than 3% above bench/instructions.txt.
     Check,
-    /// Write today's instruction counts to bench/instructions.txt.
+    /// Write today's counts to bench/instructions.txt.
     Record,
 }
 
@@ -57,16 +60,16 @@ pub struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let lab = Lab::build()?;
     for benchmark in &options.benchmarks {
         match benchmark {
-            Benchmark::Verbs => verbs::native(&lab, &options)?,
-            Benchmark::Arm64 => verbs::arm64(&lab, &options)?,
-            Benchmark::Threads => threads::run(&lab, &options)?,
-            Benchmark::Objects => objects::run(&lab)?,
-            Benchmark::Dca => dca::run(&lab, &options)?,
-            Benchmark::Check => regression::check(&lab)?,
-            Benchmark::Record => regression::record(&lab)?,
+            Benchmark::Verbs => verbs::native(&Lab::build()?, &options)?,
+            Benchmark::Cold => verbs::cold(&Lab::build()?, &options)?,
+            Benchmark::Arm64 => verbs::arm64(&Lab::build()?, &options)?,
+            Benchmark::Threads => threads::run(&Lab::build()?, &options)?,
+            Benchmark::Objects => objects::run(&Lab::build()?)?,
+            Benchmark::Dca => dca::run(&Lab::build()?, &options)?,
+            Benchmark::Check => regression::check()?,
+            Benchmark::Record => regression::record()?,
         }
     }
     Ok(())

@@ -1,14 +1,17 @@
-//! Holds our instruction counts to the recorded ones.
+//! Holds our counts of instructions and cache misses to the recorded ones.
+//!
+//! They depend on the compiler, so what is counted is built with Debian 13's, whatever this machine has.
 
 use std::collections::BTreeMap;
-use std::env::consts::ARCH;
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use debian_archive::Arch;
 
+use crate::case::Case;
 use crate::client::{Lab, Provider};
-use crate::instructions::{self, Case};
+use crate::counts;
 
 /// How far a count may rise.
 const TOLERANCE: f64 = 1.03;
@@ -19,15 +22,36 @@ fn file() -> PathBuf {
     xtask::shell::root().join("bench/instructions.txt")
 }
 
-/// Counts by architecture and case.
-fn measure(lab: &Lab) -> Result<Counts> {
-    let cases = Case::matching("")?;
-    let counts = instructions::native(lab, Provider::Ours, &cases, &[])?;
-    Ok(cases
-        .iter()
-        .map(|case| format!("{ARCH} {case}"))
-        .zip(counts)
-        .collect())
+/// Counts by architecture and case. QEMU gives aarch64's on any machine, and x86-64's need such a one.
+fn measure() -> Result<Counts> {
+    let (lab, warm, cold) = (
+        Lab::with_fixed_compiler()?,
+        Case::warm("")?,
+        Case::cold("")?,
+    );
+    let named = |what: &str, cases: &[Case], counts: Vec<f64>| {
+        let names = cases.iter().map(|case| format!("{what} {case}"));
+        names.zip(counts).collect::<Counts>()
+    };
+    let mut all = named(
+        "aarch64",
+        &warm,
+        counts::arm64(&lab, Provider::Ours, &warm)?,
+    );
+    if Arch::HOST == Arch::Amd64 {
+        let both = [&warm[..], &cold].concat();
+        all.extend(named(
+            "x86_64",
+            &both,
+            counts::instructions(&lab, Provider::Ours, &both, &[])?,
+        ));
+        all.extend(named(
+            "x86_64 misses of",
+            &cold,
+            counts::misses(&lab, Provider::Ours, &cold)?,
+        ));
+    }
+    Ok(all)
 }
 
 fn recorded() -> Result<Counts> {
@@ -44,33 +68,30 @@ fn recorded() -> Result<Counts> {
 fn rises(recorded: &Counts, now: &Counts) -> Vec<String> {
     let rise = |(case, now): (&String, &f64)| match recorded.get(case) {
         Some(before) if *now <= before * TOLERANCE => None,
-        Some(before) => Some(format!("{case}: from {before:.1} to {now:.1}")),
+        Some(before) => Some(format!("{case}: from {before:.2} to {now:.2}")),
         None => Some(format!("{case}: not recorded")),
     };
     now.iter().filter_map(rise).collect()
 }
 
-pub fn check(lab: &Lab) -> Result<()> {
-    let now = measure(lab)?;
+pub fn check() -> Result<()> {
+    let now = measure()?;
     let rises = rises(&recorded()?, &now).join("\n");
     ensure!(
         rises.is_empty(),
-        "instruction counts rose by more than 3%:\n{rises}\nIf that is meant, run `cargo xtask bench record`."
+        "counts rose by more than 3%:\n{rises}\nIf that is meant, run `cargo xtask bench record`."
     );
-    println!(
-        "{} instruction counts are within 3% of the recorded ones",
-        now.len()
-    );
+    println!("{} counts are within 3% of the recorded ones", now.len());
     Ok(())
 }
 
-pub fn record(lab: &Lab) -> Result<()> {
+pub fn record() -> Result<()> {
     let mut counts = recorded()?;
-    counts.retain(|case, _| !case.starts_with(ARCH));
-    counts.extend(measure(lab)?);
+    counts.retain(|case, _| Arch::HOST != Arch::Amd64 && case.starts_with("x86_64"));
+    counts.extend(measure()?);
     let lines: Vec<_> = counts
         .iter()
-        .map(|(case, count)| format!("{case}: {count:.1}\n"))
+        .map(|(case, count)| format!("{case}: {count:.2}\n"))
         .collect();
     Ok(fs::write(file(), lines.concat())?)
 }
@@ -95,7 +116,7 @@ mod tests {
         ]);
         assert_eq!(
             rises(&recorded, &now),
-            ["new: not recorded", "rose: from 100.0 to 103.1"]
+            ["new: not recorded", "rose: from 100.00 to 103.10"]
         );
     }
 }

@@ -102,7 +102,7 @@ fn obey(server: &Server, asker: &UnixStream, line: &str) -> Result<Vec<(&'static
                 .context("this process has not opened the device")?;
             program.limit_locked_memory(count(bytes)?);
         }
-        ["ring"] => server.ring_plain_doorbell()?,
+        ["ring"] => server.ring_plain_doorbells()?,
         ["files"] => {
             server.tend_files();
             return Ok(server.uverbs.files().map(|file| (DEVICE, file.0)).collect());

@@ -14,6 +14,10 @@ use std::{io, thread};
 use anyhow::{Context, Result};
 use hns_core::Errno;
 use hns_device::{Bar, Config};
+use hns_hw::Layout;
+use hns_hw::doorbell::Doorbell;
+use hns_hw::registers::DOORBELL;
+use hns_hw::wqe::SEND_WQE_BYTES;
 use hns_sim_protocol::{Register, Reply, Request, SOCKET};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::sockopt::PeerCredentials;
@@ -35,6 +39,8 @@ pub struct Server {
     pub doorbells: AtomicU64,
     /// With `--plain-doorbells`, the memory that stands for the doorbell page.
     plain_page: Option<File>,
+    /// Likewise for each direct-WQE window, by its place in the BAR.
+    plain_windows: Mutex<HashMap<u64, File>>,
     prefetch: bool,
     memlock: Option<u64>,
     programs: Mutex<HashMap<Pid, Weak<Program>>>,
@@ -55,6 +61,7 @@ impl Server {
             uverbs,
             doorbells: AtomicU64::new(0),
             plain_page: options.plain_doorbells.then(plain_memory).transpose()?,
+            plain_windows: Mutex::default(),
             prefetch: options.has(Capability::Prefetch, false),
             memlock: options.memlock.0,
             programs: Mutex::default(),
@@ -145,16 +152,30 @@ impl Server {
         self.complaints.load(Relaxed)
     }
 
-    /// Hands the model the last doorbell that was stored in the plain page.
-    pub fn ring_plain_doorbell(&self) -> Result<()> {
+    /// Hands the model what was stored last in the plain page, and in each plain window.
+    pub fn ring_plain_doorbells(&self) -> Result<()> {
         let page = self
             .plain_page
             .as_ref()
             .context("doorbells ring by themselves without --plain-doorbells")?;
-        let mut doorbell = [0; size_of::<u64>()];
-        page.read_exact_at(&mut doorbell, hns_hw::registers::DOORBELL)?;
-        self.store(Register::Doorbell(hns_hw::registers::DOORBELL), &doorbell);
+        self.hand_over(page, DOORBELL, Register::Doorbell(DOORBELL))?;
+        for (&offset, window) in &*self.plain_windows.lock() {
+            self.hand_over(window, 0, Register::DirectWqe(offset))?;
+        }
         Ok(())
+    }
+
+    /// Moves any doorbell or direct WQE from `offset` in `memory` to `register`.
+    fn hand_over(&self, memory: &File, offset: u64, register: Register) -> io::Result<()> {
+        let mut bytes = [0; SEND_WQE_BYTES];
+        memory.read_exact_at(&mut bytes, offset)?;
+        let stored = match Doorbell::from_bytes(&bytes) {
+            Doorbell::ZERO => return Ok(()),
+            doorbell if doorbell.is_set(Doorbell::FLAG) => &bytes[..],
+            _ => &bytes[..Doorbell::BYTES],
+        };
+        self.store(register, stored);
+        memory.write_all_at(&[0; Doorbell::BYTES], offset)
     }
 
     fn store(&self, register: Register, data: &[u8]) {
@@ -240,7 +261,13 @@ impl Server {
         let memory = match (mapping, &self.plain_page) {
             (Mapping::Device(register), None) => return Ok((Reply::Trap(register), None)),
             (Mapping::Device(Register::Doorbell(_)), Some(page)) => page.try_clone()?,
-            (Mapping::Device(Register::DirectWqe(_)), Some(_)) => plain_memory()?,
+            (Mapping::Device(Register::DirectWqe(offset)), Some(_)) => {
+                let window = plain_memory()?;
+                self.plain_windows
+                    .lock()
+                    .insert(offset, window.try_clone()?);
+                window
+            }
             (Mapping::Memory(memory), _) => memory,
         };
         Ok((Reply::Memory, Some(memory)))

@@ -62,16 +62,25 @@ fn an_injected_fault_fails_one_call_and_leaves_nothing() {
     });
 }
 
+fn rings_only_when_told() {
+    let (a, b) = rig().pair(&QpSpec::default());
+    a.qp.post(&[Wr::new(1, Op::Write(b.mr.at(0)), [])]).unwrap();
+    a.send_cq.expect_none();
+    assert_eq!(counts()["doorbells"], 0);
+    assert_eq!([control("ring"), control("ring")], ["ok", "ok"]);
+    assert_eq!(counts()["doorbells"], 1);
+    a.send_cq.succeeds(1);
+}
+
 #[test]
 fn a_plain_doorbell_rings_only_when_told() {
-    under(&hip09().switch("--plain-doorbells"), || {
-        let (a, b) = rig().pair(&QpSpec::default());
-        a.qp.post(&[Wr::new(1, Op::Write(b.mr.at(0)), [])]).unwrap();
-        a.send_cq.expect_none();
-        assert_eq!(counts()["doorbells"], 0);
-        assert_eq!(control("ring"), "ok");
-        a.send_cq.succeeds(1);
-    });
+    under(&hip09().switch("--plain-doorbells"), rings_only_when_told);
+}
+
+#[test]
+fn a_plain_window_rings_only_when_told() {
+    let direct = hip09().switch("--enable=direct-wqe");
+    under(&direct.switch("--plain-doorbells"), rings_only_when_told);
 }
 
 #[test]

@@ -1,6 +1,7 @@
-//! Counts the instructions of each row: with callgrind on this machine, with QEMU for aarch64.
+//! Counts each row's instructions and cache misses: with callgrind on this machine, with QEMU for
+//! aarch64.
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -13,67 +14,27 @@ use nix::sys::stat::Mode;
 use xtask::cross::{self, Toolchain};
 use xtask::shell::Run;
 
+use crate::case::{Case, by_card};
 use crate::client::{self, Client, Lab, Provider};
-
-/// `hns-sim`'s options for measuring the provider alone.
-pub const PLAIN: &[&str] = &["--plain-doorbells"];
 
 /// The operations in a round whose instructions are counted.
 const COUNTED: usize = 1024;
-
-/// A row, with or without a thread domain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Case {
-    pub row: Row,
-    pub lockless: bool,
-}
-
-impl Case {
-    /// Every case whose row's name contains `text`: first all with locks, then all without.
-    pub fn matching(text: &str) -> Result<Vec<Self>> {
-        let rows = Row::all()
-            .into_iter()
-            .filter(|row| *row != Row::PostAndPoll && row.to_string().contains(text));
-        let cases = [false, true].map(|lockless| {
-            rows.clone()
-                .map(|row| Self { row, lockless })
-                .collect::<Vec<_>>()
-        });
-        ensure!(!cases[0].is_empty(), "no row's name contains `{text}`");
-        Ok(cases.concat())
-    }
-
-    /// Runs one round of `count`. Returns its operations, nanoseconds and measured calls.
-    pub fn run(self, client: &mut Client, count: usize) -> Result<[u64; 3]> {
-        let index = Row::all()
-            .iter()
-            .position(|&row| row == self.row)
-            .context("an unlisted row")?;
-        client.ask(&format!(
-            "row {index} {} {count}",
-            if self.lockless { "lockless" } else { "locked" }
-        ))
-    }
-}
-
-impl std::fmt::Display for Case {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}{}", self.row, if self.lockless { ", TD" } else { "" })
-    }
-}
+/// Those in a round of posts whose misses are. The second such round passes each ring's end.
+const MISSED: usize = 32 * COUNTED;
 
 /// Runs each case twice and keeps the second round, which is free of first-use costs. Once the
-/// client has ended, `totals` gives the instructions of each measured call.
+/// client has ended, `totals` gives the count of each measured call.
 fn per_operation(
     mut client: Client,
     cases: &[Case],
+    length: fn(Row) -> usize,
     totals: impl FnOnce() -> Result<Vec<u64>>,
 ) -> Result<Vec<f64>> {
     let mut rounds = Vec::new();
     for case in cases {
         rounds.extend([
-            case.run(&mut client, COUNTED)?,
-            case.run(&mut client, COUNTED)?,
+            case.run(&mut client, length(case.row))?,
+            case.run(&mut client, length(case.row))?,
         ]);
     }
     client.finish()?;
@@ -93,39 +54,86 @@ fn per_operation(
     Ok(means.into_iter().skip(1).step_by(2).collect())
 }
 
+/// Runs the client under callgrind, and adds up these `events`.
+fn callgrind(
+    lab: &Lab,
+    provider: Provider,
+    cases: &[Case],
+    length: fn(Row) -> usize,
+    command: &[&str],
+    events: &[&str],
+) -> Result<Vec<f64>> {
+    by_card(cases, |card, cases| {
+        let profile = tempfile::NamedTempFile::new()?;
+        let options = [
+            "--tool=callgrind",
+            "--trace-children=yes",
+            "--collect-atstart=no",
+            "--combine-dumps=yes",
+            &format!("--toggle-collect={MEASURED}"),
+            &format!("--dump-after={MEASURED}"),
+            &format!("--callgrind-out-file={}", profile.path().display()),
+        ];
+        let wrapper: Vec<_> = command.iter().chain(&options).map(OsStr::new).collect();
+        let client = lab.start(provider, provider.options(card), &wrapper)?;
+        per_operation(client, cases, length, || {
+            totals(&fs::read_to_string(&profile)?, events)
+        })
+    })
+}
+
+/// The sum of `events` in each dump of a callgrind profile.
+fn totals(profile: &str, events: &[&str]) -> Result<Vec<u64>> {
+    let lines = |key| {
+        profile
+            .lines()
+            .filter_map(move |line| line.strip_prefix(key))
+    };
+    let names = lines("events: ")
+        .next()
+        .context("callgrind names no events")?;
+    let sum = |figures: &str| {
+        let named = names.split(' ').zip(figures.split(' '));
+        named
+            .filter(|(name, _)| events.contains(name))
+            .map(|(_, figure)| Ok(figure.parse::<u64>()?))
+            .sum()
+    };
+    // The dump at exit is empty.
+    lines("totals: ")
+        .filter(|&figures| figures != "0")
+        .map(sum)
+        .collect()
+}
+
 /// Instructions for each operation on this machine. `environment` holds `NAME=VALUE` settings.
-pub fn native(
+pub fn instructions(
     lab: &Lab,
     provider: Provider,
     cases: &[Case],
     environment: &[&str],
 ) -> Result<Vec<f64>> {
-    let profile = tempfile::NamedTempFile::new()?;
-    let mut valgrind: Vec<OsString> = ["env"].iter().chain(environment).map(Into::into).collect();
-    valgrind.extend(
-        [
-            "valgrind",
-            "--tool=callgrind",
-            "--trace-children=yes",
-            "--collect-atstart=no",
-            "--combine-dumps=yes",
-        ]
-        .map(Into::into),
-    );
-    valgrind.extend(
-        ["--toggle-collect", "--dump-after"].map(|option| format!("{option}={MEASURED}").into()),
-    );
-    valgrind.push(format!("--callgrind-out-file={}", profile.path().display()).into());
-    let valgrind: Vec<_> = valgrind.iter().map(OsString::as_os_str).collect();
+    let command = [&["env"], environment, &["valgrind"]].concat();
+    callgrind(lab, provider, cases, |_| COUNTED, &command, &["Ir"])
+}
 
-    per_operation(lab.start(provider, PLAIN, &valgrind)?, cases, || {
-        let text = fs::read_to_string(&profile)?;
-        let totals = text
-            .lines()
-            .filter_map(|line| line.strip_prefix("totals: ")?.parse().ok());
-        // The dump at exit is empty.
-        Ok(totals.filter(|&total| total != 0).collect())
-    })
+/// Misses for each operation, in a simulated data cache like Kunpeng 920's first.
+pub fn misses(lab: &Lab, provider: Provider, cases: &[Case]) -> Result<Vec<f64>> {
+    let length = |row| {
+        if matches!(row, Row::PollCq(..)) {
+            COUNTED
+        } else {
+            MISSED
+        }
+    };
+    let command = [
+        "valgrind",
+        "--cache-sim=yes",
+        "--D1=65536,4,64",
+        "--I1=65536,4,64",
+        "--LL=8388608,16,64",
+    ];
+    callgrind(lab, provider, cases, length, &command, &["D1mr", "D1mw"])
 }
 
 /// Instructions for each operation on aarch64, under Debian unstable's libibverbs.
@@ -155,32 +163,37 @@ pub fn arm64(lab: &Lab, provider: Provider, cases: &[Case]) -> Result<Vec<f64>> 
         .fetch()?
         .path("usr/bin/qemu-aarch64");
 
-    let directory = tempfile::tempdir()?;
-    let log = directory.path().join("log");
-    nix::unistd::mkfifo(&log, Mode::S_IRWXU)?;
-    let mut sim = lab.dist.sim();
-    sim.args(PLAIN)
-        .args(["--provider", provider.kind(), "--"])
-        .arg(qemu)
-        .arg("-L")
-        .arg(root.root());
-    sim.args([
-        "-cpu",
-        "neoverse-n1",
-        "-U",
-        "LD_LIBRARY_PATH",
-        "-E",
-        &format!("RDMAV_DRIVERS={drivers}"),
-    ]);
-    sim.args(["-E", &format!("LD_PRELOAD={}", preload.display())]);
-    sim.args(["-d", "in_asm,exec,nochain", "-D"])
-        .arg(&log)
-        .arg(program)
-        .arg(provider.kind());
+    by_card(cases, |card, cases| {
+        let directory = tempfile::tempdir()?;
+        let log = directory.path().join("log");
+        nix::unistd::mkfifo(&log, Mode::S_IRWXU)?;
+        let mut sim = lab.dist.sim();
+        sim.args(card.options(true))
+            .args(["--provider", provider.kind(), "--"])
+            .arg(&qemu)
+            .arg("-L")
+            .arg(root.root());
+        sim.args([
+            "-cpu",
+            "neoverse-n1",
+            "-U",
+            "LD_LIBRARY_PATH",
+            "-E",
+            &format!("RDMAV_DRIVERS={drivers}"),
+        ]);
+        sim.args(["-E", &format!("LD_PRELOAD={}", preload.display())]);
+        sim.args(["-d", "in_asm,exec,nochain", "-D"])
+            .arg(&log)
+            .arg(&program)
+            .arg(provider.kind());
 
-    let reader = thread::spawn(move || count_blocks(&log));
-    per_operation(Client::start(&mut sim)?, cases, || {
-        reader.join().expect("the log's reader")
+        let reader = thread::spawn(move || count_blocks(&log));
+        per_operation(
+            Client::start(&mut sim)?,
+            cases,
+            |_| COUNTED,
+            || reader.join().expect("the log's reader"),
+        )
     })
 }
 
