@@ -144,9 +144,10 @@ fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {
     }
     // Part of a byte is more likely a forgotten suffix, or a separator of thousands.
     let number = number.parse::<f64>().ok().filter(|_| scale != 1);
-    let bytes = (number.ok_or(EXPECTED)? * scale as f64).ceil();
+    let bytes = number.ok_or(EXPECTED)? * scale as f64;
+    // Rounds up. `ceil` may be a call to libm, which the provider does not link.
     (bytes < u64::MAX as f64)
-        .then_some(bytes as u64)
+        .then(|| bytes as u64 + u64::from((bytes as u64 as f64) < bytes))
         .ok_or(TOO_LARGE)
 }
 
