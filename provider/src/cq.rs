@@ -24,7 +24,8 @@ use crate::domain::{Pd, allocate_ring};
 use crate::errno::Result;
 use crate::heap::{Counted, Handle, Object, Ref, Use, Users, try_box};
 use crate::memory::{Purpose, Record, mmio};
-use crate::sync::{Guard, QueueLock, Relaxed, Sharing, owns};
+use crate::rarely;
+use crate::sync::{Apart, Guard, QueueLock, Relaxed, Sharing, owns};
 use directory::{Directory, View};
 use ring::{Consumer, CqRing, Entry};
 pub use source::{Side, Source, SourceOwner};
@@ -33,9 +34,10 @@ use xrc::XrcSrqs;
 /// The device's smallest CQ.
 const MIN_DEPTH: u32 = 64;
 
-#[repr(C, align(64))]
+#[repr(C)]
 #[doc(alias = "hns_roce_cq")]
 pub struct Cq {
+    _apart: [Apart<()>; 0],
     verbs: abi::IbvCqEx,
     /// Its holder also owns the tails of the queues that complete here.
     lock: QueueLock<Polling>,
@@ -141,6 +143,7 @@ impl Cq {
             directories: [send_view, receive_view],
         };
         try_box(Self {
+            _apart: [],
             verbs: abi::IbvCqEx::default(),
             lock: QueueLock::new(sharing, polling),
             recorded: false,
@@ -257,10 +260,6 @@ impl Poller<'_> {
         }
     }
 }
-
-/// Marks a branch that is seldom taken.
-#[cold]
-fn rarely() {}
 
 impl Object for Cq {
     unsafe fn destroy(&self) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Objects on the heap, whose lifetime the application decides.
 
 use std::alloc::{Layout, alloc};
-use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
@@ -136,7 +135,16 @@ impl<T> Drop for Owned<T> {
 }
 
 /// A verbs object, which any thread may use.
-pub trait Object: Sync {
+pub trait Object: Sync + Sized {
+    /// Drops the object, and frees its box.
+    ///
+    /// # Safety
+    ///
+    /// The object is a [`Handle`]'s, and is not used again.
+    unsafe fn free(object: NonNull<Self>) {
+        drop(Owned(object));
+    }
+
     /// Destroys the kernel's part, and withdraws every pointer that the provider has to the object.
     ///
     /// # Safety
@@ -147,21 +155,30 @@ pub trait Object: Sync {
 
 /// An object that has been created in full, as it crosses to C and back. Dropping it frees nothing.
 #[repr(transparent)]
-pub struct Handle<T>(ManuallyDrop<Owned<T>>);
+pub struct Handle<T>(Ref<T>);
 
 impl<T: Object> Handle<T> {
     /// # Safety
     ///
     /// libibverbs has filled in the object's head, if the kernel has a part in it.
     pub unsafe fn new(object: Box<T>) -> Self {
-        Self(ManuallyDrop::new(object.into()))
+        Self(Ref(NonNull::from(Box::leak(object))))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::new`], and the object's [`Object::free`] knows the box that it is in.
+    pub unsafe fn from_raw(object: NonNull<T>) -> Self {
+        Self(Ref(object))
     }
 
     /// Frees the object. If that fails the application can go on using it.
     pub fn destroy(self) -> Result<()> {
         // SAFETY: the handle is the only one, and is consumed.
-        unsafe { T::destroy(&self) }?;
-        drop(ManuallyDrop::into_inner(self.0));
+        unsafe {
+            T::destroy(&self)?;
+            T::free(self.0.0);
+        }
         Ok(())
     }
 

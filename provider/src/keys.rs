@@ -8,7 +8,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::errno::Result;
-use crate::heap::try_slice;
+use crate::heap::{Ref, try_slice};
+use crate::memory::{SHORT_BYTES, copy_short};
 
 /// A key's low byte changes from use to use. The other three are its index.
 pub const KEY_VARIANT: u32 = 0xff;
@@ -26,13 +27,55 @@ pub struct Span {
     pub address: u64,
 }
 
+/// A queue's claim to write: its domain, as a writable MR's tag has it.
+#[derive(Clone, Copy)]
+pub struct Writer(u64);
+
+impl Writer {
+    pub fn of(pd: u32) -> Self {
+        Self(tag(0, pd, true))
+    }
+}
+
+/// The place for the MRs of one index. It stays as long as the context does.
 #[derive(Default)]
-struct Entry {
+pub struct Region {
     /// The key, the PD and [`WRITABLE`]; 0 if there is no MR.
     tag: AtomicU64,
     iova: AtomicU64,
     length: AtomicU64,
     address: AtomicU64,
+}
+
+impl Region {
+    /// One that admits nobody.
+    pub fn none() -> Ref<Self> {
+        static NONE: Region = Region {
+            tag: AtomicU64::new(0),
+            iova: AtomicU64::new(0),
+            length: AtomicU64::new(0),
+            address: AtomicU64::new(0),
+        };
+        // SAFETY: a static.
+        unsafe { Ref::new(&NONE) }
+    }
+
+    /// Whether its present MR has `lkey`, and lets `writer` write.
+    #[inline(always)]
+    pub fn admits(&self, lkey: u32, writer: Writer) -> bool {
+        self.tag.load(Acquire) == writer.0 | u64::from(lkey)
+    }
+
+    /// Where `bytes` go, if they lie within the MR from `start` on. It has admitted the writer.
+    #[inline(always)]
+    pub fn target<'a>(&self, start: u64, bytes: &'a [u8]) -> Option<Target<'a>> {
+        // A start before the MR wraps to an offset beyond it.
+        let offset = start.wrapping_sub(self.iova.load(Relaxed));
+        (bytes.len() as u64 <= self.length.load(Relaxed).checked_sub(offset)?).then(|| Target {
+            address: self.address.load(Relaxed) + offset,
+            bytes,
+        })
+    }
 }
 
 /// One byte's worth of a tree. It appears with its first key, and stays, so readers need no lock.
@@ -60,7 +103,7 @@ impl<T: Default> Level<T> {
 }
 
 #[derive(Default)]
-pub struct Keys(Level<Level<Level<Entry>>>);
+pub struct Keys(Level<Level<Level<Region>>>);
 
 fn tag(lkey: u32, pd: u32, writable: bool) -> u64 {
     u64::from(lkey) | u64::from(pd) << u32::BITS | if writable { WRITABLE } else { 0 }
@@ -68,7 +111,7 @@ fn tag(lkey: u32, pd: u32, writable: bool) -> u64 {
 
 impl Keys {
     #[inline(always)]
-    fn entry(&self, lkey: u32) -> Option<&Entry> {
+    fn entry(&self, lkey: u32) -> Option<&Region> {
         let [top, middle, low, _] = lkey.to_be_bytes();
         self.0.get(top)?.get(middle)?.get(low)
     }
@@ -104,23 +147,11 @@ impl Keys {
         })
     }
 
-    /// Where `bytes` go, if `lkey` lets a queue of domain `pd` write them at `start`.
+    /// The MR of `lkey`, if that lets `writer` write.
     #[inline(always)]
-    pub fn target<'a>(
-        &self,
-        lkey: u32,
-        pd: u32,
-        start: u64,
-        bytes: &'a [u8],
-    ) -> Option<Target<'a>> {
-        let entry = self
-            .entry(lkey)
-            .filter(|entry| entry.tag.load(Acquire) == tag(lkey, pd, true))?;
-        let offset = start.checked_sub(entry.iova.load(Relaxed))?;
-        (offset.checked_add(bytes.len() as u64)? <= entry.length.load(Relaxed)).then(|| Target {
-            address: entry.address.load(Relaxed) + offset,
-            bytes,
-        })
+    pub fn region(&self, lkey: u32, writer: Writer) -> Option<&Region> {
+        self.entry(lkey)
+            .filter(|region| region.admits(lkey, writer))
     }
 }
 
@@ -136,5 +167,13 @@ impl Target<'_> {
         let Self { address, bytes } = self;
         // SAFETY: the promise made to `insert`. Verbs lets no MR go while a receive names it.
         unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// The same without a call, for at most [`SHORT_BYTES`].
+    #[inline(always)]
+    pub fn copy_short(self) {
+        assert!(self.bytes.len() <= SHORT_BYTES);
+        // SAFETY: as above.
+        unsafe { copy_short::<0>(self.address as *mut u8, self.bytes) }
     }
 }

@@ -57,3 +57,7 @@ mod entry;
 pub mod testing;
 
 pub use libibverbs::{BUFFER_SIZES, PROTOTYPES, release};
+
+/// Marks a branch that is seldom taken.
+#[cold]
+fn rarely() {}

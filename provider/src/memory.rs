@@ -7,9 +7,11 @@ mod direct;
 mod mapping;
 pub mod mmio;
 mod records;
+mod short;
 
 pub use arena::Arena;
 pub use buffer::{Allocator, Buffer, Pages, Purpose};
 pub use direct::DirectWqeWindow;
 pub use mapping::Mapping;
-pub use records::{Record, Records};
+pub use records::{Head, Record, Records};
+pub use short::{SHORT_BYTES, copy_short};

@@ -6,6 +6,7 @@
 //! queue's user ever waits for the queue, and an open batch holds up only the next sender.
 
 mod batch;
+mod bell;
 mod borrow;
 mod compose;
 mod control;
@@ -13,9 +14,11 @@ mod create;
 mod geometry;
 mod post;
 mod receive;
+mod refusal;
 mod send;
 
 use std::fmt;
+use std::mem::offset_of;
 
 pub use post::post_send;
 pub use receive::post_recv;
@@ -28,55 +31,79 @@ use crate::heap::{Ref, Use};
 use crate::memory::{Buffer, DirectWqeWindow, Record};
 use crate::queue::Inbox;
 use crate::srq::Srq;
-use crate::sync::{Mutex, QueueLock, Relaxed, owns};
+use crate::sync::{APART, Apart, Mutex, QueueLock, Relaxed, gap, owns};
 use borrow::Borrowing;
 use control::Control;
 use geometry::Geometry;
 use receive::{ReceiveLayout, ReceiveQueue};
 use send::SendQueue;
 
-/// Which of the record's heads is whose.
-const SEND_RECORD: usize = 0;
-const RECEIVE_RECORD: usize = 1;
+/// How far into a cache line a QP starts. The fields of `ibv_qp_ex` that a batch uses then take three
+/// lines, and not four.
+const LEAD: usize = 32;
 
-#[repr(C, align(64))]
+/// A QP as it is allocated.
+#[repr(C)]
+struct Placed {
+    _aligned: [Apart<()>; 0],
+    _lead: [u8; LEAD],
+    qp: Qp,
+}
+
+/// Each queue's lock is its poster's to write, and its source its poller's. All four start a cache
+/// line, with what every call needs. The QP's own lead keeps the compiler from aligning them, so
+/// gaps do, and fields that are only read fill what they can.
+#[repr(C)]
 #[doc(alias = "hns_roce_qp")]
 pub struct Qp {
     verbs: abi::VerbsQp,
-    kind: QpType,
-    /// Whether the device may fetch a send WQE by its owner bit, before any doorbell.
-    by_owner: bool,
-    record: Record,
     context: Ref<Context>,
     send_cq: Option<Use<Cq>>,
     recv_cq: Option<Use<Cq>>,
     _srq: Option<Use<Srq>>,
+    /// Whether the device may fetch a send WQE by its owner bit, before any doorbell.
+    by_owner: bool,
+    kind: QpType,
+    _gap_0: [u8; gap(LEAD + size_of::<(abi::VerbsQp, [usize; 4], bool, QpType)>())],
+
+    sq: QueueLock<SendQueue, Inbox>,
+    _gap_1: [u8; gap(size_of::<QueueLock<SendQueue, Inbox>>())],
+
+    sq_source: Source,
+    send_record: Record,
     _direct: Option<DirectWqeWindow>,
-    sq: WorkQueue<SendQueue>,
-    rq: WorkQueue<ReceiveQueue>,
-    receiving: ReceiveLayout,
-    /// Always a real lock, and never held while the application has control.
-    control: Mutex<Control>,
-    geometry: Geometry,
+    _gap_2: [u8; gap(size_of::<(Source, Record, Option<DirectWqeWindow>)>())],
+
+    rq: QueueLock<ReceiveQueue, Inbox>,
+    receive_record: Option<Record>,
     granted: QpCap,
-    /// Present if the send ring is borrowed from the context's pool.
-    borrowing: Option<Borrowing>,
+    _gap_3: [u8; gap(
+        size_of::<(QueueLock<ReceiveQueue, Inbox>, Option<Record>)>() + size_of::<QpCap>(),
+    )],
+
+    rq_source: Source,
+    receiving: ReceiveLayout,
+    geometry: Geometry,
     /// The send queue and the extended SGEs, unless they are borrowed, and then the receive queue.
     buffer: Option<Buffer>,
     /// After the buffer, which may be its allocator's.
     pd: Option<Use<Pd>>,
+    /// Always a real lock, and never held while the application has control.
+    control: Mutex<Control>,
+    /// Present if the send ring is borrowed from the context's pool.
+    borrowing: Option<Borrowing>,
 }
 
-/// One of a QP's two queues: what anyone, its poster and its poller have of it.
-#[repr(C, align(64))]
-struct WorkQueue<T> {
-    inbox: Inbox,
-    lock: QueueLock<T>,
-    source: Source,
-}
+const _: () = {
+    assert!(offset_of!(Placed, qp) == LEAD);
+    assert!(offset_of!(Placed, qp.sq) % APART == 0);
+    assert!(offset_of!(Placed, qp.sq_source) % APART == 0);
+    assert!(offset_of!(Placed, qp.rq) % APART == 0);
+    assert!(offset_of!(Placed, qp.rq_source) % APART == 0);
+};
 
-owns!(Qp, sq.lock: SendQueue);
-owns!(Qp, rq.lock: ReceiveQueue);
+owns!(Qp, sq: SendQueue, Inbox);
+owns!(Qp, rq: ReceiveQueue, Inbox);
 
 impl Qp {
     pub fn number(&self) -> u32 {

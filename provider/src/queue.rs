@@ -5,6 +5,7 @@
 //! queue's [`Inbox`].
 
 mod inbox;
+mod landing;
 mod outstanding;
 mod producer;
 pub mod receive;
@@ -12,7 +13,8 @@ mod ring;
 mod shared;
 
 pub use inbox::Inbox;
+pub use landing::Landing;
 pub use outstanding::Outstanding;
-pub use producer::{Cursor, FreeRun, MAX_DEPTH, Producer};
-pub use ring::{Entries, FirstWord, Ring, SEGMENT_SHIFT, Segment, WQE_SHIFT, Wqe, keep_rolled};
+pub use producer::{Cursor, FreeRun, MAX_DEPTH, Producer, Run};
+pub use ring::{Entries, Ring, SEGMENT_SHIFT, Segment, WQE_SHIFT, Wqe, in_register, keep_rolled};
 pub use shared::{SrqRing, SrqSetup};

@@ -15,7 +15,7 @@ use crate::queue::receive::EntryFormat;
 use crate::queue::{SrqRing, SrqSetup};
 use crate::sync::Relaxed;
 
-#[repr(C, align(64))]
+#[repr(C)]
 #[doc(alias = "hns_roce_srq")]
 pub struct Srq {
     verbs: abi::VerbsSrq,

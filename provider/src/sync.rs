@@ -1,5 +1,6 @@
 //! Locks, fences and atomics. Under the `loom` feature they are loom's.
 
+mod apart;
 pub mod fence;
 mod lock;
 
@@ -10,12 +11,13 @@ use loom as base;
 #[cfg(not(feature = "loom"))]
 use std as base;
 
+pub use apart::{APART, Apart, gap};
 pub use base::sync::MutexGuard;
 pub use base::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-pub use base::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence as order};
+pub use base::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU64, fence as order};
 pub use base::thread::yield_now;
 pub(crate) use lock::owns;
-pub use lock::{Guard, Owns, QueueLock, Resumed, Sharing};
+pub use lock::{Guard, Owns, PARKED, QueueLock, Resumed, Sharing};
 
 /// A sleeping lock. A panic aborts, so it is never poisoned.
 #[derive(Default)]

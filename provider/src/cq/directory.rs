@@ -9,14 +9,15 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, compiler_fence, fence};
 
-use super::{Source, rarely};
+use super::Source;
 use crate::errno::Result;
 use crate::heap::try_slice;
+use crate::rarely;
 use crate::sync::Mutex;
 
 /// In a key, marks a queue whose completions need more than their slot freed.
 const NOT_ROUTINE: u64 = 1 << u32::BITS;
-/// A CQ's QPs come from two of the device's eight banks, so their numbers are some four apart.
+/// A CQ's QPs may come from only two of the device's eight banks, and each bank has an eighth.
 const BUCKETS_PER_QUEUE: usize = 4;
 const FEWEST_BUCKETS: usize = 8;
 
@@ -63,7 +64,10 @@ impl Link {
 #[repr(C)]
 pub struct View {
     buckets: NonNull<AtomicPtr<Link>>,
-    mask: usize,
+    /// How far round the table one more in a number leads, as a fraction of 2^64. Its lowest six
+    /// bits, too slight to matter for that, are the shift that turns a fraction into an index.
+    step: u64,
+    count: u64,
 }
 
 // SAFETY: it points to atomics.
@@ -71,9 +75,17 @@ unsafe impl Send for View {}
 
 impl View {
     fn of(buckets: &[AtomicPtr<Link>]) -> Self {
+        /// An eighth of √5 / 2. As that is near 1, a bank's neighbours share cache lines. As it is
+        /// irrational, it spreads numbers that are a power of two apart.
+        const WITHIN_BANK: u64 = 0x23c6_ef37_2fe9_4f83;
+        /// Each bank starts three eighths of the table after the one before. Eight numbers on, that
+        /// comes round to the same place, and only the step within the bank is left.
+        const NEXT_BANK: u64 = 3 << (u64::BITS - 3);
+        let count = buckets.len() as u64;
         Self {
             buckets: NonNull::from(buckets).cast(),
-            mask: buckets.len() - 1,
+            count,
+            step: (NEXT_BANK + WITHIN_BANK / count) & !63 | u64::from(u64::BITS - count.ilog2()),
         }
     }
 
@@ -82,13 +94,14 @@ impl View {
     /// The view's table is still there.
     #[inline(always)]
     unsafe fn bucket<'a>(&self, number: u32) -> &'a AtomicPtr<Link> {
-        /// About √5 / 2, in 30 bits. Near 1, it keeps neighbours near each other, in few cache lines.
-        /// Being odd above its zeros, it spreads numbers that are a power of two apart. With those
-        /// zeros arm64 loads it in one instruction.
-        const FACTOR: usize = 0x478d << 16;
-        let index = (number as usize * FACTOR) >> 30;
-        // SAFETY: the caller's promise, and the mask.
-        unsafe { self.buckets.add(index & self.mask).as_ref() }
+        let fraction = u64::from(number).wrapping_mul(self.step);
+        // The same, by whichever takes fewer instructions.
+        let index = match cfg!(target_arch = "x86_64") {
+            true => ((u128::from(fraction) * u128::from(self.count)) >> u64::BITS) as u64,
+            false => fraction.wrapping_shr(self.step as u32),
+        };
+        // SAFETY: the caller's promise, and a fraction of the count is below it.
+        unsafe { self.buckets.add(index as usize).as_ref() }
     }
 
     /// # Safety

@@ -9,6 +9,7 @@ use std::ptr::NonNull;
 
 use hns_hw::cqe::Cqe;
 
+use super::poll::Unusual;
 use super::ring::Entry;
 use super::{Cq, Poller, Polling, decode};
 use crate::abi::{IbvCqEx, PollAttr};
@@ -61,13 +62,30 @@ impl<'a> Poller<'a> {
     ///
     /// `entry` is the CQ's oldest.
     #[inline(always)]
-    unsafe fn present_routine(&mut self, entry: Entry<'a>) -> bool {
+    unsafe fn present_routine(&mut self, entry: Entry<'a>) -> Result<(), Unusual> {
         let mut wr_id = 0;
         // SAFETY: the caller's promise.
         unsafe {
             let routine = self.complete_routine(entry, |_, id| wr_id = id);
-            routine.map(|()| self.present(entry, wr_id, 0)).is_some()
+            routine.map(|()| self.present(entry, wr_id, 0))
         }
+    }
+
+    /// The same for an [`Unusual::Payload`], which it counts.
+    ///
+    /// # Safety
+    ///
+    /// The oldest completion is such a one.
+    #[inline(always)]
+    unsafe fn present_payload<const SEARCH: bool>(&mut self) -> Option<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let entry = self.oldest();
+            let wr_id = self.complete_payload::<SEARCH>(entry)?;
+            self.present(entry, wr_id, 0);
+        }
+        self.count(1);
+        Some(())
     }
 
     /// Makes the oldest completion the current one, whatever it is. Returns an `errno`, or 0.
@@ -103,10 +121,29 @@ impl<'a> Poller<'a> {
             return self.found_empty(Errno::ENOENT.0);
         };
         // SAFETY: the entry is the oldest.
-        if !unsafe { self.present_routine(entry) } {
-            return self.start_with_any();
+        match unsafe { self.present_routine(entry) } {
+            Ok(()) => self.count(1),
+            // SAFETY: it is such a one.
+            Err(Unusual::Payload) => return unsafe { self.start_with_payload::<false>() },
+            Err(Unusual::Other) => return self.start_with_any(),
+        };
+        self.keep();
+        0
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::present_payload`].
+    #[inline(never)]
+    unsafe extern "C" fn start_with_payload<const SEARCH: bool>(mut self) -> c_int {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.present_payload::<SEARCH>() {
+                Some(()) => {}
+                None if SEARCH => return self.start_with_any(),
+                None => return self.start_with_payload::<true>(),
+            }
         }
-        self.count(1);
         self.keep();
         0
     }
@@ -153,15 +190,29 @@ unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
     let consumed = session.owner().ring.consumed();
     session.publish(consumed);
     // SAFETY: the entry is the oldest.
-    if unsafe { session.present_routine(entry) } {
+    match unsafe { session.present_routine(entry) } {
         // x86-64 adds to memory in one instruction.
-        match cfg!(target_arch = "x86_64") {
-            true => session.count(1),
-            false => session.count_from(consumed, 1),
-        };
-        0
-    } else {
-        next_any(session)
+        Ok(()) if cfg!(target_arch = "x86_64") => session.count(1),
+        Ok(()) => session.count_from(consumed, 1),
+        // SAFETY: it is such a one.
+        Err(Unusual::Payload) => return unsafe { next_with_payload::<false>(session) },
+        Err(Unusual::Other) => return next_any(session),
+    };
+    0
+}
+
+/// # Safety
+///
+/// As for [`Poller::present_payload`].
+#[inline(never)]
+unsafe extern "C" fn next_with_payload<const SEARCH: bool>(mut session: Session<'_>) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match session.present_payload::<SEARCH>() {
+            Some(()) => 0,
+            None if SEARCH => next_any(session),
+            None => next_with_payload::<true>(session),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! `ibv_poll_cq`.
 //!
-//! A routine that calls nothing takes the successful completions of QPs' own queues. At the first
-//! other one it hands the lock on to a routine that takes any.
+//! A routine that calls nothing takes the successful completions of QPs' own queues, and another
+//! those that bring a payload. At the first other one they hand the lock on to a routine that takes any.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -26,6 +26,13 @@ pub(super) struct Completed {
     datagram: bool,
 }
 
+/// Why a completion is not routine.
+pub(super) enum Unusual {
+    /// It is a successful receive that holds its payload.
+    Payload,
+    Other,
+}
+
 impl Cq {
     /// Fills `output` from the start. Returns how many completions it got, or a negated `errno`.
     ///
@@ -39,15 +46,13 @@ impl Cq {
             return poller.found_empty(0);
         };
         // SAFETY: the entry is the oldest.
-        if unsafe { poller.take_routine(entry, &mut output[0]) }.is_none() {
-            return poller.poll_rest(output, 0);
+        unsafe {
+            match poller.take_routine(entry, &mut output[0]) {
+                Ok(()) => poller.after_first::<false>(output),
+                Err(Unusual::Payload) => poller.poll_payload(output),
+                Err(Unusual::Other) => poller.poll_rest(output, 0),
+            }
         }
-        if output.len() > 1 && poller.is_pending() {
-            return poller.poll_more(output);
-        }
-        let consumed = poller.count(1);
-        poller.publish(consumed);
-        1
     }
 
     #[cold]
@@ -78,12 +83,46 @@ impl Cq {
 }
 
 impl<'a> Poller<'a> {
+    /// # Safety
+    ///
+    /// The oldest completion is an [`Unusual::Payload`], and `output` is not empty.
     #[inline(never)]
-    fn poll_more(mut self, output: Output<'_>) -> c_int {
-        let (room, mut rest) = (output.len(), &mut output[1..]);
+    unsafe fn poll_payload(mut self, output: Output<'_>) -> c_int {
+        // SAFETY: the caller's promise.
+        match unsafe { self.take_payload::<false>(self.oldest(), output.get_unchecked_mut(0)) } {
+            Some(()) => self.after_first::<true>(output),
+            None => self.poll_more::<true>(output, 0),
+        }
+    }
+
+    #[inline(always)]
+    fn after_first<const PAYLOADS: bool>(mut self, output: Output<'_>) -> c_int {
+        if output.len() > 1 && self.is_pending() {
+            return self.poll_more::<PAYLOADS>(output, 1);
+        }
+        let consumed = self.count(1);
+        self.publish(consumed);
+        1
+    }
+
+    /// Goes on after `done` completions that have yet to be counted.
+    #[inline(never)]
+    fn poll_more<const PAYLOADS: bool>(mut self, output: Output<'_>, done: usize) -> c_int {
+        let (room, mut rest) = (output.len(), output.get_mut(done..).unwrap_or_default());
         while let Some(entry) = rest.first().and_then(|_| self.peek()) {
             // SAFETY: the entry is the oldest.
-            if unsafe { self.take_routine(entry, &mut rest[0]) }.is_none() {
+            let taken = match unsafe { self.take_routine(entry, &mut rest[0]) } {
+                // SAFETY: as above.
+                Err(Unusual::Payload) if PAYLOADS => unsafe {
+                    self.take_payload::<true>(entry, &mut rest[0])
+                },
+                Err(Unusual::Payload) => {
+                    let done = room - rest.len();
+                    return self.poll_more::<true>(output, done);
+                }
+                taken => taken.ok(),
+            };
+            if taken.is_none() {
                 let done = room - rest.len();
                 self.count(done as u32);
                 return self.poll_rest(output, done);
@@ -102,7 +141,11 @@ impl<'a> Poller<'a> {
     ///
     /// `entry` is the CQ's oldest.
     #[inline(always)]
-    unsafe fn take_routine(&mut self, entry: Entry<'a>, wc: &mut MaybeUninit<Wc>) -> Option<()> {
+    unsafe fn take_routine(
+        &mut self,
+        entry: Entry<'a>,
+        wc: &mut MaybeUninit<Wc>,
+    ) -> std::result::Result<(), Unusual> {
         // SAFETY: the caller's promise.
         unsafe {
             self.complete_routine(entry, |side, wr_id| {
@@ -111,6 +154,26 @@ impl<'a> Poller<'a> {
                     Side::Receive => decode::receive(entry, wr_id, entry.qpn_if_routine()),
                 });
             })?;
+            self.pass(entry);
+            Ok(())
+        }
+    }
+
+    /// The same for an [`Unusual::Payload`].
+    ///
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest, and such a one.
+    #[inline(always)]
+    unsafe fn take_payload<const SEARCH: bool>(
+        &mut self,
+        entry: Entry<'a>,
+        wc: &mut MaybeUninit<Wc>,
+    ) -> Option<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let wr_id = self.complete_payload::<SEARCH>(entry)?;
+            wc.write(decode::receive(entry, wr_id, entry.qpn_if_routine()));
             self.pass(entry);
             Some(())
         }
@@ -175,21 +238,20 @@ impl<'a> Poller<'a> {
         &self,
         entry: Entry<'a>,
         deliver: impl FnOnce(Side, u64),
-    ) -> Option<()> {
+    ) -> std::result::Result<(), Unusual> {
         if entry.head() & UNUSUAL != 0 {
-            return None;
+            return Err(Unusual::Other);
         }
         // SAFETY: no queue is removed but under our lock, and the device has completed a request.
         unsafe {
             let queue = |side| {
-                Some(
-                    &self.directories[side as usize]
-                        .find_routine(entry.qpn_if_routine())?
-                        .outstanding,
-                )
+                let source = self.directories[side as usize].find_routine(entry.qpn_if_routine());
+                source
+                    .map(|source| &source.outstanding)
+                    .ok_or(Unusual::Other)
             };
             match entry.side() {
-                Side::Receive if entry.get(Cqe::CQE_INLINE) != 0 => return None,
+                Side::Receive if entry.get(Cqe::CQE_INLINE) != 0 => return Err(Unusual::Payload),
                 Side::Receive => deliver(Side::Receive, queue(Side::Receive)?.complete_next()),
                 Side::Send => deliver(
                     Side::Send,
@@ -197,7 +259,28 @@ impl<'a> Poller<'a> {
                 ),
             }
         }
-        Some(())
+        Ok(())
+    }
+
+    /// Delivers a payload that the first buffer of a QP's own receive takes, and frees the slot.
+    /// Returns its id. Without the `SEARCH` for a new key, it needs few registers.
+    ///
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest, and an [`Unusual::Payload`].
+    #[inline(always)]
+    pub(super) unsafe fn complete_payload<const SEARCH: bool>(
+        &self,
+        entry: Entry<'a>,
+    ) -> Option<u64> {
+        // SAFETY: as in `complete_routine`.
+        unsafe {
+            let source =
+                self.directories[Side::Receive as usize].find_routine(entry.qpn_if_routine())?;
+            let (landing, outstanding) = (&source.landing.as_ref()?.0, &source.outstanding);
+            landing.deliver::<SEARCH>(outstanding.tail() as u32, self.payload(entry)?)?;
+            Some(outstanding.complete_next())
+        }
     }
 
     /// Frees the slot of the oldest completion, delivers its inline payload, and acts on its error.
@@ -279,10 +362,10 @@ impl<'a> Poller<'a> {
     unsafe fn complete_on_srq(&self, srq: &SrqRing, entry: Entry<'a>, datagram: bool) -> Completed {
         let slot = entry.get(Cqe::WQE_IDX);
         Completed {
-            status: self.deliver_inline(entry, |payload| {
-                // SAFETY: the caller's promise.
-                Some(unsafe { srq.scatter(slot, payload?) })
-            }),
+            // SAFETY: the caller's promise.
+            status: unsafe {
+                self.deliver_inline(entry, |payload| Some(srq.scatter(slot, payload?)))
+            },
             wr_id: srq.complete(slot),
             datagram,
         }
@@ -291,8 +374,12 @@ impl<'a> Poller<'a> {
     /// The status of a receive, once `deliver` has had any payload that arrived inline. It is given
     /// the bytes if they are in the completion. This comes before the receive's slot is freed, since
     /// a poster may then reuse the slot.
+    ///
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest.
     #[inline(always)]
-    fn deliver_inline<'p>(
+    unsafe fn deliver_inline<'p>(
         &'p self,
         entry: Entry<'a>,
         deliver: impl FnOnce(Option<&'p [u8]>) -> Option<CqeStatus>,
@@ -301,9 +388,8 @@ impl<'a> Poller<'a> {
             _ if status(entry) != CqeStatus::SUCCESS => return status(entry),
             (0, 0) => return CqeStatus::SUCCESS,
             (0, _) => deliver(None),
-            _ => self
-                .payload(entry.get(Cqe::BYTE_CNT) as usize)
-                .and_then(|payload| deliver(Some(payload))),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.payload(entry) }.and_then(|payload| deliver(Some(payload))),
         };
         delivered.unwrap_or(CqeStatus::LOCAL_LENGTH_ERR)
     }

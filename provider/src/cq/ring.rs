@@ -10,8 +10,9 @@ use std::sync::atomic::{AtomicU32, fence};
 use hns_hw::cqe::Cqe;
 use hns_hw::{Field, Layout};
 
-use super::{Poller, Side, rarely};
-use crate::memory::{Buffer, mmio};
+use super::{Poller, Side};
+use crate::memory::{Buffer, SHORT_BYTES, mmio};
+use crate::rarely;
 
 const OWNER: u32 = Cqe::OWNER.put(1) as u32;
 
@@ -36,6 +37,8 @@ pub struct Consumer {
     current: *const u32,
     /// The owner bit of an entry that the device has written on this lap.
     lap: u32,
+    /// The most bytes that can arrive in an entry.
+    payload_room: u32,
 }
 
 // SAFETY: the entries are the poller's, whichever thread that is.
@@ -109,6 +112,7 @@ impl CqRing {
             entry_bytes,
             current: start,
             lap: OWNER,
+            payload_room: (entry_bytes - Cqe::BYTES).min(SHORT_BYTES) as u32,
         };
         let ring = Self {
             consumed: AtomicU32::new(0),
@@ -266,14 +270,31 @@ impl<'a> Poller<'a> {
         unsafe { entry_at(self.consumer.current) }
     }
 
-    /// The payload in the oldest completion's second half, if it fits there.
+    /// The payload in `entry`'s second half, if it fits there.
+    ///
+    /// # Safety
+    ///
+    /// `entry` is the CQ's oldest.
     #[inline(always)]
-    pub(super) fn payload(&self, length: usize) -> Option<&[u8]> {
-        let (entry, room) = (self.peek()?, self.owner().ring.entry_bytes - Cqe::BYTES);
-        // SAFETY: the bytes are within the entry, which is ours while the poller is borrowed.
+    pub(super) unsafe fn payload(&self, entry: Entry<'a>) -> Option<&[u8]> {
+        let (length, room) = (entry.get(Cqe::BYTE_CNT), self.consumer.payload_room);
+        // SAFETY: `CqRing::new` sees to the room. The bytes are within the entry, which is ours
+        // while the poller is borrowed.
         (length <= room).then(|| unsafe {
-            std::slice::from_raw_parts(entry.place.cast::<u8>().add(Cqe::BYTES), length)
+            std::hint::assert_unchecked(length as usize <= SHORT_BYTES);
+            std::slice::from_raw_parts(entry.place.cast::<u8>().add(Cqe::BYTES), length as usize)
         })
+    }
+
+    /// The oldest completion, for a routine that is called once [`Self::peek`] has found it.
+    ///
+    /// # Safety
+    ///
+    /// It has.
+    #[inline(always)]
+    pub(super) unsafe fn oldest(&self) -> Entry<'a> {
+        // SAFETY: an entry of the ring.
+        unsafe { entry_at(self.consumer.next) }
     }
 
     /// Removes the completions that `unwanted` picks, and keeps the others in order. Returns

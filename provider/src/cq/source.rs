@@ -6,7 +6,8 @@ use hns_hw::cqe::CqeStatus;
 
 use super::directory::Link;
 use crate::heap::Ref;
-use crate::queue::{Outstanding, SrqRing};
+use crate::queue::{Landing, Outstanding, SrqRing};
+use crate::sync::Apart;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
@@ -33,6 +34,8 @@ pub struct Source {
     /// First, so that the directory's pointers to it lead to the whole.
     pub(super) link: Link,
     pub outstanding: Outstanding,
+    /// Present if payloads may arrive in this queue's completions.
+    pub(super) landing: Option<Box<Apart<Landing>>>,
     pub(super) side: Side,
     pub(super) datagram: bool,
     /// Where the QP's receives come from, if it has no queue of its own.
@@ -41,10 +44,16 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn new(side: Side, datagram: bool, srq: Option<Ref<SrqRing>>) -> Self {
+    pub fn new(
+        side: Side,
+        datagram: bool,
+        srq: Option<Ref<SrqRing>>,
+        landing: Option<Box<Apart<Landing>>>,
+    ) -> Self {
         Self {
             link: Link::default(),
             outstanding: Outstanding::default(),
+            landing,
             side,
             datagram: datagram && side == Side::Receive,
             srq,

@@ -37,6 +37,13 @@ pub fn find_with_pool(name: &str) -> Option<*const ()> {
     }
 }
 
+/// Its result is hidden from the optimiser, which would otherwise keep a register for it in every poll.
+#[cold]
+#[inline(never)]
+extern "C" fn poll_for_none() -> c_int {
+    std::hint::black_box(0)
+}
+
 /// Defines operations under their names in `verbs_context_ops`, and `find` for those and `also`.
 macro_rules! operations {
     (also $($other:ident),*; $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
@@ -133,7 +140,7 @@ operations! {
         status(cq.modify(attr))
     }
     fn poll_cq(cq: &Cq, count: c_int, output: *mut MaybeUninit<Wc>) -> c_int {
-        if count <= 0 { 0 } else { cq.poll(std::slice::from_raw_parts_mut(output, count as usize)) }
+        if count <= 0 { poll_for_none() } else { cq.poll(std::slice::from_raw_parts_mut(output, count as usize)) }
     }
     fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
         cq.arm(solicited_only != 0);

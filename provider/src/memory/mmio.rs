@@ -28,15 +28,15 @@ pub fn to_device() {
     }
 }
 
-/// [`to_device`], if `needed`. Where the barrier is free, so is the question.
+/// [`to_device`], if `flags` has bit number `BIT`. Where the barrier is free, so is the question.
 #[inline(always)]
-pub fn to_device_if(needed: bool) {
+pub fn to_device_if<const BIT: u32>(flags: u8) {
     #[cfg(target_arch = "x86_64")]
-    let _ = (needed, to_device());
-    // SAFETY: a barrier. The compiler's own test of a `bool` takes an instruction more.
+    let _ = (flags, to_device());
+    // SAFETY: a barrier. The compiler's own test would repeat the code around it.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        asm!("cbz {:w}, 2f", "dmb oshst", "2:", in(reg) u32::from(needed), options(nostack, preserves_flags));
+        asm!("tbz {:w}, {}, 2f", "dmb oshst", "2:", in(reg) u32::from(flags), const BIT, options(nostack, preserves_flags));
     }
 }
 

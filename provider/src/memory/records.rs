@@ -1,6 +1,6 @@
 //! Doorbell records: queue indices that the device and the kernel read from memory.
 //!
-//! Each queue object has a cache line to itself, so that threads do not fight over their records.
+//! Each queue has a cache line to itself, so that threads do not fight over their records.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU32};
@@ -9,21 +9,35 @@ use super::mapping::Unforked;
 use crate::errno::Result;
 use crate::heap::Ref;
 use crate::libibverbs::Library;
-use crate::sync::Mutex;
+use crate::sync::{Apart, Mutex};
 
 /// Records are mapped this many at a time, and take memory a page at a time.
 const LINES_PER_SLAB: usize = 1024;
 
 /// A producer index, which wraps at 16 bits. The upper half of its word stays zero.
 #[repr(C, align(4))]
-struct Head(AtomicU16);
+pub struct Head(AtomicU16);
 
-/// A QP uses both heads, an SRQ the first, and a CQ `consumed`.
-#[repr(C, align(64))]
-struct Line {
-    heads: [Head; 2],
+impl Head {
+    #[inline(always)]
+    pub fn set(&self, head: u16) {
+        self.0.store(head, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> u16 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A work queue uses `head`, and a CQ `consumed`.
+#[repr(C)]
+struct Indices {
+    head: Head,
     consumed: AtomicU32,
 }
+
+type Line = Apart<Indices>;
 
 /// A context's records. Their memory stays until the context is closed.
 #[derive(Default)]
@@ -52,7 +66,7 @@ impl Slabs {
     }
 }
 
-/// One queue object's indices, which start at zero.
+/// One queue's index, which starts at zero.
 #[doc(alias = "hns_roce_db_page")]
 pub struct Record {
     line: Ref<Line>,
@@ -71,32 +85,28 @@ impl Record {
     }
 
     /// The address, for telling the kernel.
-    pub fn head_address(&self, which: usize) -> u64 {
-        self.line.heads[which].0.as_ptr() as u64
+    pub fn head_address(&self) -> u64 {
+        self.head().0.as_ptr() as u64
     }
 
+    /// It is the queue's for as long as the record is.
     #[inline(always)]
-    pub fn set_head(&self, which: usize, head: u64) {
-        self.line.heads[which].0.store(head as u16, Relaxed);
-    }
-
-    pub fn head(&self, which: usize) -> u16 {
-        self.line.heads[which].0.load(Relaxed)
+    pub fn head(&self) -> Ref<Head> {
+        self.line.map(|line| &line.0.head)
     }
 
     /// The address, for telling the kernel.
     pub fn consumed_address(&self) -> u64 {
-        self.line.consumed.as_ptr() as u64
+        self.line.0.consumed.as_ptr() as u64
     }
 
     #[inline(always)]
     pub fn set_consumed(&self, index: u32) {
-        self.line.consumed.store(index, Relaxed);
+        self.line.0.consumed.store(index, Relaxed);
     }
 
     pub fn clear(&self) {
-        self.set_head(0, 0);
-        self.set_head(1, 0);
+        self.head().set(0);
         self.set_consumed(0);
     }
 }

@@ -1,6 +1,7 @@
 //! `ibv_wr_*`: requests built call by call, and posted all together or not at all.
 //!
-//! The queue's lock is parked from start to completion. Requests go straight into the ring. In
+//! The queue's lock is parked from start to completion, with the batch's [`Stage`] as its note.
+//! Requests go straight into the ring, and the batch's are those past the head in the record. In
 //! owner-bit mode they carry the wrong owner bit until the batch completes, so none can run early.
 //!
 //! # Safety
@@ -13,63 +14,46 @@ mod calls;
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use hns_hw::wqe::{Header, Operands, SendOpcode, Sink};
+use hns_hw::wqe::{Header, RcWqe, SendOpcode, Sink};
 
 use super::Qp;
-use super::compose::{self, Composed, Composer, Refusal, Transport};
+use super::compose::{self, Composer, Traits, Transport};
+use super::refusal::{Composed, Refusal};
 use super::send::{Parked, Parts, Sender, wqe};
 use crate::abi::{IbvQpEx, QpType, SendFlags, SendOps};
 use crate::errno::{Errno, Result};
 use crate::memory::mmio;
 use crate::queue::{FreeRun, Wqe};
-use crate::sync::{Relaxed, Release, Sharing, order, this_thread};
+use crate::sync::{PARKED, Relaxed, Release, Sharing, order, this_thread};
 
 type QpEx = NonNull<IbvQpEx>;
 
-/// What the batch expects next. The order lets each test be one comparison.
+/// What the batch expects next. The order lets each test be one comparison, and with no batch open
+/// it is less than any of these.
 ///
-/// In `AwaitsAtomicBuffer` and `Failed` the free run is closed, so that a new request has to come by
-/// the slow path and be checked against this.
+/// In `FAILED` and `AWAITS_ATOMIC_BUFFER` the free run is closed, so that a new request has to come
+/// by the slow path and be checked against this.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
-    /// The current request may be given its data. Without any it is an empty message.
-    AwaitsData,
-    HasData,
-    AwaitsAtomicBuffer,
-    /// It has no request, or no batch is open.
-    Empty,
-    Failed,
-}
+struct Stage(u8);
 
-#[repr(C)]
-pub struct Batch {
-    /// The head and the extended ring's index at the start, to go back to.
-    first: u64,
-    first_extended: u64,
-    stage: Stage,
-    /// Whether it was started inside another, which may go on after it.
-    pub(super) nested: bool,
-    /// Why it has failed.
-    errno: Errno,
-}
+impl Stage {
+    const FAILED: Self = Self(PARKED);
+    const EMPTY: Self = Self(PARKED + 1);
+    const AWAITS_ATOMIC_BUFFER: Self = Self(PARKED + 2);
+    const HAS_DATA: Self = Self(PARKED + 3);
+    /// The current request is a read, which may be given its buffers.
+    const AWAITS_SGES: Self = Self(PARKED + 4);
+    /// It may be given data of either kind. Without any it is an empty message.
+    const AWAITS_DATA: Self = Self(PARKED + 5);
 
-impl Batch {
-    pub fn new() -> Self {
-        Self {
-            first: 0,
-            first_extended: 0,
-            stage: Stage::Empty,
-            errno: Errno::EINVAL,
-            nested: false,
-        }
+    #[inline(always)]
+    fn has_request(self) -> bool {
+        self > Self::EMPTY
     }
 
-    /// Notes that a reset has emptied the queue, and so has taken any request of the batch.
-    pub fn rewind(&mut self) {
-        (self.first, self.first_extended) = (0, 0);
-        if !matches!(self.stage, Stage::Empty | Stage::Failed) {
-            (self.stage, self.errno) = (Stage::Failed, Errno::EINVAL);
-        }
+    #[inline(always)]
+    fn takes_sges(self) -> bool {
+        self >= Self::AWAITS_SGES
     }
 }
 
@@ -82,16 +66,27 @@ pub fn operations(kind: QpType) -> SendOps {
     }
 }
 
-/// Gives a QP of type `kind` its methods.
-pub fn offer(verbs: &mut IbvQpEx, kind: QpType, borrows: bool, by_owner: bool) {
-    verbs.wr_start = Some(if borrows {
-        start::<true>
-    } else {
-        start::<false>
+/// Gives a QP the methods that suit it, so that none has to ask what it is.
+pub fn offer(qp: &mut Qp) {
+    let (traits, real) = (Sender::wait(qp).traits(), qp.sq.is_real());
+    let verbs = &mut qp.verbs.qp_ex;
+    verbs.wr_start = Some(match (real, qp.borrowing.is_some()) {
+        (false, _) => start::<false, false>,
+        (true, false) => start::<true, false>,
+        (true, true) => start::<true, true>,
     });
-    verbs.wr_complete = Some(if by_owner { complete_unusual } else { complete });
+    verbs.wr_complete = Some(match (real, traits.contains(Traits::DIRECT)) {
+        _ if traits.contains(Traits::BY_OWNER) => complete_unusual,
+        (false, false) => complete::<false, false>,
+        (false, true) => complete::<false, true>,
+        (true, false) => complete::<true, false>,
+        (true, true) => complete::<true, true>,
+    });
     verbs.wr_abort = Some(abort);
-    calls::offer(verbs, kind);
+    match traits.contains(Traits::BY_OWNER) {
+        true => calls::offer::<true>(verbs, qp.kind),
+        false => calls::offer::<false>(verbs, qp.kind),
+    }
 }
 
 impl Qp {
@@ -102,95 +97,102 @@ impl Qp {
     pub(super) fn interrupt_own_batch(&self) -> Option<(Sender<'_>, Result<()>)> {
         let one_thread = self.pd.as_ref()?.sharing != Sharing::ANY_THREAD;
         // SAFETY: under a thread domain, whoever has parked the lock is the caller.
-        let mut sq = (one_thread && self.sq.lock.is_parked())
-            .then(|| unsafe { Parked::new(self) })?
-            .unpark();
-        let outcome = sq.finish_batch();
-        Some((sq, outcome))
+        (one_thread && self.sq.is_parked()).then(|| unsafe { Parked::new(self) }.finish())
     }
 }
 
 impl Sender<'_> {
     #[inline(always)]
-    fn open_batch<const BORROWS: bool>(mut self) {
-        let head = self.producer.head();
-        let Parts {
-            composer, batch, ..
-        } = self.parts();
-        (batch.first, batch.first_extended) = (head, composer.next_extended().into());
+    fn stage(&self) -> Stage {
+        Stage(self.note())
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, stage: Stage) {
+        self.set_note(stage.0);
+    }
+
+    #[inline(always)]
+    fn open_batch<const BORROWS: bool>(self, stage: Stage) {
         if let (true, Some(borrowing)) = (BORROWS, &self.owner().borrowing) {
             borrowing.batch_thread.store(this_thread(), Relaxed);
             // Whoever finds the lock parked must not take it for an earlier batch of its own.
             order(Release);
         }
-        self.park();
-    }
-
-    /// News stays while such a batch is open. So it ends by the slow path, and so does the next
-    /// request, which finds out there whether it belongs to the outer batch.
-    fn open_nested_batch(mut self) {
-        self.parts().batch.nested = true;
-        self.owner().sq.inbox.leave_own_news();
-        self.open_batch::<true>();
+        self.park(stage.0);
     }
 
     /// Goes on with a batch that has been interrupted, and that fails if its first part has.
     pub(super) fn reopen_batch(mut self, first_part: Result<()>) {
-        if let Err(errno) = first_part {
-            self.mark_failed(errno);
+        match first_part {
+            Ok(()) => self.open_batch::<true>(Stage::EMPTY),
+            Err(errno) => {
+                self.note_failure(errno);
+                self.open_batch::<true>(Stage::FAILED);
+            }
         }
-        self.open_batch::<true>();
     }
 
-    fn mark_failed(&mut self, errno: Errno) {
-        let batch = self.parts().batch;
-        (batch.stage, batch.errno) = (Stage::Failed, errno);
+    fn note_failure(&mut self, errno: Errno) {
+        self.batch_errno = errno;
         self.owner().sq.inbox.close();
     }
 
-    /// The first refusal stands, and `ibv_wr_complete` returns it.
-    #[cold]
-    #[inline(never)]
-    fn fail_batch(&mut self, refusal: Refusal) {
-        if self.parts().batch.stage != Stage::Failed {
-            let errno = self.refuse(self.owner().verbs.qp_ex.wr_id.load(Relaxed), refusal);
-            self.mark_failed(errno);
+    /// Notes that a reset has emptied the queue, and so has taken any request of an open batch.
+    pub(super) fn lose_batch(&mut self) {
+        if self.stage().has_request() {
+            self.note_failure(Errno::EINVAL);
+            self.enter(Stage::FAILED);
         }
+    }
+
+    fn refuse_request(&self, refusal: Refusal) -> Errno {
+        self.refuse(self.owner().verbs.qp_ex.wr_id.load(Relaxed), refusal)
     }
 
     /// Forgets the batch's requests.
     fn roll_back(&mut self) {
-        let Parts {
-            cursor,
-            composer,
-            batch,
-        } = self.parts();
-        cursor.retreat(batch.first);
-        composer.set_next_extended(batch.first_extended as u32);
-        batch.stage = Stage::Empty;
+        let (head, first) = (self.head(), self.first_of_batch());
+        for index in (first..head).rev() {
+            let Parts {
+                cursor, composer, ..
+            } = self.parts();
+            let entry = cursor.written(index);
+            if let Some(start) = entry.and_then(|entry| composer.first_extended(wqe(entry))) {
+                composer.extension.set_next(start);
+            }
+        }
+        self.cursor().retreat(first);
         self.publish(0);
     }
 
-    /// Posts the batch whole, or not at all.
-    fn finish_batch(&mut self) -> Result<()> {
+    /// After a reset that the queue has yet to hear of, this means nothing, and is about to be undone.
+    fn first_of_batch(&mut self) -> u64 {
+        let head = self.head();
+        let requests = self.parts().ringer.unpublished(head as u16);
+        head.saturating_sub(u64::from(requests).min(self.producer.depth()))
+    }
+
+    /// Whether a batch that has ended in `stage` may be posted.
+    fn judge_batch(&mut self, stage: Stage) -> Result<()> {
+        let resets = self.resets;
         if self.owner().sq.inbox.has_news() {
             self.act_on_news(false);
         }
-        if let Err(refusal) = self.may_send() {
-            self.fail_batch(refusal);
-        } else if self.parts().batch.stage == Stage::AwaitsAtomicBuffer {
-            self.fail_batch(Refusal::AtomicBuffer);
-        }
-        let head = self.producer.head();
-        let Parts {
-            composer, batch, ..
-        } = self.parts();
-        let (first, errno) = (batch.first, batch.errno);
-        if std::mem::replace(&mut batch.stage, Stage::Empty) == Stage::Failed {
-            self.roll_back();
-            return Err(errno);
-        }
-        if composer.by_owner {
+        let verdict = match stage {
+            Stage::FAILED => return Err(self.batch_errno),
+            _ if stage.has_request() && self.resets != resets => return Err(Errno::EINVAL),
+            Stage::AWAITS_ATOMIC_BUFFER => self.may_send().and(Err(Refusal::AtomicBuffer)),
+            _ => self.may_send(),
+        };
+        verdict.map_err(|refusal| self.refuse_request(refusal))
+    }
+
+    /// Posts a batch that has ended in `stage` whole, or not at all.
+    fn finish_batch(&mut self, stage: Stage) -> Result<()> {
+        self.judge_batch(stage).inspect_err(|_| self.roll_back())?;
+        let (head, first) = (self.head(), self.first_of_batch());
+        if self.traits().contains(Traits::BY_OWNER) {
             // Every request is whole before any becomes valid, so one barrier serves the batch.
             mmio::to_device();
             for index in first..head {
@@ -201,91 +203,131 @@ impl Sender<'_> {
         Ok(())
     }
 
+    /// Ends a batch whose last request has its data.
     #[inline(never)]
-    extern "C" fn complete_any(mut self) -> c_int {
-        let outcome = self.finish_batch();
-        self.parts().batch.nested = false;
-        Errno::status(outcome)
-    }
-
-    /// Gives the current request its data. `put` is told whether the request is an atomic.
-    #[inline(always)]
-    fn set_data(&mut self, put: impl FnOnce(&mut Composer, Wqe<'_>, bool) -> Composed) {
-        let Parts {
-            cursor,
-            composer,
-            batch,
-        } = self.parts();
-        let result = match batch.stage {
-            Stage::AwaitsData => put(composer, wqe(cursor.newest()), false),
-            Stage::AwaitsAtomicBuffer => put(composer, wqe(cursor.newest()), true),
-            _ => Err(Refusal::NoRequest),
-        };
-        match result {
-            Ok(()) => batch.stage = Stage::HasData,
-            Err(refusal) => self.fail_batch(refusal),
-        }
+    extern "C" fn complete_with_news(mut self) -> c_int {
+        Errno::status(self.finish_batch(Stage::HAS_DATA))
     }
 }
 
-impl Parked<'_> {
-    /// Starts a request, as an empty message.
-    #[inline(always)]
-    fn request<T: Transport>(mut self, opcode: SendOpcode, operands: Operands) {
-        let verbs = &self.owner().verbs.qp_ex;
-        let Parts {
-            cursor,
-            composer,
-            batch,
-        } = self.parts();
-        match cursor.free_run() {
-            Some(run) => draft::<T>(verbs, (run, composer, batch), opcode, operands),
-            None => self.request_slowly::<T>(
-                operands.rkey,
-                operands.address,
-                operands.immediate,
-                opcode,
-            ),
+impl<'a> Parked<'a> {
+    fn finish(self) -> (Sender<'a>, Result<()>) {
+        let (stage, mut sq) = (self.stage(), self.unpark());
+        let outcome = sq.finish_batch(stage);
+        (sq, outcome)
+    }
+
+    /// The first refusal stands, and `ibv_wr_complete` returns it.
+    #[cold]
+    #[inline(never)]
+    fn fail_batch(&mut self, refusal: Refusal) {
+        if self.stage() != Stage::FAILED {
+            let errno = self.refuse_request(refusal);
+            self.note_failure(errno);
+            self.enter(Stage::FAILED);
         }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn request_slowly<T: Transport>(
-        mut self,
-        rkey: u32,
-        address: u64,
-        immediate: u32,
+    /// Starts a request as an empty message, and has `operands` add to it.
+    #[inline(always)]
+    fn request<T: Transport, const BY_OWNER: bool>(
+        &mut self,
         opcode: SendOpcode,
-    ) {
-        let qp = self.owner();
-        if !qp.sq.lock.is_parked() {
-            // This is an outer batch going on, under a thread domain.
-            self.into_guard().open_nested_batch();
-            // SAFETY: that has parked the lock.
-            self = unsafe { Parked::new(qp) };
-        }
-        let (verbs, operands) = (
-            &qp.verbs.qp_ex,
-            Operands {
-                immediate,
-                domain: 0,
-                rkey,
-                address,
-            },
-        );
-        let ready = match self.parts().batch.stage {
-            Stage::Failed => return,
-            Stage::AwaitsAtomicBuffer => Err(Refusal::AtomicBuffer),
-            _ => self.get_ready(),
+        operands: impl FnOnce(Wqe<'_>),
+    ) -> Option<()> {
+        let verbs = &self.owner().verbs.qp_ex;
+        let Parts {
+            cursor, composer, ..
+        } = self.parts();
+        operands(draft::<T, BY_OWNER>(
+            verbs,
+            cursor.free_run()?,
+            &composer,
+            opcode,
+        ));
+        self.await_data(opcode);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn await_data(&mut self, opcode: SendOpcode) {
+        let stage = match opcode {
+            SendOpcode::RDMA_READ => Stage::AWAITS_SGES,
+            SendOpcode::ATOM_CMP_AND_SWAP | SendOpcode::ATOM_FETCH_AND_ADD => {
+                self.owner().sq.inbox.close();
+                Stage::AWAITS_ATOMIC_BUFFER
+            }
+            _ => Stage::AWAITS_DATA,
         };
-        // Getting ready may have brought news of a reset.
-        if self.parts().batch.stage != Stage::Failed {
-            let drafted = ready.and_then(|()| {
-                self.open_run()
-                    .map(|run| draft::<T>(verbs, run, opcode, operands))
-            });
-            drafted.unwrap_or_else(|refusal| self.fail_batch(refusal));
+        self.enter(stage);
+    }
+
+    /// The same once the free run is closed or used up.
+    #[cold]
+    #[inline(always)]
+    fn request_slowly<T: Transport, const BY_OWNER: bool>(
+        mut self,
+        opcode: SendOpcode,
+        operands: impl FnOnce(Wqe<'_>),
+    ) {
+        if let Some(wqe) = self.draft_slowly::<T, BY_OWNER>(opcode) {
+            operands(wqe);
+            self.await_data(opcode);
+        }
+    }
+
+    #[inline(never)]
+    fn draft_slowly<T: Transport, const BY_OWNER: bool>(
+        &mut self,
+        opcode: SendOpcode,
+    ) -> Option<Wqe<'_>> {
+        match self.stage() {
+            Stage::FAILED => return None,
+            Stage::AWAITS_ATOMIC_BUFFER => self.fail_batch(Refusal::AtomicBuffer),
+            _ => self
+                .find_place::<T, BY_OWNER>(opcode)
+                .unwrap_or_else(|refusal| self.fail_batch(refusal)),
+        }
+        (self.stage() != Stage::FAILED).then(|| wqe(self.cursor().newest()))
+    }
+
+    #[inline(always)]
+    fn find_place<T: Transport, const BY_OWNER: bool>(&mut self, opcode: SendOpcode) -> Composed {
+        let verbs = &self.owner().verbs.qp_ex;
+        let Parts {
+            cursor, composer, ..
+        } = self.parts();
+        let (run, composer) = match cursor.longer_run() {
+            Some(run) => (run, composer),
+            None => {
+                self.get_ready()?;
+                // Getting ready may have brought news of a reset.
+                if self.stage() == Stage::FAILED {
+                    return Ok(());
+                }
+                self.open_run()?
+            }
+        };
+        draft::<T, BY_OWNER>(verbs, run, &composer, opcode);
+        Ok(())
+    }
+
+    /// Gives the current request its data. `put` is told what the request awaits.
+    #[inline(always)]
+    fn set_data(&mut self, put: impl FnOnce(&mut Composer<'_>, Wqe<'_>, Stage) -> Composed) {
+        let stage = self.stage();
+        let Parts {
+            cursor,
+            mut composer,
+            ..
+        } = self.parts();
+        let result = match stage.takes_sges() || stage == Stage::AWAITS_ATOMIC_BUFFER {
+            true => put(&mut composer, wqe(cursor.newest()), stage),
+            false => Err(Refusal::NoRequest),
+        };
+        match result {
+            Ok(()) => self.enter(Stage::HAS_DATA),
+            Err(refusal) => self.fail_batch(refusal),
         }
     }
 
@@ -293,16 +335,17 @@ impl Parked<'_> {
     #[inline(always)]
     fn set(
         mut self,
-        set: impl FnOnce(&mut Composer, Wqe<'_>) -> std::result::Result<(), &'static Refusal>,
+        set: impl FnOnce(&mut Composer<'_>, Wqe<'_>) -> std::result::Result<(), &'static Refusal>,
     ) {
+        let stage = self.stage();
         let Parts {
             cursor,
-            composer,
-            batch,
+            mut composer,
+            ..
         } = self.parts();
-        let result = match batch.stage {
-            Stage::Empty | Stage::Failed => Err(&Refusal::NoRequest),
-            _ => set(composer, wqe(cursor.newest())),
+        let result = match stage.has_request() {
+            true => set(&mut composer, wqe(cursor.newest())),
+            false => Err(&Refusal::NoRequest),
         };
         if let Err(refusal) = result {
             self.refuse_setter(refusal);
@@ -316,19 +359,34 @@ impl Parked<'_> {
     }
 }
 
+/// Takes the run's place for an empty message. What an RC request has no use for is left as the
+/// last lap had it, as the C provider leaves it.
 #[inline(always)]
-fn draft<T: Transport>(
+fn draft<'a, T: Transport, const BY_OWNER: bool>(
     verbs: &IbvQpEx,
-    (run, composer, batch): (FreeRun<'_>, &mut Composer, &mut Batch),
+    run: FreeRun<'a>,
+    composer: &Composer<'_>,
     opcode: SendOpcode,
-    operands: Operands,
-) {
+) -> Wqe<'a> {
     let mut wqe = wqe(run.draft(verbs.wr_id.load(Relaxed)));
-    batch.stage = Stage::AwaitsData;
-    // On a datagram this clears the last lap's destination QP and key.
-    wqe.body(operands, 0, composer.next_extended());
-    let flags = compose::flags::<T>(SendFlags::from_bits_retain(verbs.wr_flags.load(Relaxed)));
-    wqe.seal(Header::new(opcode) | flags | composer.draft_header, 0);
+    wqe.body_start(0, 0, 0);
+    if T::DATAGRAM {
+        // This clears the last lap's destination QP and key.
+        wqe.body_middle(composer.extension.next(), 0);
+        wqe.set(0, RcWqe::VA, 0);
+    }
+    // SAFETY: only the batch's thread may write the flags. An atomic load would cost an instruction more.
+    let flags = SendFlags::from_bits_retain(unsafe { *verbs.wr_flags.as_ptr() });
+    let header = compose::header::<T>(opcode, flags) | composer.stamp.header;
+    wqe.seal(
+        if BY_OWNER {
+            header ^ Header::OWNER
+        } else {
+            header
+        },
+        0,
+    );
+    wqe
 }
 
 #[inline(always)]
@@ -337,68 +395,71 @@ unsafe fn resume<'a>(qp: QpEx) -> Parked<'a> {
     unsafe { Parked::new(qp.cast().as_ref()) }
 }
 
-unsafe extern "C" fn start<const BORROWS: bool>(qp: QpEx) {
-    // SAFETY: see the module.
-    let qp: &Qp = unsafe { qp.cast().as_ref() };
-    match Sender::unless_parked(qp) {
-        Some(sq) => sq.open_batch::<BORROWS>(),
-        None => start_contended(qp),
+/// `REAL` is whether the QP's lock is.
+unsafe extern "C" fn start<const REAL: bool, const BORROWS: bool>(qp: QpEx) {
+    // SAFETY: see the module. `offer` has chosen `REAL`.
+    unsafe {
+        let qp: &Qp = qp.cast().as_ref();
+        match Sender::unless_parked_as::<REAL>(qp) {
+            Some(sq) => sq.open_batch::<BORROWS>(Stage::EMPTY),
+            None => start_contended(qp),
+        }
     }
 }
 
 #[cold]
 #[inline(never)]
 extern "C" fn start_contended(qp: &Qp) {
-    match qp.interrupt_own_batch() {
-        Some((sq, _)) => sq.open_nested_batch(),
-        None => Sender::wait(qp).open_batch::<true>(),
-    }
+    let interrupted = qp.interrupt_own_batch().map(|(sq, _)| sq);
+    (interrupted.unwrap_or_else(|| Sender::wait(qp))).open_batch::<true>(Stage::EMPTY);
 }
 
-/// Not for owner-bit mode.
-unsafe extern "C" fn complete(qp: QpEx) -> c_int {
-    // SAFETY: see the module.
-    let mut parked = unsafe { resume(qp) };
-    if parked.parts().batch.stage > Stage::HasData {
-        drop(parked);
-        // SAFETY: as above.
-        return unsafe { complete_unusual(qp) };
+/// Not for owner-bit mode. `REAL` is whether the QP's lock is, and `DIRECT` whether it has a window.
+unsafe extern "C" fn complete<const REAL: bool, const DIRECT: bool>(qp: QpEx) -> c_int {
+    // SAFETY: see the module. `offer` has chosen `REAL`.
+    unsafe {
+        let parked = resume(qp);
+        if parked.stage() < Stage::HAS_DATA {
+            drop(parked);
+            return complete_unusual(qp);
+        }
+        let mut sq = parked.unpark_as::<REAL>();
+        // Another thread may have reset the QP. Under a thread domain, a reset tells the batch itself.
+        if REAL && sq.owner().sq.inbox.has_news() {
+            return sq.complete_with_news();
+        }
+        let head = sq.short_head();
+        let Parts {
+            cursor,
+            composer,
+            ringer,
+        } = sq.parts();
+        let lone = (DIRECT && ringer.unpublished(head) == 1).then(|| wqe(cursor.newest()));
+        if !ringer.ring(composer.stamp, head, lone) {
+            return sq.leave_with_news();
+        }
+        sq.release_as::<REAL>();
     }
-    let mut sq = parked.unpark();
-    if sq.owner().sq.inbox.has_news() {
-        return sq.complete_any();
-    }
-    let head = sq.producer.head();
-    sq.parts().batch.stage = Stage::Empty;
-    sq.ring_doorbell(head, |batch| batch.first + 1 == head);
-    sq.leave()
+    0
 }
 
 #[inline(never)]
 unsafe extern "C" fn complete_unusual(qp: QpEx) -> c_int {
     // SAFETY: see the module.
-    unsafe { end(qp) }.map_or(0, |sq| sq.complete_any())
+    unsafe { open(qp) }.map_or(0, |parked| Errno::status(parked.finish().1))
 }
 
 /// Programs also call this after `ibv_wr_complete` has failed, when there is nothing left to do.
 unsafe extern "C" fn abort(qp: QpEx) {
     // SAFETY: see the module.
-    if let Some(mut sq) = unsafe { end(qp) } {
-        sq.roll_back();
-        sq.parts().batch.nested = false;
+    if let Some(parked) = unsafe { open(qp) } {
+        parked.unpark().roll_back();
     }
 }
 
 /// The queue, if a batch is indeed open.
 #[inline(always)]
-unsafe fn end<'a>(qp: QpEx) -> Option<Sender<'a>> {
+unsafe fn open<'a>(qp: QpEx) -> Option<Parked<'a>> {
     // SAFETY: see the module.
-    unsafe {
-        qp.cast::<Qp>()
-            .as_ref()
-            .sq
-            .lock
-            .is_parked()
-            .then(|| resume(qp).unpark())
-    }
+    unsafe { qp.cast::<Qp>().as_ref().sq.is_parked().then(|| resume(qp)) }
 }

@@ -2,9 +2,9 @@
 
 use hns_hw::wqe::Header;
 
+use super::Qp;
 use super::control::is_working;
 use super::send::{Parked, Sender, wqe};
-use super::{Qp, SEND_RECORD};
 use crate::abi::QpState;
 use crate::dca::{Account, Answer, Borrower, Offer, Position, Request};
 use crate::errno::{Errno, Result};
@@ -87,11 +87,11 @@ impl Sender<'_> {
             // SAFETY: the pool keeps the pages for us until we have dropped the ring.
             unsafe { self.lay_ring(pages) }.map(|()| unchanged)
         })?;
-        let (head, depth) = (self.producer.head(), self.producer.depth());
+        let (head, depth) = (self.head(), self.producer.depth());
         (self.tenancy.has_ring, self.tenancy.searched) = (true, head);
         if qp.by_owner {
             // A slot of zeros is valid on every other lap. Outstanding ones are the device's.
-            let tail = qp.sq.source.outstanding.tail();
+            let tail = qp.sq_source.outstanding.tail();
             for index in head..depth + if unchanged { tail.min(head) } else { head } {
                 self.change_header(index, |_| Header::owner(index, depth) ^ Header::OWNER);
             }
@@ -117,10 +117,7 @@ impl Sender<'_> {
     /// Whether the program has yet to poll a completion that it asked for. Posting keeps no note of
     /// that, so it is read from the ring while the QP has one.
     fn awaits_completion(&mut self) -> bool {
-        let (head, tail) = (
-            self.producer.head(),
-            self.owner().sq.source.outstanding.tail(),
-        );
+        let (head, tail) = (self.head(), self.owner().sq_source.outstanding.tail());
         let (first, all) = (self.tenancy.searched.max(tail), self.tenancy.signals_all);
         let is_signalled = |&index: &u64| {
             let header = self
@@ -170,19 +167,22 @@ impl Qp {
         }
     }
 
-    /// The same for a send queue on which this very thread has a batch open.
-    pub(super) fn return_own_batchs_ring(&self) {
+    /// Has a batch that this very thread has open catch up with a reset, and give up any ring.
+    pub(super) fn tell_own_batch(&self) {
         if let Some(mut sq) = self.own_batch() {
             sq.act_on_news(false);
         }
     }
 
     fn own_batch(&self) -> Option<Parked<'_>> {
-        let thread = &self.borrowing.as_ref()?.batch_thread;
+        let is_own = || match &self.borrowing {
+            Some(borrowing) => borrowing.batch_thread.load(Relaxed) == this_thread(),
+            // Only a verb that names the QP asks, and under a thread domain they come one at a time.
+            None => !self.sq.is_real(),
+        };
         // SAFETY: this thread has parked the lock. It is not within one of the batch's calls, since
         // those neither reset the QP nor attach while the QP has a ring.
-        (self.sq.lock.is_parked() && thread.load(Relaxed) == this_thread())
-            .then(|| unsafe { Parked::new(self) })
+        (self.sq.is_parked() && is_own()).then(|| unsafe { Parked::new(self) })
     }
 }
 
@@ -198,12 +198,12 @@ unsafe impl Borrower for Qp {
     }
 
     fn posted(&self) -> u16 {
-        self.record.head(SEND_RECORD)
+        self.send_record.head().get()
     }
 
     fn offer_ring(&self, take: &mut dyn FnMut(Offer) -> bool) -> Answer {
         let Some(mut sq) = Sender::if_idle(self) else {
-            return if self.sq.lock.is_parked() {
+            return if self.sq.is_parked() {
                 Answer::Kept
             } else {
                 Answer::InUse
@@ -212,7 +212,7 @@ unsafe impl Borrower for Qp {
         let Some(mut control) = self.control.try_lock().filter(|control| !control.closing) else {
             return Answer::InUse;
         };
-        let (head, tail) = (sq.producer.head(), self.sq.source.outstanding.tail());
+        let (head, tail) = (sq.head(), self.sq_source.outstanding.tail());
         let offer = Offer {
             send_index: sq.producer.slot_of(head),
             awaited: sq.awaits_completion(),
@@ -234,7 +234,7 @@ unsafe impl Borrower for Qp {
         let Some(mut sq) = Sender::if_idle(self) else {
             return false;
         };
-        if sq.producer.head() != self.sq.source.outstanding.tail() {
+        if sq.head() != self.sq_source.outstanding.tail() {
             // The kernel takes a ring that the device has finished with, or that of a failed QP.
             let settled =
                 |control: &super::Control| !control.closing && is_working(control.state());

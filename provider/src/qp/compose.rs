@@ -1,8 +1,5 @@
 //! The parts of a send WQE that both posting APIs check and write in the same way.
 
-use std::ffi::c_int;
-use std::fmt;
-
 use hns_hw::Layout;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_hw::wqe::{
@@ -11,14 +8,14 @@ use hns_hw::wqe::{
 
 use super::control::Path;
 use super::geometry::Geometry;
-use crate::abi::{InlineBuffer, QpCap, QpState, QpType, SendFlags, Sge};
+use super::refusal::{Composed, Refusal};
+use crate::abi::{InlineBuffer, QpType, SendFlags, Sge};
 use crate::ah::Ah;
-use crate::errno::Errno;
-use crate::queue::{FirstWord, Ring, Segment, Wqe, keep_rolled};
+use crate::queue::{Ring, Segment, Wqe, in_register, keep_rolled};
 
 const SGE_BYTES: usize = wqe::Sge::BYTES;
 /// The only size of atomic that we offer.
-const ATOMIC_BYTES: u32 = 8;
+pub const ATOMIC_BYTES: u32 = 8;
 /// In a request's Q_Key, asks for the QP's own.
 const USE_OWN_QKEY: u32 = 1 << 31;
 
@@ -40,7 +37,7 @@ impl Transport for Ud {
     const DATAGRAM: bool = true;
 }
 
-/// The flags that [`FLAGS`] translates.
+/// The flags that a header shows.
 pub const PLAIN_FLAGS: SendFlags = SendFlags::all().difference(SendFlags::INLINE);
 
 pub const fn flag_bits(flags: u32) -> Header {
@@ -56,12 +53,18 @@ pub const fn flag_bits(flags: u32) -> Header {
         .or(pick(flags, SendFlags::SOLICITED, Header::SOLICITED))
 }
 
-static FLAGS: [Header; PLAIN_FLAGS.bits() as usize + 1] = {
-    let mut table = [Header::NONE; PLAIN_FLAGS.bits() as usize + 1];
-    let mut flags = 0;
-    while flags < table.len() {
-        table[flags] = flag_bits(flags as u32);
-        flags += 1;
+/// The opcodes of verbs' requests come first among the device's.
+const OPCODES: usize = SendOpcode::ATOM_FETCH_AND_ADD.0 as usize + 1;
+
+/// The header for each of them under any low byte of flags, so that a lookup needs no mask.
+static HEADERS: [[u16; 1 << u8::BITS]; OPCODES] = {
+    let mut table = [[0; 1 << u8::BITS]; OPCODES];
+    let mut index = 0;
+    while index < OPCODES << u8::BITS {
+        let (opcode, flags) = (index >> u8::BITS, index as u8);
+        let header = Header::new(SendOpcode(opcode as u8)).or(flag_bits(flags as u32));
+        table[opcode][flags as usize] = header.0 as u16;
+        index += 1;
     }
     table
 };
@@ -77,190 +80,170 @@ pub fn plain_flags<T: Transport>(flags: SendFlags) -> u32 {
     (flags & shown).bits()
 }
 
-/// The header bits for a request's flags.
+/// The header for a request's opcode and flags.
 #[inline(always)]
-pub fn flags<T: Transport>(flags: SendFlags) -> Header {
-    FLAGS[plain_flags::<T>(flags) as usize]
+pub fn header<T: Transport>(opcode: SendOpcode, flags: SendFlags) -> Header {
+    let flags = if T::DATAGRAM {
+        plain_flags::<T>(flags)
+    } else {
+        flags.bits()
+    };
+    // SAFETY: it is the same address.
+    let row = unsafe { &*in_register(&HEADERS[usize::from(opcode.0)]) };
+    Header(row[usize::from(flags as u8)].into())
 }
 
-/// Why a send is not posted. It is small, and only put into words for the log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    State(QpState),
-    NoQueue,
-    Full,
-    NoRing(Errno),
-    Opcode(u32),
-    Sges(c_int),
-    TooLong,
-    /// The length, and the limit.
-    InlineLength(u32, u32),
-    InlineRead,
-    AtomicBuffer,
-    NoAddress,
-    Binding,
-    NoRequest,
-}
-
-pub type Composed<T = ()> = Result<T, Refusal>;
-
-impl Refusal {
-    pub fn errno(self) -> Errno {
-        match self {
-            Self::Full => Errno::ENOMEM,
-            Self::NoRing(errno) => errno,
-            Self::NoQueue => Errno::EOPNOTSUPP,
-            _ => Errno::EINVAL,
-        }
+bitflags::bitflags! {
+    /// What a send queue is, for life.
+    #[derive(Clone, Copy)]
+    pub struct Traits: u8 {
+        const DATAGRAM = 1 << 0;
+        const XRC = 1 << 1;
+        /// A lone WQE is written to the register whole.
+        const DIRECT = 1 << 2;
+        /// The device may run a WQE as soon as its owner bit is valid, doorbell or not.
+        const BY_OWNER = 1 << 3;
     }
 }
 
-/// A refusal with the limits of the QP that made it.
-pub struct Explained<'a>(pub &'a QpCap, pub Refusal);
-
-impl fmt::Display for Explained<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let granted = self.0;
-        match self.1 {
-            Refusal::State(state) => write!(f, "the QP's state is {}, before RTS", state.0),
-            Refusal::NoQueue => write!(f, "the QP has no send queue"),
-            Refusal::Full => write!(
-                f,
-                "the queue is full, at max_send_wr {}",
-                granted.max_send_wr
-            ),
-            Refusal::NoRing(errno) => {
-                write!(f, "the DCA pool has no ring for it (errno {})", errno.0)
-            }
-            Refusal::Opcode(opcode) => write!(f, "opcode {opcode} is not one of this QP's"),
-            Refusal::Sges(count) => write!(
-                f,
-                "num_sge is {count}, outside 0 to max_send_sge {}",
-                granted.max_send_sge
-            ),
-            Refusal::TooLong => write!(f, "its SGEs add up to more than {} bytes", u32::MAX),
-            Refusal::InlineLength(bytes, limit) => {
-                let most = granted.max_inline_data;
-                write!(
-                    f,
-                    "{bytes} inline bytes are over {limit}, the lesser of max_inline_data {most} and the path MTU"
-                )
-            }
-            Refusal::InlineRead => write!(f, "a read or an atomic cannot have inline data"),
-            Refusal::AtomicBuffer => {
-                write!(f, "an atomic needs a first SGE of {ATOMIC_BYTES} bytes")
-            }
-            Refusal::NoAddress => write!(f, "it has no address handle"),
-            Refusal::Binding => write!(f, "a binding needs a window, and only remote access flags"),
-            Refusal::NoRequest => write!(f, "a setter has no request, or one that has its data"),
-        }
-    }
-}
-
-/// All of a send queue's state that goes into a WQE or a doorbell.
-#[repr(C)]
-pub struct Composer {
-    /// The doorbell, less its head.
-    doorbell: Doorbell,
-    /// What every header in the free run has: the lap's owner bit and, under DCA, the QP's number.
-    pub header: FirstWord,
-    /// The same for a request that must not run yet.
-    pub draft_header: Header,
-    /// The extended ring's producer index. It has 32 bits, but is kept as wide as a WQE's words.
-    next_extended: u64,
+/// What goes into every WQE or doorbell. It is packed, to fit the send queue's first cache line.
+#[repr(C, packed(2))]
+pub struct Stamp {
     /// The limit for inline data within an RC WQE.
-    short_inline_limit: u32,
-    /// Whether the device may run a WQE as soon as its owner bit is valid, doorbell or not.
-    pub by_owner: bool,
+    short_inline_limit: u8,
+    pub traits: Traits,
+    /// What every header in the free run has: the lap's owner bit and, under DCA, the QP's number.
+    pub header: Header,
+    /// The doorbell, less its head.
+    pub doorbell: Doorbell,
+}
+
+/// What only datagrams, and requests that outgrow their WQE, need.
+pub struct Extension {
+    /// Holds the SGEs and the inline data that a WQE has no room for.
+    pub ring: Ring,
+    /// That ring's producer index. It has 32 bits, but is kept as wide as a WQE's words.
+    next: u64,
+    mask: u32,
     pub max_sge: u32,
-    extended_mask: u32,
     qkey: u32,
     inline_limit: u32,
     /// The doorbell, less its service level too.
     tag: Doorbell,
-    /// Holds the SGEs and the inline data that a WQE has no room for.
-    pub extended: Ring,
 }
 
-impl Composer {
+/// All of a send queue's state that goes into a WQE or a doorbell.
+pub struct Composer<'a> {
+    pub stamp: &'a mut Stamp,
+    pub extension: &'a mut Extension,
+}
+
+impl Stamp {
+    pub fn new(kind: QpType) -> Self {
+        Self {
+            short_inline_limit: 0,
+            traits: match kind {
+                QpType::RC => Traits::empty(),
+                QpType::UD => Traits::DATAGRAM,
+                _ => Traits::XRC,
+            },
+            header: Header::NONE,
+            doorbell: Doorbell::ZERO,
+        }
+    }
+}
+
+impl Extension {
     pub fn new(geometry: &Geometry) -> Self {
         Self {
-            doorbell: Doorbell::ZERO,
-            header: FirstWord::new(Header::NONE),
-            draft_header: Header::NONE,
-            next_extended: 0,
-            short_inline_limit: 0,
-            by_owner: false,
+            ring: Ring::default(),
+            next: 0,
+            mask: geometry.extended_sges.saturating_sub(1),
             max_sge: geometry.send_sges,
-            extended_mask: geometry.extended_sges.saturating_sub(1),
             qkey: 0,
             inline_limit: 0,
             tag: Doorbell::ZERO,
-            extended: Ring::default(),
         }
     }
 
-    /// Takes what the kernel has decided at the QP's creation.
-    pub fn adopt(&mut self, qpn: u32, by_owner: bool) {
-        self.tag = Doorbell::new(DoorbellKind::SQ, qpn);
-        (self.doorbell, self.by_owner) = (self.tag, by_owner);
+    #[inline(always)]
+    pub fn next(&self) -> u32 {
+        // SAFETY: only a `u32` is ever stored.
+        unsafe { std::hint::assert_unchecked(self.next <= u32::MAX.into()) };
+        self.next as u32
+    }
+
+    #[inline(always)]
+    pub fn set_next(&mut self, index: u32) {
+        self.next = (index & self.mask).into();
+    }
+
+    /// Copies inline data to the producer index, and round the ring's end.
+    fn write<'a>(&self, pieces: impl Iterator<Item = &'a [u8]>) {
+        let size = (self.mask as usize + 1) * SGE_BYTES;
+        let mut at = self.next() as usize * SGE_BYTES;
+        for bytes in pieces {
+            let (before_end, wrapped) = bytes.split_at(bytes.len().min(size - at));
+            self.ring.write(at, before_end);
+            self.ring.write(0, wrapped);
+            at = (at + bytes.len()) & (size - 1);
+        }
+    }
+}
+
+impl Composer<'_> {
+    /// Takes the number that the kernel has given the QP.
+    pub fn adopt(&mut self, qpn: u32) {
+        self.extension.tag = Doorbell::new(DoorbellKind::SQ, qpn);
+        self.stamp.doorbell = self.extension.tag;
     }
 
     /// Takes the QP's present attributes. A datagram brings a path of its own.
-    pub fn follow(&mut self, path: &Path, kind: QpType, max_inline_data: u32) {
-        (self.qkey, self.inline_limit) = (path.qkey, max_inline_data);
-        if kind != QpType::UD {
-            self.doorbell = self.tag.service_level(path.service_level);
+    pub fn follow(&mut self, path: &Path, max_inline_data: u32) {
+        let (stamp, extension) = (&mut *self.stamp, &mut *self.extension);
+        (extension.qkey, extension.inline_limit) = (path.qkey, max_inline_data);
+        if !stamp.traits.contains(Traits::DATAGRAM) {
+            stamp.doorbell = extension.tag.service_level(path.service_level);
             // The device sends inline data as one packet.
-            self.inline_limit = max_inline_data.min(path.mtu.unwrap_or(u32::MAX));
+            extension.inline_limit = max_inline_data.min(path.mtu.unwrap_or(u32::MAX));
         }
-        self.short_inline_limit = self.inline_limit.min(RC_WQE_INLINE_BYTES as u32);
-    }
-
-    #[inline(always)]
-    pub fn start_run(&mut self, header: Header) {
-        self.header = FirstWord::new(header);
-        self.draft_header = if self.by_owner {
-            header ^ Header::OWNER
-        } else {
-            header
-        };
-    }
-
-    #[inline(always)]
-    pub fn doorbell(&self) -> Doorbell {
-        self.doorbell
-    }
-
-    #[inline(always)]
-    pub fn next_extended(&self) -> u32 {
-        // SAFETY: only a `u32` is ever stored.
-        unsafe { std::hint::assert_unchecked(self.next_extended <= u32::MAX.into()) };
-        self.next_extended as u32
-    }
-
-    #[inline(always)]
-    pub fn set_next_extended(&mut self, index: u32) {
-        self.next_extended = index.into();
+        stamp.short_inline_limit = extension.inline_limit.min(RC_WQE_INLINE_BYTES as u32) as u8;
     }
 
     /// Whether `length` inline bytes are allowed, and fit within the WQE itself.
     #[inline(always)]
     pub fn is_short<T: Transport>(&self, length: usize) -> bool {
+        let limit = usize::from(self.stamp.short_inline_limit);
         // SAFETY: `follow` sees to that. It spares the copy a check of its own.
-        unsafe {
-            std::hint::assert_unchecked(self.short_inline_limit as usize <= RC_WQE_INLINE_BYTES)
+        unsafe { std::hint::assert_unchecked(limit <= RC_WQE_INLINE_BYTES) };
+        !T::DATAGRAM && length <= limit
+    }
+
+    /// Where `wqe`'s part of the extended ring starts, if it has one.
+    pub fn first_extended(&self, wqe: Wqe<'_>) -> Option<u32> {
+        let (wqe, datagram) = (
+            RcWqe::from_bytes(&wqe.bytes().get()),
+            self.stamp.traits.contains(Traits::DATAGRAM),
+        );
+        let own_sges = if datagram { 0 } else { RC_WQE_SGES as u64 };
+        let extended = match wqe.is_set(RcWqe::INLINE) {
+            true => wqe.is_set(RcWqe::INLINE_TYPE),
+            false => wqe.get(RcWqe::SGE_NUM) > own_sges,
         };
-        !T::DATAGRAM && length <= self.short_inline_limit as usize
+        extended.then(|| wqe.get(RcWqe::MSG_START_SGE_IDX) as u32)
     }
 
     /// Writes the one buffer of a request, which is not empty.
     #[inline(always)]
     pub fn put_sge<T: Transport>(&mut self, wqe: Wqe<'_>, sge: &Sge) -> Option<()> {
         if T::DATAGRAM {
-            let next = self.next_extended();
-            self.extended.whole().get(next as usize)?.copy_sge(sge);
-            self.set_next_extended((next + 1) & self.extended_mask);
+            let next = self.extension.next();
+            self.extension
+                .ring
+                .whole()
+                .get(next as usize)?
+                .copy_sge(sge);
+            self.extension.set_next(next + 1);
         } else {
             wqe.sges()[0].copy_sge(sge);
         }
@@ -272,9 +255,9 @@ impl Composer {
     #[inline(always)]
     pub fn copy_sges<T: Transport>(&mut self, wqe: Wqe<'_>, sges: &[Sge]) -> Option<u32> {
         let (own, further) = sges.split_at_checked(if T::DATAGRAM { 0 } else { RC_WQE_SGES })?;
-        let first = self.next_extended() as usize;
+        let first = self.extension.next() as usize;
         let next = first + further.len();
-        let extended = self.extended.whole().get(first..next)?;
+        let extended = self.extension.ring.whole().get(first..next)?;
         let mut length = sges.len() as u64;
         // An empty SGE counts as 2^32 bytes, so that one test at the end finds both faults.
         let mut copy = |(segment, sge): (&Segment, &Sge)| {
@@ -286,20 +269,20 @@ impl Composer {
             keep_rolled();
         }
         let length = length.try_into().ok()?;
-        self.set_next_extended(next as u32 & self.extended_mask);
+        self.extension.set_next(next as u32);
         Some(length)
     }
 
     /// Gives a request those of any buffers that are not empty. Their number has been checked.
     #[inline(always)]
     pub fn put_sges<T: Transport>(&mut self, mut wqe: Wqe<'_>, sges: &[Sge]) -> Composed {
-        let first = self.next_extended();
+        let first = self.extension.next();
         let (mut next, mut count, mut length) = (first, 0, 0u64);
         for sge in sges.iter().filter(|sge| sge.length != 0) {
             let segment = wqe.sges().get(count).filter(|_| !T::DATAGRAM).or_else(|| {
                 let index = next;
-                next = (index + 1) & self.extended_mask;
-                self.extended.from(index as usize).first()
+                next = (index + 1) & self.extension.mask;
+                self.extension.ring.from(index as usize).first()
             });
             if let Some(segment) = segment {
                 segment.copy_sge(sge);
@@ -312,7 +295,7 @@ impl Composer {
             count as u8,
             first,
         );
-        self.set_next_extended(next);
+        self.extension.set_next(next);
         Ok(())
     }
 
@@ -323,9 +306,32 @@ impl Composer {
             .first()
             .filter(|sge| sge.length == ATOMIC_BYTES)
             .ok_or(Refusal::AtomicBuffer)?;
-        wqe.sges()[0].copy_sge(sge);
-        wqe.payload(ATOMIC_BYTES, 1, self.next_extended());
+        wqe.sges()[0].set_fields(sge.addr, ATOMIC_BYTES, sge.lkey);
+        wqe.set(0, RcWqe::MSG_LEN, ATOMIC_BYTES.into());
+        wqe.set(0, RcWqe::SGE_NUM, 1);
         Ok(())
+    }
+
+    /// Takes room in the extended ring for `length` inline bytes, and points `wqe` at it. They must be
+    /// allowed, be too many for the WQE itself, and meet no break in the ring.
+    #[inline(always)]
+    pub fn reserve_inline<T: Transport>(
+        &mut self,
+        mut wqe: Wqe<'_>,
+        length: usize,
+    ) -> Option<&[Segment]> {
+        let own = if T::DATAGRAM {
+            UD_WQE_INLINE_BYTES
+        } else {
+            RC_WQE_INLINE_BYTES
+        };
+        (length > own && length <= self.extension.inline_limit as usize).then_some(())?;
+        let first = self.extension.next() as usize;
+        let next = first + (length - 1) / SGE_BYTES + 1;
+        (next <= self.extension.ring.whole().len()).then_some(())?;
+        wqe.extended_inline(length as u32, first as u32);
+        self.extension.set_next(next as u32);
+        self.extension.ring.whole().get(first..next)
     }
 
     /// Copies any inline payload. The caller sets [`Header::INLINE`].
@@ -336,22 +342,18 @@ impl Composer {
     pub unsafe fn put_inline<T: Transport>(
         &mut self,
         mut wqe: Wqe<'_>,
-        opcode: SendOpcode,
         buffers: &[impl InlineBuffer],
     ) -> Composed {
-        if opcode == SendOpcode::RDMA_READ {
-            return Err(Refusal::InlineRead);
-        }
         let length = buffers
             .iter()
             .fold(0u64, |sum, buffer| sum.saturating_add(buffer.length()));
         let length = u32::try_from(length).unwrap_or(u32::MAX);
-        if length > self.inline_limit {
-            return Err(Refusal::InlineLength(length, self.inline_limit));
+        if length > self.extension.inline_limit {
+            return Err(Refusal::InlineLength(length, self.extension.inline_limit));
         }
         // SAFETY: the caller's promise, and the lengths are small.
         let pieces = buffers.iter().map(|buffer| unsafe { buffer.bytes() });
-        let first = self.next_extended();
+        let first = self.extension.next();
         if T::DATAGRAM && length as usize <= UD_WQE_INLINE_BYTES {
             let mut data = [0; UD_WQE_INLINE_BYTES];
             gather(&mut data, 0, pieces);
@@ -360,24 +362,12 @@ impl Composer {
             let count = gather(&mut wqe, RcWqe::BYTES, pieces);
             wqe.payload(length, count, first);
         } else {
-            self.put_extended_inline(pieces);
+            self.extension.write(pieces);
             wqe.extended_inline(length, first);
-            self.set_next_extended(
-                (first + length.div_ceil(SGE_BYTES as u32)) & self.extended_mask,
-            );
+            self.extension
+                .set_next(first + length.div_ceil(SGE_BYTES as u32));
         }
         Ok(())
-    }
-
-    fn put_extended_inline<'a>(&self, pieces: impl Iterator<Item = &'a [u8]>) {
-        let size = (self.extended_mask as usize + 1) * SGE_BYTES;
-        let mut at = self.next_extended() as usize * SGE_BYTES;
-        for bytes in pieces {
-            let (before_end, wrapped) = bytes.split_at(bytes.len().min(size - at));
-            self.extended.write(at, before_end);
-            self.extended.write(0, wrapped);
-            at = (at + bytes.len()) & (size - 1);
-        }
     }
 
     /// Gives a datagram its path, and returns its Q_Key. The doorbell carries the service level of
@@ -385,11 +375,11 @@ impl Composer {
     #[inline(always)]
     pub fn put_path(&mut self, mut wqe: Wqe<'_>, ah: &Ah, qkey: u32) -> u32 {
         wqe.ud_path(&ah.path);
-        self.doorbell = self.tag.service_level(ah.service_level);
+        self.stamp.doorbell = self.extension.tag.service_level(ah.service_level);
         if qkey & USE_OWN_QKEY == 0 {
             qkey
         } else {
-            self.qkey
+            self.extension.qkey
         }
     }
 }

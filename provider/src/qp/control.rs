@@ -12,12 +12,14 @@ use hns_hw::cqe::CqeStatus;
 use hns_kernel_abi::dca::NO_SLOT;
 use hns_kernel_abi::hns::{ModifyQpResp, TC_MODE_DSCP};
 
-use super::{Qp, WorkQueue};
+use super::Qp;
 use crate::abi::{QpAttr, QpInit, QpMask, QpState, QpType};
 use crate::context::Context;
 use crate::cq::SourceOwner;
 use crate::errno::Result;
-use crate::sync::{Guard, Relaxed, fence};
+use crate::memory::Record;
+use crate::queue::Inbox;
+use crate::sync::{Guard, QueueLock, Relaxed, fence};
 
 /// `IBV_MTU_256` is 1, and each step doubles it.
 const MTU_UNIT: u32 = 128;
@@ -102,10 +104,10 @@ fn target(attr: &QpAttr, mask: QpMask) -> Option<QpState> {
     mask.contains(QpMask::STATE).then_some(attr.qp_state)
 }
 
-impl<T> WorkQueue<T> {
+impl<T> QueueLock<T, Inbox> {
     /// Returns whether the news is new, and a call that is under way might miss it.
     fn leave_news(&self) -> bool {
-        self.inbox.leave_news() && Guard::if_idle(&self.lock).is_none()
+        self.inbox.leave_news() && Guard::if_idle(self).is_none()
     }
 }
 
@@ -186,7 +188,8 @@ impl Qp {
         if answer.is_ok() {
             self.enter(&mut control, QpState::RESET);
             control.path.mtu = None;
-            self.record.clear();
+            self.send_record.clear();
+            self.receive_record.iter().for_each(Record::clear);
             if self.by_owner {
                 self.void_send_ring();
             }
@@ -199,14 +202,14 @@ impl Qp {
         control.resetting -= 1;
         drop(control);
         self.return_lost_ring();
-        self.return_own_batchs_ring();
+        self.tell_own_batch();
         answer.map(drop)
     }
 
     /// Waits for the posts that other threads have under way, which is not long.
     pub(super) fn outlast_calls(&self) {
-        self.sq.lock.outlast_call();
-        self.rq.lock.outlast_call();
+        self.sq.outlast_call();
+        self.rq.outlast_call();
     }
 
     pub fn query(

@@ -1,17 +1,20 @@
 //! Creating, opening and destroying a QP.
 
 use std::ffi::c_void;
+use std::mem::offset_of;
+use std::ptr::NonNull;
 
 use hns_hw::PAGE_SIZE;
 use hns_hw::wqe::SEND_WQE_BYTES;
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 
+use super::bell::Bell;
 use super::borrow::Borrowing;
 use super::control::Control;
 use super::geometry::Geometry;
 use super::receive::{ReceiveLayout, ReceiveQueue, Receiver};
 use super::send::{SendQueue, Sender};
-use super::{Qp, RECEIVE_RECORD, SEND_RECORD, WorkQueue, batch};
+use super::{Placed, Qp, batch};
 use crate::abi::hnsdv::hnsdv_qp_congest_ctrl_type::*;
 use crate::abi::hnsdv::hnsdv_qp_create_flags::HNSDV_QP_CREATE_ENABLE_DCA_MODE;
 use crate::abi::hnsdv::hnsdv_qp_init_attr;
@@ -23,10 +26,10 @@ use crate::domain::{Pd, allocate_ring};
 use crate::errno::{Errno, Result};
 use crate::heap::{Handle, Object, Ref, Use, create_until, try_box};
 use crate::memory::mmio::Register;
-use crate::memory::{Buffer, DirectWqeWindow, Purpose};
-use crate::queue::{Inbox, Ring};
+use crate::memory::{Buffer, DirectWqeWindow, Purpose, Record};
+use crate::queue::{Landing, Ring};
 use crate::srq::Srq;
-use crate::sync::{Mutex, QueueLock, Relaxed, Sharing};
+use crate::sync::{Apart, Mutex, QueueLock, Relaxed, Sharing};
 
 /// What `hnsdv_create_qp` adds.
 #[derive(Default)]
@@ -185,13 +188,13 @@ impl Spec {
     }
 }
 
-impl<T> WorkQueue<T> {
-    fn new(sharing: Sharing, queue: T, source: Source) -> Self {
-        Self {
-            inbox: Inbox::new(),
-            lock: QueueLock::new(sharing, queue),
-            source,
-        }
+impl Placed {
+    /// # Safety
+    ///
+    /// The kernel has created or opened the QP.
+    unsafe fn into_handle(self: Box<Self>) -> Handle<Qp> {
+        // SAFETY: the caller's promise. `free` takes the same step back.
+        unsafe { Handle::from_raw(NonNull::new_unchecked(&raw mut (*Box::into_raw(self)).qp)) }
     }
 }
 
@@ -224,16 +227,13 @@ impl Qp {
         spec: &Spec,
         attr: &QpInitEx,
     ) -> Result<Handle<Self>> {
-        let (mut qp, geometry) = (Self::allocate(context, spec)?, &spec.geometry);
+        let (mut placed, geometry) = (Self::allocate(context, spec)?, &spec.geometry);
+        let qp = &mut placed.qp;
         let address = qp.buffer.as_ref().map(Buffer::address);
         let request = CreateQp {
             buf_addr: address.filter(|_| !spec.borrows).unwrap_or(0),
-            sdb_addr: qp.record.head_address(SEND_RECORD),
-            db_addr: if geometry.receive_depth == 0 {
-                0
-            } else {
-                qp.record.head_address(RECEIVE_RECORD)
-            },
+            sdb_addr: qp.send_record.head_address(),
+            db_addr: qp.receive_record.as_ref().map_or(0, Record::head_address),
             log_sq_bb_count: geometry.send_depth.ilog2() as u8,
             log_sq_stride: SEND_WQE_BYTES.ilog2() as u8,
             comp_mask: spec.extras.congestion.0,
@@ -253,12 +253,12 @@ impl Qp {
         qp.granted = geometry.grant(asked.cap.max_inline_data);
         qp.adopt(&reply);
         if spec.batches {
-            batch::offer(&mut qp.verbs.qp_ex, spec.kind, spec.borrows, qp.by_owner);
+            batch::offer(qp);
             qp.verbs
                 .mark_extended(context.library.release.qp_comp_mask_offset());
         }
         // SAFETY: the kernel has created it.
-        let qp = unsafe { Handle::new(qp) };
+        let qp = unsafe { placed.into_handle() };
         if spec.borrows && reply.cap_flags & qp_cap::DCA_ATTACH == 0 {
             qp.discard();
             return Err(context.log.refuse(
@@ -283,7 +283,7 @@ impl Qp {
     ///
     /// `attr` is as ibv_open_qp(3) asks.
     pub unsafe fn open(context: Ref<Context>, attr: *mut c_void) -> Result<Handle<Self>> {
-        let qp = Self::allocate(
+        let placed = Self::allocate(
             context,
             &Spec {
                 kind: QpType::XRC_RECV,
@@ -294,13 +294,15 @@ impl Qp {
         unsafe {
             context.log.kernel(
                 "open_qp",
-                context.library.open_qp(&context.verbs, &qp.verbs, attr),
+                context
+                    .library
+                    .open_qp(&context.verbs, &placed.qp.verbs, attr),
             )?;
-            Ok(Handle::new(qp))
+            Ok(placed.into_handle())
         }
     }
 
-    fn allocate(context: Ref<Context>, spec: &Spec) -> Result<Box<Self>> {
+    fn allocate(context: Ref<Context>, spec: &Spec) -> Result<Box<Placed>> {
         let (geometry, borrows) = (&spec.geometry, spec.borrows);
         // Any thread that needs a ring may take an idle borrower's, so a thread domain is not enough.
         let sharing = spec
@@ -321,22 +323,39 @@ impl Qp {
             spec.kind == QpType::UD,
             spec.srq.map(|srq| srq.map(|srq| &srq.ring)),
         );
-        let mut qp = try_box(Self {
+        // A payload that arrives inline needs its WQE, which it may replace.
+        let receiving = ReceiveLayout::new(geometry, receive_pages, context.rq_inline)?;
+        let lists = receiving.lists().filter(|_| context.inline_receives);
+        let landing = lists.zip(spec.pd).map(|(&lists, pd)| {
+            let keys = context.map(|context| &context.keys);
+            try_box(Apart(Landing::new(lists, keys, pd.number)))
+        });
+        let send_record = Context::record(context)?;
+        let receive_record = (geometry.receive_depth != 0)
+            .then(|| Context::record(context))
+            .transpose()?;
+        let bell = Bell {
+            register: context.doorbell,
+            record: send_record.head(),
+        };
+        let receives = ReceiveQueue::new(
+            geometry,
+            receive_record.as_ref().unwrap_or(&send_record).head(),
+        )?;
+        let qp = Self {
             verbs: abi::VerbsQp::default(),
             kind: spec.kind,
-            record: Context::record(context)?,
-            sq: WorkQueue::new(
-                sharing,
-                SendQueue::new(geometry, context.doorbell)?,
-                Source::new(Side::Send, datagram, None),
-            ),
-            rq: WorkQueue::new(
-                sharing,
-                ReceiveQueue::new(geometry)?,
-                Source::new(Side::Receive, datagram, shared),
-            ),
-            // A payload that arrives inline needs its WQE, which it may replace.
-            receiving: ReceiveLayout::new(geometry, receive_pages, context.rq_inline)?,
+            sq: QueueLock::new(sharing, SendQueue::new(spec.kind, geometry, bell)?),
+            sq_source: Source::new(Side::Send, datagram, None, None),
+            send_record,
+            rq: QueueLock::new(sharing, receives),
+            rq_source: Source::new(Side::Receive, datagram, shared, landing.transpose()?),
+            receive_record,
+            receiving,
+            _gap_0: zeros(),
+            _gap_1: zeros(),
+            _gap_2: zeros(),
+            _gap_3: zeros(),
             control: Mutex::new(Control::new()),
             geometry: *geometry,
             granted: QpCap::default(),
@@ -349,16 +368,22 @@ impl Qp {
             _direct: None,
             buffer,
             pd: spec.pd.map(Use::new),
+        };
+        let mut placed = try_box(Placed {
+            _aligned: [],
+            _lead: zeros(),
+            qp,
         })?;
+        let qp = &mut placed.qp;
         // SAFETY: the buffer and the arena are the QP's for life.
         unsafe {
             if let Some(buffer) = qp.buffer.as_ref().filter(|_| !borrows) {
-                let mut sq = Sender::wait(&qp);
+                let mut sq = Sender::wait(qp);
                 sq.lay_ring(&[buffer.pages()])?;
                 sq.cursor().provide_ids(&context.arena)?;
             }
             if let Some(pages) = receive_pages {
-                let mut rq = Receiver::wait(&qp);
+                let mut rq = Receiver::wait(qp);
                 rq.cursor()
                     .set_ring(Ring::over(&[pages], 0..geometry.receive().len())?);
                 rq.cursor().provide_ids(&context.arena)?;
@@ -368,9 +393,9 @@ impl Qp {
         if let (true, Some(pool)) = (borrows, &context.pool) {
             let account = pool.enrol(lent as u64, &context.log)?;
             qp.borrowing = Some(Borrowing::new(account));
-            Sender::wait(&qp).tenancy.signals_all = spec.signals_all;
+            Sender::wait(qp).tenancy.signals_all = spec.signals_all;
         }
-        Ok(qp)
+        Ok(placed)
     }
 
     /// Sets the queues up for what the kernel has granted.
@@ -392,27 +417,42 @@ impl Qp {
                 })
                 .ok();
         }
-        self.receiving.adopt(granted & qp_cap::RQ_RECORD_DB != 0);
+        self.adopt_receives(granted & qp_cap::RQ_RECORD_DB != 0);
+        // SAFETY: the window is the QP's for life.
+        let window =
+            (self._direct.as_ref()).map(|window| unsafe { Register::within(window.mapping(), 0) });
         let mut sq = Sender::wait(self);
-        sq.parts().composer.adopt(self.number(), self.by_owner);
-        if let Some(window) = &self._direct {
-            // SAFETY: the window is the QP's for life.
-            sq.use_direct_wqe(unsafe { Register::within(window.mapping(), 0) });
-        }
+        sq.adopt(self.by_owner, window);
+        sq.parts().composer.adopt(self.number());
     }
 
     /// Each queue, with the CQ that it completes on.
     pub(super) fn cqs(&self) -> impl Iterator<Item = (&Cq, &Source)> {
         [
-            (&self.send_cq, &self.sq.source),
-            (&self.recv_cq, &self.rq.source),
+            (&self.send_cq, &self.sq_source),
+            (&self.recv_cq, &self.rq_source),
         ]
         .into_iter()
         .filter_map(|(cq, source)| Some((cq.as_deref()?, source)))
     }
 }
 
+const fn zeros<const N: usize>() -> [u8; N] {
+    [0; N]
+}
+
 impl Object for Qp {
+    unsafe fn free(qp: NonNull<Self>) {
+        // SAFETY: the caller's promise, and every handle is made by `into_handle`.
+        drop(unsafe {
+            Box::from_raw(
+                qp.byte_sub(offset_of!(Placed, qp))
+                    .cast::<Placed>()
+                    .as_ptr(),
+            )
+        });
+    }
+
     unsafe fn destroy(&self) -> Result<()> {
         // A thread may have polled the last completion while its poster is still on its way out.
         self.outlast_calls();
@@ -443,8 +483,8 @@ impl Drop for Qp {
         let arena = &self.context.arena;
         // SAFETY: the QP is not used again, and no CQ lists it.
         unsafe {
-            self.sq.source.outstanding.free_ids(arena);
-            self.rq.source.outstanding.free_ids(arena);
+            self.sq_source.outstanding.free_ids(arena);
+            self.rq_source.outstanding.free_ids(arena);
         }
     }
 }

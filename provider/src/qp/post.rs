@@ -2,16 +2,19 @@
 //!
 //! The common requests have routines that call nothing: one for a lone request with one buffer,
 //! which needs so few registers that it saves none, one for a lone request with several, and one
-//! for a list. Whatever they cannot post they hand on, with the lock, to a routine that
-//! takes any request and refuses the bad ones.
+//! for a list. The first hands on long inline data to a fourth, and any other lone request to a fifth.
+//! Whatever is left goes on, with the lock, to one that takes any list and refuses the bad requests.
 
 mod request;
 
 use std::ffi::c_int;
 
+use request::Left;
+
 use super::Qp;
-use super::compose::{Composed, Rc, Refusal, Transport, Ud, Xrc};
-use super::send::{Parts, Sender};
+use super::compose::{Rc, Traits, Transport, Ud, Xrc};
+use super::refusal::{Composed, Refusal};
+use super::send::{Parts, Sender, wqe};
 use crate::abi::{BadRequest, QpType, SendWr};
 
 type Bad<'a> = BadRequest<'a, SendWr>;
@@ -20,13 +23,18 @@ type Bad<'a> = BadRequest<'a, SendWr>;
 ///
 /// The requests were made for a QP of this type.
 pub unsafe extern "C" fn post_send(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>) -> c_int {
+    let Some((request, sq)) = list.and_then(|request| Some((request, Sender::unless_parked(qp)?)))
+    else {
+        // SAFETY: the caller's promise.
+        return unsafe { post_contended(qp, list, bad) };
+    };
     // A branch that always goes one way is cheaper than a second jump through a pointer.
     // SAFETY: the caller's promise.
     unsafe {
-        if qp.kind == QpType::RC {
-            post::<Rc>(qp, list, bad)
+        if sq.traits().intersects(Traits::DATAGRAM | Traits::XRC) {
+            post_other(sq, request, bad)
         } else {
-            post_other(qp, list, bad)
+            post::<Rc>(sq, request, bad)
         }
     }
 }
@@ -34,32 +42,33 @@ pub unsafe extern "C" fn post_send(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>)
 // The routines below have `post_send`'s condition, with `T` for the QP's type.
 
 #[inline(never)]
-unsafe extern "C" fn post_other(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>) -> c_int {
+unsafe extern "C" fn post_other(sq: Sender<'_>, request: &SendWr, bad: Bad<'_>) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        if qp.kind == QpType::UD {
-            post::<Ud>(qp, list, bad)
+        if sq.traits().contains(Traits::DATAGRAM) {
+            post::<Ud>(sq, request, bad)
         } else {
-            post_xrc(qp, list, bad)
+            post_xrc(sq, request, bad)
         }
     }
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_xrc(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>) -> c_int {
+unsafe extern "C" fn post_xrc(sq: Sender<'_>, request: &SendWr, bad: Bad<'_>) -> c_int {
     // SAFETY: the caller's promise.
-    unsafe { post::<Xrc>(qp, list, bad) }
+    unsafe { post::<Xrc>(sq, request, bad) }
 }
 
 #[inline(always)]
-unsafe fn post<T: Transport>(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>) -> c_int {
+unsafe fn post<T: Transport>(sq: Sender<'_>, request: &SendWr, bad: Bad<'_>) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        match list.and_then(|request| Some((request, Sender::unless_parked(qp)?))) {
-            None => post_contended::<T>(qp, list, bad),
-            Some((request, sq)) if request.next().is_some() => post_list::<T>(sq, request, bad),
-            Some((request, sq)) if request.num_sge() != 1 => post_gathered::<T>(sq, request, bad),
-            Some((request, sq)) => post_lone::<T, false>(sq, request, bad),
+        if request.next().is_some() {
+            post_list::<T>(sq, request, bad)
+        } else if request.num_sge() != 1 {
+            post_gathered::<T>(sq, request, bad)
+        } else {
+            post_lone::<T, false>(sq, request, bad)
         }
     }
 }
@@ -81,24 +90,99 @@ unsafe fn post_lone<T: Transport, const GATHERED: bool>(
     bad: Bad<'_>,
 ) -> c_int {
     let Parts {
-        cursor, composer, ..
+        cursor,
+        mut composer,
+        ringer,
     } = sq.parts();
     // SAFETY: the caller's promise.
     unsafe {
-        let written = cursor.free_run().and_then(|run| {
-            if GATHERED {
-                composer.write_gathered::<T>(&run, request)
-            } else {
-                composer.write_single::<T>(&run, request)
+        let written = cursor.free_run().ok_or(Left::All).and_then(|run| {
+            match GATHERED {
+                true => composer.write_gathered::<T>(&run, request).ok_or(Left::All),
+                false => composer.write_single::<T>(&run, request),
             }?;
-            Some(run.take())
+            Ok((wqe(run.entry()), run.take_first()))
         });
-        let Some(head) = written else {
-            return post_rest::<T>(sq, Some(request), bad, 0);
-        };
-        sq.ring_doorbell(head, |_| true);
+        match written {
+            Ok((wqe, head)) if ringer.ring(composer.stamp, head, Some(wqe)) => 0,
+            Ok(_) => sq.leave_with_news(),
+            Err(_) if GATHERED => post_rest::<T>(sq, Some(request), bad, 0),
+            Err(Left::All) => post_unusual::<T>(sq, request, bad),
+            Err(Left::InlineData) => post_long_inline::<T>(sq, request, bad),
+        }
     }
-    sq.leave()
+}
+
+/// Goes on with a lone request of which [`Left::InlineData`] is left.
+#[inline(never)]
+unsafe extern "C" fn post_long_inline<T: Transport>(
+    mut sq: Sender<'_>,
+    request: &SendWr,
+    bad: Bad<'_>,
+) -> c_int {
+    let Parts {
+        cursor,
+        mut composer,
+        ringer,
+    } = sq.parts();
+    // SAFETY: the caller's promise. The head is where it was.
+    unsafe {
+        let written = cursor.free_run().and_then(|run| {
+            let wqe = wqe(run.entry());
+            composer.finish_long_inline::<T>(wqe, request)?;
+            Some((wqe, run.take()))
+        });
+        match written {
+            Some((wqe, head)) if ringer.ring(composer.stamp, head, Some(wqe)) => 0,
+            Some(_) => sq.leave_with_news(),
+            None => post_unusual::<T>(sq, request, bad),
+        }
+    }
+}
+
+/// Takes in any slots that completions have freed, as they have on a queue that is kept full.
+#[inline(never)]
+unsafe extern "C" fn post_unusual<T: Transport>(
+    mut sq: Sender<'_>,
+    request: &SendWr,
+    bad: Bad<'_>,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match sq.cursor().longer_run() {
+            Some(_) => post_one::<T>(sq, request, bad),
+            None => post_rest::<T>(sq, Some(request), bad, 0),
+        }
+    }
+}
+
+/// Posts a lone request with one buffer, of any kind.
+#[inline(never)]
+unsafe extern "C" fn post_one<T: Transport>(
+    mut sq: Sender<'_>,
+    request: &SendWr,
+    bad: Bad<'_>,
+) -> c_int {
+    let Parts {
+        cursor,
+        mut composer,
+        ringer,
+    } = sq.parts();
+    // SAFETY: the caller's promise, and the SGE is the request's.
+    unsafe {
+        let written = request.only_sge().and_then(|sge| {
+            let run = cursor.free_run()?;
+            composer
+                .write_any::<T>(&run, request, std::slice::from_ref(sge))
+                .ok()?;
+            Some((wqe(run.entry()), run.take()))
+        });
+        match written {
+            Some((wqe, head)) if ringer.ring(composer.stamp, head, Some(wqe)) => 0,
+            Some(_) => sq.leave_with_news(),
+            None => post_rest::<T>(sq, Some(request), bad, 0),
+        }
+    }
 }
 
 #[inline(never)]
@@ -108,7 +192,9 @@ unsafe extern "C" fn post_list<T: Transport>(
     bad: Bad<'_>,
 ) -> c_int {
     let Parts {
-        cursor, composer, ..
+        cursor,
+        mut composer,
+        ringer,
     } = sq.parts();
     let Some(mut run) = cursor.free_run() else {
         // SAFETY: the caller's promise.
@@ -116,13 +202,14 @@ unsafe extern "C" fn post_list<T: Transport>(
     };
     let fresh = loop {
         // SAFETY: the caller's promise.
-        if unsafe { composer.write_single::<T>(&run, request) }.is_none() {
+        if unsafe { composer.write_single::<T>(&run, request) }.is_err() {
             break run.leave();
         }
         let Some(next) = request.next() else {
-            let head = run.take();
-            sq.ring_doorbell(head, |_| false);
-            return sq.leave();
+            return match ringer.ring(composer.stamp, run.take(), None) {
+                true => 0,
+                false => sq.leave_with_news(),
+            };
         };
         request = next;
         match run.step() {
@@ -136,22 +223,23 @@ unsafe extern "C" fn post_list<T: Transport>(
 
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn post_contended<T: Transport>(
-    qp: &Qp,
-    list: Option<&SendWr>,
-    bad: Bad<'_>,
-) -> c_int {
+unsafe extern "C" fn post_contended(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>) -> c_int {
+    let (mut sq, interrupted) = match qp.interrupt_own_batch() {
+        Some((sq, outcome)) => (sq, Some(outcome)),
+        None => (Sender::wait(qp), None),
+    };
     // SAFETY: the caller's promise.
-    unsafe {
-        match qp.interrupt_own_batch() {
-            Some((mut sq, outcome)) => {
-                let status = post_any::<T>(&mut sq, list, bad, 0);
-                sq.reopen_batch(outcome);
-                status
-            }
-            None => post_rest::<T>(Sender::wait(qp), list, bad, 0),
+    let status = unsafe {
+        match qp.kind {
+            QpType::RC => post_any::<Rc>(&mut sq, list, bad, 0),
+            QpType::UD => post_any::<Ud>(&mut sq, list, bad, 0),
+            _ => post_any::<Xrc>(&mut sq, list, bad, 0),
         }
+    };
+    if let Some(outcome) = interrupted {
+        sq.reopen_batch(outcome);
     }
+    status
 }
 
 #[inline(never)]
@@ -189,21 +277,22 @@ unsafe fn post_any<T: Transport>(
 
 #[inline(always)]
 unsafe fn append<T: Transport>(sq: &mut Sender<'_>, request: &SendWr) -> Composed {
+    let sges = request.sges(sq.parts().composer.extension.max_sge);
+    let sges = sges.ok_or(Refusal::Sges(request.num_sge()));
     let Parts {
         cursor, composer, ..
     } = sq.parts();
-    let (run, composer) = match cursor.free_run() {
+    let (run, mut composer) = match cursor.longer_run() {
         Some(run) => (run, composer),
         None => {
             sq.get_ready()?;
             // A request that is wrong in itself is not told to try again later.
-            request
-                .sges(sq.owner().granted.max_send_sge)
-                .ok_or(Refusal::Sges(request.num_sge()))?;
-            let (run, composer, _) = sq.open_run()?;
-            (run, composer)
+            sges?;
+            sq.open_run()?
         }
     };
-    // SAFETY: the caller's promise.
-    unsafe { composer.write_any::<T>(run, request) }
+    // SAFETY: the caller's promise, and the SGEs are the request's.
+    unsafe { composer.write_any::<T>(&run, request, sges?) }?;
+    run.take();
+    Ok(())
 }

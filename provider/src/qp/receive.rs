@@ -1,22 +1,23 @@
 //! A QP's own receive queue, and `ibv_post_recv`.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::sync::atomic::AtomicU64;
 
 use hns_hw::cqe::CqeStatus;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 
+use super::Qp;
 use super::control::is_working;
 use super::geometry::Geometry;
-use super::{Qp, RECEIVE_RECORD};
 use crate::abi::{QpState, RecvWr};
 use crate::dca::Pace;
 use crate::errno::{Errno, Result};
-use crate::heap::{try_box, try_slice};
-use crate::memory::{Pages, mmio};
+use crate::heap::{Ref, try_box, try_slice};
+use crate::memory::{Head, Pages, mmio};
 use crate::queue::receive::{self, Bad, EntryFormat};
-use crate::queue::{Cursor, Entries, FreeRun, Producer, SEGMENT_SHIFT, Segment};
-use crate::sync::Guard;
+use crate::queue::{Cursor, Entries, FreeRun, Inbox, Producer, Run, SEGMENT_SHIFT, Segment};
+use crate::sync::{Guard, QueueLock};
 
 /// Which routine suits the queue.
 #[derive(Clone, Copy)]
@@ -33,7 +34,6 @@ enum Routine {
 
 /// What is fixed about a receive queue.
 pub struct ReceiveLayout {
-    routine: Routine,
     /// Whether the device reads the head from the record.
     recorded: bool,
     format: EntryFormat,
@@ -53,7 +53,6 @@ impl ReceiveLayout {
             try_box((entries(words.as_ptr().cast()), words))
         });
         Ok(Self {
-            routine: Routine::General,
             recorded: false,
             format,
             ring: pages.map(|pages| entries(pages.start())),
@@ -61,19 +60,14 @@ impl ReceiveLayout {
         })
     }
 
-    /// Takes what the kernel has decided at the QP's creation.
-    pub fn adopt(&mut self, recorded: bool) {
-        self.recorded = recorded;
-        self.routine = match (self.format.shift, &self.shadow) {
-            _ if !recorded || !self.exists() => Routine::General,
-            (SEGMENT_SHIFT, None) => Routine::Narrow,
-            (_, None) => Routine::Wide,
-            (_, Some(_)) => Routine::Shadowed,
-        };
-    }
-
     fn exists(&self) -> bool {
         self.format.sges != 0
+    }
+
+    /// Where the lists of buffers are sure to be.
+    pub fn lists(&self) -> Option<&Entries> {
+        let shadow = self.shadow.as_deref().map(|(shadow, _)| shadow);
+        shadow.or(self.ring.as_ref())
     }
 
     /// Has `fill` write the entry at the run's place, and its copy too if `SHADOWED`.
@@ -94,6 +88,11 @@ impl ReceiveLayout {
 
 #[repr(C)]
 pub struct ReceiveQueue {
+    /// These four and the lock are in one cache line, which is all that a common post needs.
+    record: Ref<Head>,
+    run: Run,
+    routine: Routine,
+    format: EntryFormat,
     producer: Producer,
     pace: Pace,
     /// These two are the control's, as of the last news.
@@ -105,9 +104,21 @@ pub type Receiver<'a> = Guard<'a, Qp, ReceiveQueue>;
 type Appended = std::result::Result<(), (Errno, &'static str)>;
 
 impl ReceiveQueue {
-    pub fn new(geometry: &Geometry) -> Result<Self> {
+    /// A QP with no receive queue never writes to `record`.
+    pub fn new(geometry: &Geometry, record: Ref<Head>) -> Result<Self> {
+        const {
+            assert!(QueueLock::<Self, Inbox>::fits_a_line(offset_of!(
+                Self, producer
+            )))
+        };
+        let format = geometry.receive_format;
+        let (producer, run) = Producer::new(geometry.receive_depth, format.shift)?;
         Ok(Self {
-            producer: Producer::new(geometry.receive_depth, geometry.receive_format.shift)?,
+            record,
+            run,
+            routine: Routine::General,
+            format,
+            producer,
             pace: Pace::default(),
             state: QpState::RESET,
             resets: 0,
@@ -118,21 +129,24 @@ impl ReceiveQueue {
 impl Receiver<'_> {
     #[inline(always)]
     pub(super) fn cursor(&mut self) -> Cursor<'_> {
-        // SAFETY: this is the queue's shift.
-        unsafe { self.cursor_with(self.owner().receiving.format.shift) }
+        // SAFETY: that suits any queue.
+        unsafe { self.cursor_as::<false>() }
     }
 
     /// # Safety
     ///
-    /// `shift` is the queue's.
+    /// `NARROW` is only for [`Routine::Narrow`].
     #[inline(always)]
-    unsafe fn cursor_with(&mut self, shift: u32) -> Cursor<'_> {
-        let shared = &self.owner().rq;
+    unsafe fn cursor_as<const NARROW: bool>(&mut self) -> Cursor<'_> {
+        let shift = if NARROW {
+            SEGMENT_SHIFT
+        } else {
+            self.format.shift
+        };
+        let (qp, rq) = (self.owner(), &mut **self);
+        let (inbox, outstanding) = (&qp.rq.inbox, &qp.rq_source.outstanding);
         // SAFETY: the caller's promise, and the others are the receive queue's own.
-        unsafe {
-            self.producer
-                .cursor(&shared.inbox, &shared.source.outstanding, shift)
-        }
+        unsafe { rq.producer.cursor(&mut rq.run, inbox, outstanding, shift) }
     }
 
     #[inline(always)]
@@ -149,7 +163,7 @@ impl Receiver<'_> {
             _ if !layout.exists() => Err((Errno::EOPNOTSUPP, "the QP has no receive queue")),
             sges => sges.ok_or((Errno::EINVAL, "it has too many SGEs")),
         }?;
-        let run = match self.cursor().free_run() {
+        let run = match self.cursor().longer_run() {
             Some(run) => run,
             None => {
                 let most = qp.context.pace_run(&self.pace);
@@ -165,10 +179,20 @@ impl Receiver<'_> {
     }
 
     #[inline(always)]
-    fn record_head(&self, head: u64) {
+    fn record_head(&self, head: u16) {
         // The entries must be in memory before the index that covers them.
         mmio::to_device();
-        self.owner().record.set_head(RECEIVE_RECORD, head);
+        self.record.set(head);
+    }
+
+    /// Publishes the requests up to `head`, and ends the call.
+    #[inline(always)]
+    fn leave(self, head: u16) -> c_int {
+        self.record_head(head);
+        match self.owner().rq.inbox.has_news_after_stores() {
+            true => self.leave_with_news(),
+            false => 0,
+        }
     }
 
     /// Catches up with the control. If the call has `published` requests, and the QP has failed,
@@ -212,12 +236,12 @@ impl Receiver<'_> {
             refusal = self.append(request).err().map(|why| (request, why));
             (list, fresh) = (request.next(), fresh + u64::from(refusal.is_none()));
         }
-        let (qp, head) = (self.owner(), self.producer.head());
+        let (qp, head) = (self.owner(), self.run.head());
         if fresh != 0 {
             self.record_head(head);
             if !qp.receiving.recorded && self.state != QpState::ERR {
                 let doorbell = Doorbell::new(DoorbellKind::RQ, qp.number());
-                qp.context.doorbell.ring(doorbell.producer(head as u16));
+                qp.context.doorbell.ring(doorbell.producer(head));
             }
         }
         if qp.rq.inbox.has_news_after_stores() {
@@ -243,6 +267,18 @@ impl Receiver<'_> {
 }
 
 impl Qp {
+    /// Takes the kernel's decision on whether the device reads the head from the record.
+    pub(super) fn adopt_receives(&mut self, recorded: bool) {
+        self.receiving.recorded = recorded;
+        let layout = &self.receiving;
+        Receiver::wait(self).routine = match (layout.format.shift, &layout.shadow) {
+            _ if !recorded || !layout.exists() => Routine::General,
+            (SEGMENT_SHIFT, None) => Routine::Narrow,
+            (_, None) => Routine::Wide,
+            (_, Some(_)) => Routine::Shadowed,
+        };
+    }
+
     /// Delivers the payload of the oldest receive: `in_completion`, or else the `length` bytes that
     /// the device wrote over the WQE.
     ///
@@ -251,13 +287,8 @@ impl Qp {
     /// The caller is the poller. The device has completed that receive, and its slot is not yet free.
     #[inline(always)]
     pub(super) unsafe fn scatter(&self, in_completion: Option<&[u8]>, length: usize) -> CqeStatus {
-        let (layout, oldest) = (&self.receiving, self.rq.source.outstanding.tail() as u32);
-        let lists = layout
-            .shadow
-            .as_deref()
-            .map(|(shadow, _)| shadow)
-            .or(layout.ring.as_ref());
-        let (Some(lists), Some(pd)) = (lists, &self.pd) else {
+        let (layout, oldest) = (&self.receiving, self.rq_source.outstanding.tail() as u32);
+        let (Some(lists), Some(pd)) = (layout.lists(), &self.pd) else {
             return CqeStatus::LOCAL_QP_OP_ERR;
         };
         // SAFETY: the caller's promise.
@@ -279,66 +310,98 @@ impl Qp {
 }
 
 pub extern "C" fn post_recv(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    match qp.receiving.routine {
+    match list.and_then(|request| Some((request, Receiver::quickly(qp)?))) {
+        Some((request, rq)) => post_locked(rq, request, bad),
+        None => post_contended(qp, list, bad),
+    }
+}
+
+#[inline(always)]
+fn post_locked(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
+    match rq.routine {
         // SAFETY: that routine is for such entries.
-        Routine::Narrow => unsafe { post::<false>(qp, list, bad, SEGMENT_SHIFT) },
-        _ => post_other(qp, list, bad),
+        Routine::Narrow => unsafe { post::<true, false>(rq, request, bad) },
+        _ => post_other(rq, request, bad),
     }
 }
 
 #[inline(never)]
-extern "C" fn post_other(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    match qp.receiving.routine {
-        // SAFETY: this is the queue's shift.
-        Routine::Wide => unsafe { post::<false>(qp, list, bad, qp.receiving.format.shift) },
-        Routine::Shadowed => post_shadowed(qp, list, bad),
-        _ => post_any(qp, list, bad),
+extern "C" fn post_other(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
+    match rq.routine {
+        // SAFETY: that suits any queue.
+        Routine::Wide => unsafe { post::<false, false>(rq, request, bad) },
+        Routine::Shadowed => post_shadowed(rq, request, bad),
+        _ => rq.post_rest(Some(request), bad, 0),
     }
 }
 
 #[inline(never)]
-extern "C" fn post_shadowed(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    // SAFETY: this is the queue's shift.
-    unsafe { post::<true>(qp, list, bad, qp.receiving.format.shift) }
+extern "C" fn post_shadowed(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
+    // SAFETY: that suits any queue.
+    unsafe { post::<false, true>(rq, request, bad) }
 }
 
-/// Posts requests of one SGE within the free run, and calls nothing to do so.
+/// Starts again if completions have freed slots, as they have on a queue that is kept full.
+#[inline(never)]
+extern "C" fn post_after_run(mut rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
+    match rq.cursor().longer_run() {
+        Some(_) => post_locked(rq, request, bad),
+        None => rq.post_rest(Some(request), bad, 0),
+    }
+}
+
+/// Posts a lone request of one SGE within the free run, and calls nothing to do so.
 ///
 /// # Safety
 ///
-/// `shift` is the queue's.
+/// `NARROW` is only for [`Routine::Narrow`].
 #[inline(always)]
-unsafe fn post<const SHADOWED: bool>(
-    qp: &Qp,
-    list: Option<&RecvWr>,
+unsafe fn post<const NARROW: bool, const SHADOWED: bool>(
+    mut rq: Receiver<'_>,
+    request: &RecvWr,
     bad: Bad<'_>,
-    shift: u32,
 ) -> c_int {
-    let Some((mut request, mut rq)) =
-        list.and_then(|request| Some((request, Receiver::quickly(qp)?)))
-    else {
-        return post_any(qp, list, bad);
-    };
+    let (layout, format) = (&rq.owner().receiving, rq.format);
+    if request.next().is_some() {
+        // SAFETY: the caller's promise.
+        return unsafe { post_list::<NARROW, SHADOWED>(rq, request, bad) };
+    }
     // SAFETY: the caller's promise.
-    let Some(mut run) = unsafe { rq.cursor_with(shift) }.free_run() else {
+    let Some(run) = unsafe { rq.cursor_as::<NARROW>() }.free_run() else {
+        return post_after_run(rq, request, bad);
+    };
+    let Some(sge) = request.only_buffer() else {
         return rq.post_rest(Some(request), bad, 0);
     };
-    let layout = &qp.receiving;
+    layout.write::<SHADOWED>(&run, request.wr_id, |entry| format.write_one(entry, sge));
+    let head = run.take();
+    rq.leave(head)
+}
+
+/// The same for a list.
+///
+/// # Safety
+///
+/// As for [`post`].
+#[inline(never)]
+unsafe extern "C" fn post_list<const NARROW: bool, const SHADOWED: bool>(
+    mut rq: Receiver<'_>,
+    mut request: &RecvWr,
+    bad: Bad<'_>,
+) -> c_int {
+    let (layout, format) = (&rq.owner().receiving, rq.format);
+    // SAFETY: the caller's promise.
+    let Some(mut run) = unsafe { rq.cursor_as::<NARROW>() }.longer_run() else {
+        return rq.post_rest(Some(request), bad, 0);
+    };
     let fresh = loop {
         let Some(sge) = request.only_buffer() else {
             break run.leave();
         };
-        layout.write::<SHADOWED>(&run, request.wr_id, |entry| {
-            layout.format.write_one(entry, sge)
-        });
+        layout.write::<SHADOWED>(&run, request.wr_id, |entry| format.write_one(entry, sge));
         let Some(next) = request.next() else {
             let head = run.take();
-            rq.record_head(head);
-            return if qp.rq.inbox.has_news_after_stores() {
-                rq.leave_with_news()
-            } else {
-                0
-            };
+            return rq.leave(head);
         };
         request = next;
         match run.step() {
@@ -350,6 +413,6 @@ unsafe fn post<const SHADOWED: bool>(
 }
 
 #[inline(never)]
-extern "C" fn post_any(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+extern "C" fn post_contended(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
     Receiver::wait(qp).post_rest(list, bad, 0)
 }

@@ -1,37 +1,40 @@
 //! The send queue: its free run, its doorbell, and how it follows the QP's state.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 
 use hns_hw::Layout;
-use hns_hw::doorbell::Doorbell;
 use hns_hw::wqe::{self, Header, SEND_WQE_BYTES, Sink};
 
-use super::batch::Batch;
+use super::Qp;
+use super::bell::Bell;
 use super::borrow::Tenancy;
-use super::compose::{Composed, Composer, Explained, Refusal};
+use super::compose::{Composer, Extension, Stamp, Traits};
 use super::control::{Control, is_working};
 use super::geometry::Geometry;
-use super::{Qp, SEND_RECORD};
+use super::refusal::{Composed, Explained, Refusal};
 use crate::abi::{QpState, QpType};
 use crate::dca::{Pace, Position};
 use crate::errno::{Errno, Result};
-use crate::memory::mmio::{self, Register};
+use crate::memory::mmio::Register;
 use crate::memory::{Buffer, Pages};
-use crate::queue::{Cursor, FreeRun, Producer, Ring, Segment, WQE_SHIFT, Wqe};
-use crate::sync::{Guard, Resumed};
+use crate::queue::{Cursor, FreeRun, Inbox, Producer, Ring, Run, Segment, WQE_SHIFT, Wqe};
+use crate::sync::{Guard, QueueLock, Resumed};
 
 #[repr(C)]
 pub struct SendQueue {
+    /// These three and the lock fill one cache line, which is all that a common post needs.
+    bell: Bell,
+    run: Run,
+    stamp: Stamp,
+    extension: Extension,
     pub(super) producer: Producer,
-    composer: Composer,
-    batch: Batch,
-    register: Register,
-    /// Whether a lone WQE is written to `register` whole.
-    direct: bool,
+    /// Why the open batch has failed, if it has.
+    pub(super) batch_errno: Errno,
     pace: Pace,
     /// These two are the control's, as of the last news.
     state: QpState,
-    resets: u64,
+    pub(super) resets: u64,
     pub(super) tenancy: Tenancy,
 }
 
@@ -42,18 +45,51 @@ pub type Parked<'a> = Resumed<'a, Qp, SendQueue>;
 /// The parts of a send queue, borrowed one by one.
 pub struct Parts<'a> {
     pub cursor: Cursor<'a>,
-    pub composer: &'a mut Composer,
-    pub batch: &'a mut Batch,
+    pub composer: Composer<'a>,
+    pub ringer: Ringer<'a>,
+}
+
+/// The bell, with the inbox that it heeds.
+#[derive(Clone, Copy)]
+pub struct Ringer<'a>(&'a Bell, &'a Inbox);
+
+impl Ringer<'_> {
+    /// Publishes the requests up to `head`. `lone` is the only new one's WQE, if there is but one.
+    /// Returns false if there is news, and then [`Sender::ring_with_news`] has to follow.
+    #[inline(always)]
+    pub fn ring(self, stamp: &Stamp, head: u16, lone: Option<Wqe<'_>>) -> bool {
+        let ring = |direct| {
+            self.0
+                .ring_unless_news(self.1, || stamp.doorbell, head, direct)
+        };
+        match lone.filter(|_| stamp.traits.contains(Traits::DIRECT)) {
+            Some(wqe) => ring(Some(wqe)),
+            None => ring(None),
+        }
+    }
+
+    /// How many of the requests before `head` have yet to be published.
+    #[inline(always)]
+    pub fn unpublished(self, head: u16) -> u16 {
+        self.0.unpublished(head)
+    }
 }
 
 impl SendQueue {
-    pub fn new(geometry: &Geometry, register: Register) -> Result<Self> {
+    pub fn new(kind: QpType, geometry: &Geometry, bell: Bell) -> Result<Self> {
+        const {
+            assert!(QueueLock::<Self, Inbox>::fits_a_line(offset_of!(
+                Self, extension
+            )))
+        };
+        let (producer, run) = Producer::new(geometry.send_depth, WQE_SHIFT)?;
         Ok(Self {
-            producer: Producer::new(geometry.send_depth, WQE_SHIFT)?,
-            composer: Composer::new(geometry),
-            batch: Batch::new(),
-            register,
-            direct: false,
+            bell,
+            run,
+            stamp: Stamp::new(kind),
+            extension: Extension::new(geometry),
+            producer,
+            batch_errno: Errno::EINVAL,
             pace: Pace::default(),
             state: QpState::RESET,
             resets: 0,
@@ -61,8 +97,28 @@ impl SendQueue {
         })
     }
 
-    pub fn use_direct_wqe(&mut self, window: Register) {
-        (self.register, self.direct) = (window, true);
+    /// Takes what the kernel has decided at the QP's creation.
+    pub fn adopt(&mut self, by_owner: bool, window: Option<Register>) {
+        self.stamp.traits.set(Traits::BY_OWNER, by_owner);
+        self.stamp.traits.set(Traits::DIRECT, window.is_some());
+        self.bell.register = window.unwrap_or(self.bell.register);
+    }
+
+    #[inline(always)]
+    pub fn traits(&self) -> Traits {
+        self.stamp.traits
+    }
+
+    /// How many requests have been written since the last reset.
+    #[inline(always)]
+    pub fn head(&self) -> u64 {
+        self.producer.head(&self.run)
+    }
+
+    /// The same as the device counts them.
+    #[inline(always)]
+    pub fn short_head(&self) -> u16 {
+        self.run.head()
     }
 }
 
@@ -75,15 +131,19 @@ pub fn wqe(entry: &[Segment]) -> Wqe<'_> {
 impl Sender<'_> {
     #[inline(always)]
     pub(super) fn parts(&mut self) -> Parts<'_> {
-        let (shared, sq) = (&self.owner().sq, &mut **self);
+        let (qp, sq) = (self.owner(), &mut **self);
+        let (inbox, outstanding) = (&qp.sq.inbox, &qp.sq_source.outstanding);
         Parts {
             // SAFETY: these are the send queue's own.
             cursor: unsafe {
                 sq.producer
-                    .cursor(&shared.inbox, &shared.source.outstanding, WQE_SHIFT)
+                    .cursor(&mut sq.run, inbox, outstanding, WQE_SHIFT)
             },
-            composer: &mut sq.composer,
-            batch: &mut sq.batch,
+            composer: Composer {
+                stamp: &mut sq.stamp,
+                extension: &mut sq.extension,
+            },
+            ringer: Ringer(&sq.bell, inbox),
         }
     }
 
@@ -112,10 +172,10 @@ impl Sender<'_> {
 
     /// The head's place in a new free run, of a queue that is ready.
     #[inline(always)]
-    pub(super) fn open_run(&mut self) -> Composed<(FreeRun<'_>, &mut Composer, &mut Batch)> {
+    pub(super) fn open_run(&mut self) -> Composed<(FreeRun<'_>, Composer<'_>)> {
         let (qp, owner) = (
             self.owner(),
-            Header::owner(self.producer.head(), self.producer.depth()),
+            Header::owner(self.head(), self.producer.depth()),
         );
         let name = qp
             .borrowing
@@ -123,63 +183,53 @@ impl Sender<'_> {
             .map_or(Header::NONE, |_| Header::dca(qp.number()));
         let most = qp.context.pace_run(&self.pace);
         let Parts {
-            cursor,
-            composer,
-            batch,
+            cursor, composer, ..
         } = self.parts();
         let run = cursor.open(most).ok_or(Refusal::Full)?;
-        composer.start_run(owner | name);
-        Ok((run, composer, batch))
+        composer.stamp.header = owner | name;
+        Ok((run, composer))
     }
 
-    /// Tells the device of the requests up to `head`. If only the last of them is new, as `lone`
-    /// says, it may be sent as a direct WQE.
-    #[inline(always)]
-    pub(super) fn ring_doorbell(&mut self, head: u64, lone: impl FnOnce(&Batch) -> bool) {
-        let (qp, doorbell) = (self.owner(), self.composer.doorbell());
-        if self.direct && lone(&self.batch) {
-            let register = self.register;
-            if let Some(mut wqe) = self.cursor().written(head - 1).map(wqe) {
-                let level = doorbell.get(Doorbell::SL) as u8;
-                wqe.header(wqe.current_header() | Header::direct(level, head as u16));
-                qp.record_send_head(head);
-                return register.push(wqe.bytes());
-            }
-        }
-        qp.record_send_head(head);
-        self.register
-            .ring(self.composer.doorbell().producer(head as u16));
-    }
-
-    /// Ends a call that has rung the doorbell.
-    #[inline(always)]
-    pub(super) fn leave(self) -> c_int {
-        if self.owner().sq.inbox.has_news_after_stores() {
-            self.leave_with_news()
-        } else {
-            0
-        }
-    }
-
+    /// Ends a call whose [`Ringer::ring`] has met news.
     #[cold]
     #[inline(never)]
-    extern "C" fn leave_with_news(mut self) -> c_int {
-        self.act_on_news(true);
+    pub(super) extern "C" fn leave_with_news(mut self) -> c_int {
+        self.ring_with_news();
         // Hides the result from the optimiser, so that callers jump here and keep no frame.
         std::hint::black_box(0)
+    }
+
+    /// Rings for the requests that are in the record, or has them flushed if the QP has failed.
+    #[cold]
+    fn ring_with_news(&mut self) {
+        self.act_on_news(true);
+        if self.state != QpState::ERR {
+            let doorbell = self.stamp.doorbell;
+            self.bell
+                .register
+                .ring(doorbell.producer(self.short_head()));
+        }
     }
 
     /// Publishes the `fresh` requests before the head, whatever the QP's state.
     #[inline(always)]
     pub(super) fn publish(&mut self, fresh: u64) {
-        let (qp, head) = (self.owner(), self.producer.head());
-        match (fresh, self.state) {
-            (0, _) => {}
-            (_, QpState::ERR) => qp.record_send_head(head),
-            _ => self.ring_doorbell(head, |_| fresh == 1),
+        let head = self.short_head();
+        if fresh == 0 {
+            if self.owner().sq.inbox.has_news_after_stores() {
+                self.act_on_news(false);
+            }
+            return;
         }
-        if qp.sq.inbox.has_news_after_stores() {
-            self.act_on_news(fresh != 0);
+        let direct = fresh == 1 && self.traits().contains(Traits::DIRECT);
+        let Parts {
+            cursor,
+            composer,
+            ringer,
+        } = self.parts();
+        let last = direct.then(|| cursor.written(head.wrapping_sub(1).into()));
+        if !ringer.ring(composer.stamp, head, last.flatten().map(wqe)) {
+            self.ring_with_news();
         }
     }
 
@@ -203,18 +253,13 @@ impl Sender<'_> {
 
     /// Starts again from empty, after a reset.
     fn rewind(&mut self) {
-        if self.composer.by_owner {
+        if self.owner().by_owner {
             // Another thread's batch may have written since the reset did this.
             self.owner().void_send_ring();
         }
-        let Parts {
-            cursor,
-            composer,
-            batch,
-        } = self.parts();
-        cursor.rewind();
-        composer.set_next_extended(0);
-        batch.rewind();
+        self.cursor().rewind();
+        self.extension.set_next(0);
+        self.lose_batch();
         self.tenancy.rewind();
     }
 
@@ -228,10 +273,9 @@ impl Sender<'_> {
         if std::mem::replace(&mut self.resets, control.resets) != control.resets {
             self.rewind();
         }
-        self.composer
-            .follow(&control.path, qp.kind, qp.granted.max_inline_data);
+        (self.parts().composer).follow(&control.path, qp.granted.max_inline_data);
         self.state = control.state();
-        if self.position().is_some() && !self.batch.nested {
+        if self.position().is_some() {
             qp.sq.inbox.clear();
         }
     }
@@ -264,20 +308,20 @@ impl Sender<'_> {
             )
         };
         self.cursor().set_ring(send);
-        self.composer.extended = extended;
+        self.extension.ring = extended;
         Ok(())
     }
 
     pub(super) fn drop_ring(&mut self) {
         self.cursor().set_ring(Ring::default());
-        self.composer.extended = Ring::default();
+        self.extension.ring = Ring::default();
     }
 
     /// Where the device is to go on, if the QP's state lets a post reach the device.
     pub(super) fn position(&self) -> Option<Position> {
         (self.may_send().is_ok() && is_working(self.state)).then(|| Position {
-            send: self.producer.slot_of(self.producer.head()) * SEND_WQE_BYTES as u32,
-            extended: self.composer.next_extended() * wqe::Sge::BYTES as u32,
+            send: self.producer.slot_of(self.head()) * SEND_WQE_BYTES as u32,
+            extended: self.extension.next() * wqe::Sge::BYTES as u32,
         })
     }
 }
@@ -294,13 +338,5 @@ impl Qp {
             // SAFETY: a header, which the device shares and so is always written in one volatile store.
             unsafe { (ring.start().add(offset).cast::<u32>()).write_volatile(Header::NONE.0) };
         }
-    }
-
-    /// The record comes before the doorbell, so that a flush covers all that the device knows of.
-    #[inline(always)]
-    fn record_send_head(&self, head: u64) {
-        // The WQEs must be in memory before anything points at them.
-        mmio::to_device();
-        self.record.set_head(SEND_RECORD, head);
     }
 }

@@ -4,24 +4,26 @@
 //! looks. And it looks after it has published, for news that came during the call. That second look
 //! is a plain load: the sender runs the heavy fence instead.
 
-use crate::sync::{AtomicBool, AtomicU64, Relaxed, fence};
+use crate::sync::{AtomicBool, AtomicU16, Relaxed, fence};
 
 #[repr(C)]
 pub struct Inbox {
     /// The end of the free run; 0 while it is closed. Only the queue's user stores anything else.
-    pub(super) stop: AtomicU64,
+    pub(super) stop: AtomicU16,
     news: AtomicBool,
 }
 
-impl Inbox {
+impl Default for Inbox {
     /// It starts with news, so that the first post finds out how things stand.
-    pub fn new() -> Self {
+    fn default() -> Self {
         Self {
-            stop: AtomicU64::new(0),
+            stop: AtomicU16::new(0),
             news: AtomicBool::new(true),
         }
     }
+}
 
+impl Inbox {
     /// Returns whether there was no news before. If so, and the queue may be in use, the heavy
     /// fence must follow. Then comes [`Self::close`].
     #[must_use]
@@ -29,10 +31,15 @@ impl Inbox {
         !self.news.swap(true, Relaxed)
     }
 
-    /// For the queue's user, who needs no fence.
-    pub fn leave_own_news(&self) {
-        self.news.store(true, Relaxed);
-        self.close();
+    /// Lets the queue's user post up to `stop`, unless there is news. Returns whether it may.
+    #[inline(always)]
+    pub(super) fn open(&self, stop: u16) -> bool {
+        self.stop.store(stop, Relaxed);
+        let news = self.has_news_after_stores();
+        if news {
+            self.close();
+        }
+        !news
     }
 
     /// Sends the next post down the slow path.

@@ -7,7 +7,7 @@
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 
-use super::ring::entry_at;
+use super::ring::{entry_at, in_register};
 use super::{Inbox, Outstanding, Ring, SEGMENT_SHIFT, Segment};
 use crate::errno::Result;
 use crate::heap::try_slice;
@@ -17,44 +17,62 @@ use crate::sync::Relaxed;
 /// The device's indices have 16 bits, and must tell a full queue from an empty one.
 pub const MAX_DEPTH: u32 = 1 << 15;
 
-#[repr(C)]
-#[doc(alias = "hns_roce_wq")]
-pub struct Producer {
-    /// How many requests have been written since the last reset. It does not wrap.
-    head: u64,
-    /// Where the slot and the id of request 0 would be, if the free run reached back so far.
+/// All that a post within the free run needs of the producer. It is packed, since it shares one
+/// cache line with the rest of what a post needs.
+#[repr(C, packed(2))]
+pub struct Run {
+    /// Where the slot and the id of a head of 0 would be, if the free run reached back so far.
     slots: *const Segment,
     ids: *const AtomicU64,
-    /// The entry that was drafted last, or `scratch` if the ring has changed since.
+    /// The entry that was drafted last, or the scratch one if the ring has changed since.
     newest: *const Segment,
-    ring: Ring,
-    depth: u32,
-    /// One entry, which takes what is posted to a failed QP that has lost its ring.
-    scratch: Vec<Segment>,
+    /// The head, as the device counts it. No run passes the point where it wraps.
+    head: u16,
 }
 
-// SAFETY: its pointers lead to its own ring and scratch entry, and to atomics.
-unsafe impl Send for Producer {}
+#[doc(alias = "hns_roce_wq")]
+pub struct Producer {
+    /// The head when the free run was opened, counted from the last reset. It does not wrap.
+    opened_at: u64,
+    /// How far the run could go if the queue had room; 0 if it must be opened afresh.
+    reach: u16,
+    /// Where it stops, even while the inbox says that it is closed; likewise 0.
+    stop: u16,
+    depth: u32,
+    ring: Ring,
+    /// One entry, which takes what is posted to a failed QP that has lost its ring.
+    scratch: Box<[Segment]>,
+}
+
+// SAFETY: its pointers lead to its producer's ring and scratch entry, and to atomics.
+unsafe impl Send for Run {}
 
 impl Producer {
     /// Has no ring yet. `depth` is a power of two or 0, and an entry has `1 << shift` bytes.
-    pub fn new(depth: u32, shift: u32) -> Result<Self> {
+    pub fn new(depth: u32, shift: u32) -> Result<(Self, Run)> {
         assert!(depth <= MAX_DEPTH && shift >= SEGMENT_SHIFT);
-        let scratch = try_slice(1 << (shift - SEGMENT_SHIFT), Segment::default)?.into_vec();
-        Ok(Self {
-            head: 0,
+        let scratch = try_slice(1 << (shift - SEGMENT_SHIFT), Segment::default)?;
+        let run = Run {
             slots: ptr::null(),
             ids: ptr::null(),
             newest: scratch.as_ptr(),
-            ring: Ring::default(),
+            head: 0,
+        };
+        let producer = Self {
+            opened_at: 0,
+            reach: 0,
+            stop: 0,
             depth,
+            ring: Ring::default(),
             scratch,
-        })
+        };
+        Ok((producer, run))
     }
 
+    /// How many requests have been written since the last reset.
     #[inline(always)]
-    pub fn head(&self) -> u64 {
-        self.head
+    pub fn head(&self, run: &Run) -> u64 {
+        self.opened_at + u64::from(run.head().wrapping_sub(self.opened_at as u16))
     }
 
     #[inline(always)]
@@ -70,17 +88,19 @@ impl Producer {
 
     /// # Safety
     ///
-    /// `shift` is what the producer was made with. `inbox` and `outstanding` are the same each
-    /// time, and no other producer's.
+    /// `run` and `shift` are what the producer was made with. `inbox` and `outstanding` are the
+    /// same each time, and no other producer's.
     #[inline(always)]
     pub unsafe fn cursor<'a>(
         &'a mut self,
+        run: &'a mut Run,
         inbox: &'a Inbox,
         outstanding: &'a Outstanding,
         shift: u32,
     ) -> Cursor<'a> {
         Cursor {
             producer: self,
+            run,
             inbox,
             outstanding,
             shift,
@@ -88,9 +108,19 @@ impl Producer {
     }
 }
 
+impl Run {
+    #[inline(always)]
+    pub fn head(&self) -> u16 {
+        // SAFETY: a field, which is aligned. Left to itself the compiler may read four bytes, and
+        // that has to wait until the last post's store of two has reached the cache.
+        unsafe { (&raw const self.head).read_volatile() }
+    }
+}
+
 /// A producer, with the parts of its queue that are outside the lock.
 pub struct Cursor<'a> {
     producer: &'a mut Producer,
+    run: &'a mut Run,
     inbox: &'a Inbox,
     outstanding: &'a Outstanding,
     shift: u32,
@@ -101,7 +131,34 @@ impl<'a> Cursor<'a> {
     #[inline(always)]
     pub fn free_run(self) -> Option<FreeRun<'a>> {
         let stop = self.inbox.stop.load(Relaxed);
-        (self.producer.head < stop).then(|| FreeRun::new(self.producer, stop, self.shift))
+        (self.run.head < stop).then(|| FreeRun::new(self.run, stop.into(), self.shift))
+    }
+
+    /// The same, but a run that is used up first takes in the slots that have been freed since. On
+    /// a queue that is kept full, that is how every post finds its slot.
+    #[inline(always)]
+    pub fn longer_run(self) -> Option<FreeRun<'a>> {
+        let (head, mut stop) = (self.run.head, self.inbox.stop.load(Relaxed));
+        if head >= stop {
+            (head < self.producer.reach).then_some(())?;
+            let full_at = (self.outstanding.tail() + self.producer.depth()) as u16;
+            stop = (head.saturating_add(full_at.wrapping_sub(head))).min(self.producer.reach);
+            (head < stop && self.inbox.open(stop)).then_some(())?;
+            self.producer.stop = stop;
+        }
+        Some(FreeRun::new(self.run, stop.into(), self.shift))
+    }
+
+    /// Undoes [`Inbox::close`], unless there is news.
+    #[inline(always)]
+    pub fn reopen(self) {
+        self.inbox.open(self.producer.stop);
+    }
+
+    /// Ends the free run for good.
+    fn close(&mut self) {
+        self.inbox.close();
+        (self.producer.reach, self.producer.stop) = (0, 0);
     }
 
     /// Gets the memory for the ids, unless it is there.
@@ -122,11 +179,11 @@ impl<'a> Cursor<'a> {
     /// While there is news, it serves only the caller.
     #[inline(always)]
     pub fn open(self, most: u64) -> Option<FreeRun<'a>> {
-        let (head, depth) = (self.producer.head, self.producer.depth());
-        let full_at = self.outstanding.tail() + depth;
+        let (head, depth) = (self.producer.head(self.run), self.producer.depth());
+        let room = (self.outstanding.tail() + depth).saturating_sub(head);
         // SAFETY: a cursor is the poster's.
-        let ids = unsafe { self.outstanding.ids() }.filter(|_| head < full_at && most != 0)?;
-        let (producer, index) = (self.producer, head & (depth - 1));
+        let ids = unsafe { self.outstanding.ids() }.filter(|_| room != 0 && most != 0)?;
+        let (producer, run, index) = (self.producer, self.run, head & (depth - 1));
         let mut segments = producer
             .ring
             .from((index << self.shift) as usize >> SEGMENT_SHIFT);
@@ -134,23 +191,29 @@ impl<'a> Cursor<'a> {
             segments = &producer.scratch;
         }
         let unbroken = (size_of_val(segments) >> self.shift) as u64;
-        let stop = full_at.min(head + unbroken.min(depth - index).min(most));
-        producer.slots = segments
-            .as_ptr()
-            .wrapping_byte_sub((head << self.shift) as usize);
-        producer.ids = ids.wrapping_sub((head - index) as usize);
-        self.inbox.stop.store(stop, Relaxed);
-        if self.inbox.has_news_after_stores() {
-            self.inbox.close();
-        }
-        Some(FreeRun::new(producer, stop, self.shift))
+        let (first, length) = (usize::from(run.head), unbroken.min(depth - index).min(most));
+        run.slots = segments.as_ptr().wrapping_byte_sub(first << self.shift);
+        run.ids = ids.wrapping_add(index as usize).wrapping_sub(first);
+        // The place after which the head wraps has a run of its own, which serves only the caller.
+        let end = |length: u64| match run.head {
+            u16::MAX => 0,
+            head => head.saturating_add(length as u16),
+        };
+        let stop = end(length.min(room));
+        (producer.opened_at, producer.reach, producer.stop) = (head, end(length), stop);
+        self.inbox.open(stop);
+        Some(FreeRun::new(
+            run,
+            usize::from(stop).max(first + 1),
+            self.shift,
+        ))
     }
 
     /// The entry that [`FreeRun::draft`] gave last.
     #[inline(always)]
     pub fn newest(self) -> &'a [Segment] {
         // SAFETY: it is an entry of the present ring, or the scratch one.
-        unsafe { entry_at(self.producer.newest, self.shift) }
+        unsafe { entry_at(self.run.newest, self.shift) }
     }
 
     /// The entry of request `index`, if there is a ring.
@@ -162,10 +225,10 @@ impl<'a> Cursor<'a> {
     }
 
     /// Forgets the requests from `head` on, which the device has not been told of.
-    pub fn retreat(self, head: u64) {
+    pub fn retreat(mut self, head: u64) {
         // The free run may have moved on to the next lap.
-        self.inbox.close();
-        self.producer.head = head;
+        self.close();
+        (self.producer.opened_at, self.run.head) = (head, head as u16);
     }
 
     /// Empties the queue. Its completions must be gone from the CQ.
@@ -174,11 +237,11 @@ impl<'a> Cursor<'a> {
         self.retreat(0);
     }
 
-    pub fn set_ring(self, ring: Ring) {
-        self.inbox.close();
+    pub fn set_ring(mut self, ring: Ring) {
+        self.close();
         self.producer.ring = ring;
         self.producer.scratch.iter().for_each(Segment::erase);
-        self.producer.newest = self.producer.scratch.as_ptr();
+        self.run.newest = self.producer.scratch.as_ptr();
     }
 
     /// Frees the memory for the ids.
@@ -186,8 +249,8 @@ impl<'a> Cursor<'a> {
     /// # Safety
     ///
     /// No completion is there or will come for any request so far. The ids came from `arena`.
-    pub unsafe fn free_ids(self, arena: &Arena) {
-        self.inbox.close();
+    pub unsafe fn free_ids(mut self, arena: &Arena) {
+        self.close();
         // SAFETY: the caller's promise. A cursor is the poster's, and the run is closed.
         unsafe { self.outstanding.free_ids(arena) };
     }
@@ -195,10 +258,10 @@ impl<'a> Cursor<'a> {
 
 /// A place in the free run, which a loop can keep in registers. The head moves only when it ends.
 pub struct FreeRun<'a> {
-    producer: &'a mut Producer,
+    run: &'a mut Run,
     /// The request to write, which is below `stop`.
-    index: u64,
-    stop: u64,
+    index: usize,
+    stop: usize,
     slots: *const Segment,
     ids: *const AtomicU64,
     shift: u32,
@@ -206,33 +269,40 @@ pub struct FreeRun<'a> {
 
 impl<'a> FreeRun<'a> {
     #[inline(always)]
-    fn new(producer: &'a mut Producer, stop: u64, shift: u32) -> Self {
+    fn new(run: &'a mut Run, stop: usize, shift: u32) -> Self {
         Self {
-            index: producer.head,
+            index: run.head.into(),
             stop,
-            slots: producer.slots,
-            ids: producer.ids,
+            slots: run.slots,
+            ids: run.ids,
             shift,
-            producer,
+            run,
         }
     }
 
     #[inline(always)]
-    pub fn index(&self) -> u64 {
+    pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// The entry in this place.
+    #[inline(always)]
+    pub fn entry(&self) -> &'a [Segment] {
+        // SAFETY: the place is within the run, whose ring changes only through another cursor.
+        unsafe {
+            entry_at(
+                self.slots.wrapping_byte_add(self.index << self.shift),
+                self.shift,
+            )
+        }
     }
 
     /// Notes the id of the request in this place, and gives its entry.
     #[inline(always)]
-    pub fn label(&self, id: u64) -> &[Segment] {
-        // SAFETY: the place is within the run, whose ring and ids change only once it is closed.
-        unsafe {
-            (*self.ids.wrapping_add(self.index as usize)).store(id, Relaxed);
-            let entry = self
-                .slots
-                .wrapping_byte_add((self.index << self.shift) as usize);
-            entry_at(entry, self.shift)
-        }
+    pub fn label(&self, id: u64) -> &'a [Segment] {
+        // SAFETY: as for the entry.
+        unsafe { (*self.ids.wrapping_add(self.index)).store(id, Relaxed) };
+        self.entry()
     }
 
     /// Goes on to the next place. At the run's end it returns what [`Self::leave`] would.
@@ -249,23 +319,39 @@ impl<'a> FreeRun<'a> {
     /// Moves the head up to this place. Returns how many requests it has passed.
     #[inline(always)]
     pub fn leave(self) -> u64 {
-        self.index - std::mem::replace(&mut self.producer.head, self.index)
+        let passed = self.index - usize::from(self.run.head);
+        self.run.head = self.index as u16;
+        passed as u64
     }
 
     /// Moves the head past this place, and returns it.
     #[inline(always)]
-    pub fn take(self) -> u64 {
-        self.producer.head = self.index + 1;
-        self.index + 1
+    pub fn take(self) -> u16 {
+        self.run.head = (self.index + 1) as u16;
+        self.run.head
+    }
+
+    /// The same for the run's first place. x86-64 reads the head again, which frees a register until then.
+    #[inline(always)]
+    pub fn take_first(self) -> u16 {
+        if !cfg!(target_arch = "x86_64") {
+            return self.take();
+        }
+        let head = self.run.head().wrapping_add(1);
+        self.run.head = head;
+        head
     }
 
     /// Labels and takes the place, for a request that later calls will add to.
     #[inline(always)]
     pub fn draft(self, id: u64) -> &'a [Segment] {
-        let (entry, shift) = (self.label(id).as_ptr(), self.shift);
-        self.producer.newest = entry;
-        self.take();
-        // SAFETY: as in `label`. The producer stays borrowed.
-        unsafe { entry_at(entry, shift) }
+        // SAFETY: as in `label`.
+        unsafe { (*self.ids.wrapping_add(self.index)).store(id, Relaxed) };
+        self.run.head = (self.index + 1) as u16;
+        // The index is used last here, so that one register can turn from it into the address.
+        let entry = in_register(self.run.slots.wrapping_byte_add(self.index << self.shift));
+        self.run.newest = entry;
+        // SAFETY: as in `entry`.
+        unsafe { entry_at(entry, self.shift) }
     }
 }

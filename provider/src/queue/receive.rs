@@ -10,7 +10,7 @@ use hns_hw::{Chip, Field};
 use super::{SEGMENT_SHIFT, Segment};
 use crate::abi::{BadRequest, RecvWr, Sge};
 use crate::errno::Errno;
-use crate::keys::{Keys, Target};
+use crate::keys::{Keys, Target, Writer};
 use crate::log::Log;
 
 pub type Bad<'a> = BadRequest<'a, RecvWr>;
@@ -81,7 +81,13 @@ impl EntryFormat {
     /// `pd`. If the device would have refused it, nothing is copied.
     #[inline(always)]
     pub fn scatter(self, entry: &[Segment], keys: &Keys, pd: u32, payload: &[u8]) -> CqeStatus {
-        self.walk(entry, keys, pd, payload, drop)
+        let first = entry.first().map_or(0, |sge| sge.field(wqe::Sge::LEN));
+        // A payload of one part has passed every check by the time that it is copied.
+        let checked = match payload.len() as u64 <= first {
+            true => Ok(()),
+            false => self.walk(entry, keys, pd, payload, drop),
+        };
+        checked
             .and_then(|()| self.walk(entry, keys, pd, payload, Target::copy))
             .err()
             .unwrap_or(CqeStatus::SUCCESS)
@@ -97,16 +103,17 @@ impl EntryFormat {
         mut payload: &'a [u8],
         visit: impl Fn(Target<'a>),
     ) -> Result<(), CqeStatus> {
-        let mut sges = entry.iter().take(self.sges as usize).map(Segment::read);
+        let mut sges = entry.iter().take(self.sges as usize);
         while !payload.is_empty() {
             let sge = sges.next().ok_or(CqeStatus::LOCAL_LENGTH_ERR)?;
-            let field = |field: Field<wqe::Sge>| sge.get(field) as u32;
+            let field = |field: Field<wqe::Sge>| sge.field(field) as u32;
             let room = field(wqe::Sge::LEN);
             if room == 0 || (self.marked && room == HIP08_LAST_SGE_LEN) {
                 return Err(CqeStatus::LOCAL_LENGTH_ERR);
             }
             let (now, later) = payload.split_at(payload.len().min(room as usize));
-            let target = keys.target(field(wqe::Sge::LKEY), pd, sge.get(wqe::Sge::ADDR), now);
+            let region = keys.region(field(wqe::Sge::LKEY), Writer::of(pd));
+            let target = region.and_then(|region| region.target(sge.field(wqe::Sge::ADDR), now));
             visit(target.ok_or(CqeStatus::LOCAL_PROT_ERR)?);
             payload = later;
         }

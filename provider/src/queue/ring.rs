@@ -1,17 +1,17 @@
 //! The memory that holds a queue's WQEs, seen as slices of 16-byte segments.
 
 use std::cell::Cell;
-use std::ops::{BitOr, Range};
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::slice;
 
 use hns_hw::wqe::{self, Header, RcWqe, SEND_WQE_BYTES, Sink};
-use hns_hw::{Layout, PAGE_SIZE};
+use hns_hw::{Field, Layout, PAGE_SIZE};
 
 use crate::abi::Sge;
 use crate::errno::{Errno, Result};
 use crate::heap::try_slice;
-use crate::memory::Pages;
+use crate::memory::{Pages, SHORT_BYTES, copy_short};
 
 pub const SEGMENT_SHIFT: u32 = size_of::<Segment>().ilog2();
 pub const WQE_SHIFT: u32 = SEND_WQE_BYTES.ilog2();
@@ -36,15 +36,32 @@ impl Segment {
         Segments(slice::from_ref(self)).sge(0, address, length, lkey);
     }
 
+    /// The same in three stores, for fields that are each in a register.
+    #[inline(always)]
+    pub fn set_fields(&self, address: u64, length: u32, lkey: u32) {
+        let mut sink = Segments(slice::from_ref(self));
+        sink.set(0, wqe::Sge::LEN, length.into());
+        sink.set(0, wqe::Sge::LKEY, lkey.into());
+        sink.set(0, wqe::Sge::ADDR, address);
+    }
+
     #[inline(always)]
     pub fn erase(&self) {
         self.set_sge(0, 0, 0);
         keep_rolled();
     }
 
+    /// Reads a field of whole bytes.
     #[inline(always)]
-    pub fn read(&self) -> wqe::Sge {
-        wqe::Sge::from_bytes(&self.0.get())
+    pub fn field(&self, field: Field<wqe::Sge>) -> u64 {
+        let (low, end) = (
+            field.bits().low as usize / 8,
+            field.bits().high as usize / 8 + 1,
+        );
+        let mut value = [0; size_of::<u64>()];
+        // SAFETY: the cell is not written while this looks at it.
+        value[..end - low].copy_from_slice(&unsafe { &*self.0.as_ptr() }[low..end]);
+        u64::from_le_bytes(value)
     }
 
     /// Copies `bytes` into `segments`, from `offset` on.
@@ -67,6 +84,17 @@ pub fn keep_rolled() {
     unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) }
 }
 
+/// Keeps the compiler from working an address out again, in parts, for each use.
+#[inline(always)]
+#[allow(clippy::pointers_in_nomem_asm_block)]
+pub fn in_register<T>(mut address: *const T) -> *const T {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags))
+    };
+    address
+}
+
 /// Lets [`Sink`]'s steps write to segments.
 struct Segments<'a>(&'a [Segment]);
 
@@ -74,37 +102,6 @@ impl Sink for Segments<'_> {
     #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         Segment::write(self.0, offset, bytes);
-    }
-}
-
-/// Some bits of a send WQE's header and length. At its full width, each part takes one instruction
-/// to add.
-#[derive(Clone, Copy)]
-pub struct FirstWord(u64);
-
-impl FirstWord {
-    #[inline(always)]
-    pub const fn new(header: Header) -> Self {
-        Self(header.with_length(0))
-    }
-
-    #[inline(always)]
-    pub fn of_length(length: u32) -> Self {
-        Self(Header::NONE.with_length(length))
-    }
-
-    #[inline(always)]
-    pub fn header(self) -> Header {
-        Header(self.0 as u32)
-    }
-}
-
-impl BitOr for FirstWord {
-    type Output = Self;
-
-    #[inline(always)]
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
     }
 }
 
@@ -126,7 +123,7 @@ impl Sink for Wqe<'_> {
 
     #[inline(always)]
     fn seal(&mut self, header: Header, length: u32) {
-        self.seal_word(FirstWord(header.with_length(length)));
+        self.seal_word(header.with_length(length));
     }
 }
 
@@ -143,10 +140,11 @@ impl<'a> Wqe<'a> {
         unsafe { &*ptr::from_ref(self.0).cast() }
     }
 
+    /// Writes the header and the length.
     #[inline(always)]
-    pub fn seal_word(&mut self, word: FirstWord) {
+    pub fn seal_word(&mut self, word: u64) {
         // SAFETY: as in `header`.
-        unsafe { self.bytes().as_ptr().cast::<u64>().write_volatile(word.0) }
+        unsafe { self.bytes().as_ptr().cast::<u64>().write_volatile(word) }
     }
 
     /// The SGEs that an RC WQE has room for.
@@ -161,24 +159,22 @@ impl<'a> Wqe<'a> {
         Header(unsafe { self.bytes().as_ptr().cast::<u32>().read() })
     }
 
-    /// Fills an RC WQE's inline area with two moves that may overlap, where `memcpy` would be a call.
+    /// Adds a flag that lies in the header's second byte, away from the owner bit.
     #[inline(always)]
-    pub fn inline_data(&mut self, bytes: &[u8]) {
-        let _ = self.both_ends::<16>(bytes)
-            || self.both_ends::<8>(bytes)
-            || self.both_ends::<4>(bytes)
-            || self.both_ends::<2>(bytes)
-            || self.both_ends::<1>(bytes);
+    pub fn add_flag(&mut self, flag: Header) {
+        let [0, bits, 0, 0] = flag.0.to_le_bytes() else {
+            unreachable!()
+        };
+        // SAFETY: a byte of the WQE.
+        unsafe { *self.bytes().as_ptr().cast::<u8>().add(1) |= bits }
     }
 
+    /// Fills an RC WQE's inline area.
     #[inline(always)]
-    fn both_ends<const N: usize>(&mut self, bytes: &[u8]) -> bool {
-        let (Some(first), Some(last)) = (bytes.first_chunk::<N>(), bytes.last_chunk::<N>()) else {
-            return false;
-        };
-        self.write(RcWqe::BYTES, first);
-        self.write(RcWqe::BYTES + bytes.len() - N, last);
-        true
+    pub fn inline_data(&mut self, bytes: &[u8]) {
+        assert!(bytes.len() <= SHORT_BYTES.min(size_of_val(self.sges())));
+        // SAFETY: that is short, and there is room.
+        unsafe { copy_short::<{ RcWqe::BYTES }>(self.bytes().as_ptr().cast(), bytes) }
     }
 }
 

@@ -20,7 +20,7 @@ use crate::keys::Keys;
 use crate::log::Log;
 use crate::memory::mmio::{self, Register};
 use crate::memory::{Buffer, Record};
-use crate::sync::{Acquire, AtomicU64, Guard, QueueLock, Relaxed, Release, Sharing, owns};
+use crate::sync::{Acquire, Apart, AtomicU64, Guard, QueueLock, Relaxed, Release, Sharing, owns};
 
 /// What an SRQ takes from its context and its domain.
 pub struct SrqSetup {
@@ -40,11 +40,7 @@ struct Freed(u64);
 #[repr(C)]
 #[doc(alias = "hns_roce_idx_que")]
 pub struct SrqRing {
-    posting: QueueLock<Posted>,
-    /// Pollers of different CQs may free slots at once.
-    freeing: QueueLock<Freed>,
-    /// The poster's view of [`Freed`]: the head at which no slot is free.
-    full_at: AtomicU64,
+    posting: Apart<QueueLock<Posted>>,
     mask: u32,
     number: u32,
     ids: Box<[Id]>,
@@ -55,9 +51,17 @@ pub struct SrqRing {
     index_ring: Buffer,
     setup: SrqSetup,
     entry_ring: Buffer,
+    pollers: Apart<Pollers>,
 }
 
-owns!(SrqRing, posting: Posted);
+/// What pollers write. Those of different CQs may free slots at once.
+struct Pollers {
+    freeing: QueueLock<Freed>,
+    /// The poster's view of [`Freed`]: the head at which no slot is free.
+    full_at: AtomicU64,
+}
+
+owns!(SrqRing, posting.0: Posted);
 
 impl SrqRing {
     /// `depth` is a power of two. `allocate` gives a ring of so many bytes.
@@ -74,9 +78,11 @@ impl SrqRing {
         };
         let entry_ring = ring((depth as usize) << format.shift)?;
         let ring = Self {
-            posting: QueueLock::new(setup.sharing, Posted(0)),
-            freeing: QueueLock::new(setup.sharing, Freed(depth.into())),
-            full_at: AtomicU64::new(depth.into()),
+            posting: Apart(QueueLock::new(setup.sharing, Posted(0))),
+            pollers: Apart(Pollers {
+                freeing: QueueLock::new(setup.sharing, Freed(depth.into())),
+                full_at: AtomicU64::new(depth.into()),
+            }),
             number: 0,
             format,
             recorded: false,
@@ -96,7 +102,7 @@ impl SrqRing {
         CreateSrq {
             buf_addr: self.entry_ring.address(),
             que_addr: self.index_ring.address(),
-            db_addr: self.setup.record.head_address(0),
+            db_addr: self.setup.record.head_address(),
             req_cap_flags: SRQ_RECORD_DB,
             reserved: 0,
         }
@@ -131,11 +137,11 @@ impl SrqRing {
     #[inline(always)]
     pub fn complete(&self, slot: u32) -> u64 {
         let id = self.id(slot).load(Relaxed);
-        let mut freed = Guard::wait(&self.freeing);
+        let mut freed = Guard::wait(&self.pollers.0.freeing);
         // That place is free to write: the device has read as many numbers as it has completed.
         self.index(freed.0).store(slot & self.mask, Relaxed);
         freed.0 += 1;
-        self.full_at.store(freed.0, Release);
+        self.pollers.0.full_at.store(freed.0, Release);
         id
     }
 
@@ -201,7 +207,7 @@ impl Guard<'_, SrqRing, Posted> {
     #[inline(always)]
     fn write<const ANY: bool>(&mut self, head: u64, request: &RecvWr) -> Option<()> {
         let ring = self.owner();
-        (head < ring.full_at.load(Acquire)).then_some(())?;
+        (head < ring.pollers.0.full_at.load(Acquire)).then_some(())?;
         let slot = ring.index(head).load(Relaxed);
         ring.id(slot).store(request.wr_id, Relaxed);
         // SAFETY: the slot is free, and we are the poster.
@@ -258,7 +264,7 @@ impl Guard<'_, SrqRing, Posted> {
         // The entries and their numbers must be in memory before the index that covers them.
         mmio::to_device();
         if ring.recorded {
-            ring.setup.record.set_head(0, head);
+            ring.setup.record.head().set(head as u16);
         } else {
             let doorbell = Doorbell::new(DoorbellKind::SRQ, ring.number);
             ring.setup.doorbell.ring(doorbell.producer(head as u16));

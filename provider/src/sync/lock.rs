@@ -19,11 +19,12 @@ const FREE: u8 = 0;
 const HELD: u8 = 1 << 0;
 const WAIVED: u8 = 1 << 1;
 
-// The bits of a lock's mode, which only its holder changes.
+// What a lock's mode can be. Only its holder changes it. A waived lock's is otherwise 0.
 /// The application has not waived the lock.
-const REAL: u8 = 1 << 0;
-/// The holder has gone back to the application, for nobody knows how long.
-const PARKED: u8 = 1 << 1;
+const REAL: u8 = 1;
+/// This or more: the holder has gone back to the application, for nobody knows how long. The value
+/// is a note of the holder's own.
+pub const PARKED: u8 = 2;
 
 /// Whether a queue needs a real lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,39 +44,69 @@ impl Sharing {
 
 #[repr(C)]
 #[doc(alias = "hns_roce_spinlock")]
-pub struct QueueLock<T> {
+pub struct QueueLock<T, I = ()> {
     word: AtomicU8,
     mode: AtomicU8,
     /// The mode while the lock is not parked. It is an instruction cheaper to ask.
     real: u8,
+    /// What any thread may leave for the holder, who finds it in the same cache line.
+    pub inbox: I,
+    state: UnsafeCell<T>,
     /// Catches a second thread.
     #[cfg(debug_assertions)]
     in_call: std::sync::atomic::AtomicBool,
-    state: UnsafeCell<T>,
 }
 
 // SAFETY: the thread-domain contract. The state is reached only through a guard. A real lock gives
 // out one at a time. A waived one gives a guard only to a verb that names the queue or its QP, and
 // the application makes those calls one at a time. A thread that comes for any other reason, such
 // as an event or another QP's completion, has only `Guard::if_idle`, which refuses it.
-unsafe impl<T: Send> Sync for QueueLock<T> {}
+unsafe impl<T: Send, I: Sync> Sync for QueueLock<T, I> {}
 
-impl<T> QueueLock<T> {
+impl<T, I: Default> QueueLock<T, I> {
+    /// Whether the lock and the first `bytes` of its state fit one line of the nearest cache.
+    pub const fn fits_a_line(bytes: usize) -> bool {
+        // loom's atomics are larger.
+        cfg!(feature = "loom") || std::mem::offset_of!(Self, state) + bytes <= 64
+    }
+
     pub fn new(sharing: Sharing, state: T) -> Self {
         let waived = sharing != Sharing::ANY_THREAD;
         Self {
             word: AtomicU8::new(if waived { WAIVED } else { FREE }),
             mode: AtomicU8::new(sharing.0),
             real: sharing.0,
+            inbox: I::default(),
             #[cfg(debug_assertions)]
             in_call: false.into(),
             state: UnsafeCell::new(state),
         }
     }
 
+    pub fn is_real(&self) -> bool {
+        self.real != 0
+    }
+
     #[inline(always)]
     pub fn is_parked(&self) -> bool {
-        self.mode.load(Acquire) & PARKED != 0
+        self.mode.load(Acquire) >= PARKED
+    }
+
+    /// The mode, in one instruction less than an atomic load takes.
+    ///
+    /// # Safety
+    ///
+    /// No other thread holds the lock.
+    #[inline(always)]
+    unsafe fn own_mode(&self) -> u8 {
+        #[cfg(feature = "loom")]
+        // SAFETY: as below. loom checks it.
+        return unsafe { self.mode.unsync_load() };
+        #[cfg(not(feature = "loom"))]
+        // SAFETY: only a holder stores to it.
+        unsafe {
+            *self.mode.as_ptr()
+        }
     }
 
     /// Waits for the call that holds a real lock to return, but not for a parked holder.
@@ -120,11 +151,15 @@ impl<T> QueueLock<T> {
 ///
 /// `queue_lock` always gives the same lock.
 pub unsafe trait Owns<T> {
-    fn queue_lock(&self) -> &QueueLock<T>;
+    type Inbox: Default;
+
+    fn queue_lock(&self) -> &QueueLock<T, Self::Inbox>;
 }
 
 // SAFETY: itself.
-unsafe impl<T> Owns<T> for QueueLock<T> {
+unsafe impl<T, I: Default> Owns<T> for QueueLock<T, I> {
+    type Inbox = I;
+
     #[inline(always)]
     fn queue_lock(&self) -> &Self {
         self
@@ -133,11 +168,16 @@ unsafe impl<T> Owns<T> for QueueLock<T> {
 
 /// Says which field of `$owner` is the lock of its `$queue`.
 macro_rules! owns {
-    ($owner:ty, $($field:ident).+: $queue:ty) => {
+    ($owner:ty, $($field:tt).+: $queue:ty) => {
+        owns!($owner, $($field).+: $queue, ());
+    };
+    ($owner:ty, $($field:tt).+: $queue:ty, $inbox:ty) => {
         // SAFETY: a field.
         unsafe impl $crate::sync::Owns<$queue> for $owner {
+            type Inbox = $inbox;
+
             #[inline(always)]
-            fn queue_lock(&self) -> &$crate::sync::QueueLock<$queue> {
+            fn queue_lock(&self) -> &$crate::sync::QueueLock<$queue, $inbox> {
                 &self.$($field).+
             }
         }
@@ -176,12 +216,28 @@ impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
         (lock.mode.load(Relaxed) == 0 || take_weakly(&lock.word)).then(|| Self::new(owner))
     }
 
+    /// The same for a routine that knows whether the lock is real.
+    ///
+    /// # Safety
+    ///
+    /// `IS_REAL` is right.
+    #[inline(always)]
+    pub unsafe fn unless_parked_as<const IS_REAL: bool>(owner: &'a O) -> Option<Self> {
+        let lock = owner.queue_lock();
+        let free = match IS_REAL {
+            true => take_weakly(&lock.word),
+            // SAFETY: the queue's user is the only one that can hold a waived lock.
+            false => unsafe { lock.own_mode() == 0 },
+        };
+        free.then(|| Self::new(owner))
+    }
+
     /// For the queue's user.
     #[inline(always)]
     pub fn wait(owner: &'a O) -> Self {
         Self::quickly(owner).unwrap_or_else(|| {
             let lock = owner.queue_lock();
-            lock.spin_until(|| lock.word.load(Relaxed) == FREE && take_weakly(&lock.word));
+            lock.spin_until(|| lock.word.load(Relaxed) == FREE && take_contended(&lock.word));
             Self::new(owner)
         })
     }
@@ -202,12 +258,39 @@ impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
         drop(Resumed(ManuallyDrop::new(self)));
     }
 
-    /// The same, and lets others see that. It orders nothing.
+    /// The same, and lets others see that. `note` is at least [`PARKED`]. It orders nothing.
     #[inline(always)]
-    pub fn park(self) {
+    pub fn park(self, note: u8) {
         let mode = &self.owner.queue_lock().mode;
         self.keep();
-        mode.store(mode.load(Relaxed) | PARKED, Relaxed);
+        mode.store(note, Relaxed);
+    }
+
+    /// What the lock is parked with, or less than [`PARKED`] if it is not.
+    #[inline(always)]
+    pub fn note(&self) -> u8 {
+        // SAFETY: we hold the lock.
+        unsafe { self.owner.queue_lock().own_mode() }
+    }
+
+    /// Changes the note of a parked lock.
+    #[inline(always)]
+    pub fn set_note(&mut self, note: u8) {
+        self.owner.queue_lock().mode.store(note, Relaxed);
+    }
+
+    /// Releases the lock without asking whether it is real.
+    ///
+    /// # Safety
+    ///
+    /// `IS_REAL` is right.
+    #[inline(always)]
+    pub unsafe fn release_as<const IS_REAL: bool>(self) {
+        let word = &self.owner.queue_lock().word;
+        self.keep();
+        if IS_REAL {
+            word.store(FREE, Release);
+        }
     }
 }
 
@@ -269,12 +352,21 @@ impl<'a, O: Owns<T>, T> Resumed<'a, O, T> {
     /// and still found the lock parked can be sure that the holder's next look finds that news.
     #[inline(always)]
     pub fn unpark(self) -> Guard<'a, O, T> {
-        let QueueLock { mode, real, .. } = self.owner().queue_lock();
-        // Whichever takes fewer instructions.
-        match cfg!(target_arch = "x86_64") {
-            true => mode.store(mode.load(Relaxed) & !PARKED, Relaxed),
-            false => mode.store(*real, Relaxed),
-        }
+        let real = self.owner().queue_lock().real;
+        self.unpark_to(real)
+    }
+
+    /// # Safety
+    ///
+    /// `IS_REAL` is right.
+    #[inline(always)]
+    pub unsafe fn unpark_as<const IS_REAL: bool>(self) -> Guard<'a, O, T> {
+        self.unpark_to(if IS_REAL { REAL } else { 0 })
+    }
+
+    #[inline(always)]
+    fn unpark_to(mut self, mode: u8) -> Guard<'a, O, T> {
+        self.set_note(mode);
         fence::light();
         self.into_guard()
     }
@@ -309,7 +401,7 @@ fn take(word: &AtomicU8) -> bool {
 }
 
 #[cfg(any(not(target_arch = "aarch64"), feature = "loom"))]
-use take as take_weakly;
+use {take as take_weakly, take as take_contended};
 
 /// The compiler's own compare-and-swap is a call that picks its instructions at run time, and a
 /// call would make every fast path save its registers.
@@ -333,6 +425,23 @@ fn take_weakly(word: &AtomicU8) -> bool {
     failed == 0
 }
 
+/// Exclusive pairs make waiters fail each other, where LSE's single instruction lets one through.
+/// Whether the compiler's own compare-and-swap uses it depends on how its runtime was built.
+#[cfg(all(target_arch = "aarch64", not(feature = "loom")))]
+fn take_contended(word: &AtomicU8) -> bool {
+    #[target_feature(enable = "lse")]
+    unsafe fn take_with_lse(word: &AtomicU8) -> bool {
+        take(word)
+    }
+
+    if std::arch::is_aarch64_feature_detected!("lse") {
+        // SAFETY: the CPU has it.
+        unsafe { take_with_lse(word) }
+    } else {
+        take_weakly(word)
+    }
+}
+
 #[cfg(all(test, debug_assertions, not(feature = "loom")))]
 mod tests {
     use super::*;
@@ -340,7 +449,7 @@ mod tests {
     #[test]
     fn a_second_thread_in_a_waived_lock_is_caught() {
         // SAFETY: the second guard is refused before it exists.
-        let lock = QueueLock::new(unsafe { Sharing::one_thread() }, 0);
+        let lock = QueueLock::<_>::new(unsafe { Sharing::one_thread() }, 0);
         let enter = || std::thread::scope(|all| all.spawn(|| *Guard::wait(&lock) += 1).join());
         assert!(enter().is_ok());
         let guard = Guard::wait(&lock);

@@ -13,99 +13,72 @@ use super::{QpEx, Stage, resume};
 use crate::abi::{DataBuf, IbvAh, IbvQpEx, QpType, Sge, array, several};
 use crate::ah::Ah;
 use crate::heap::Ref;
-use crate::qp::compose::{Rc, Refusal, Transport, Ud};
-use crate::qp::send::{Parked, Parts, Sender, wqe};
+use crate::qp::compose::{Rc, Transport, Ud};
+use crate::qp::refusal::Refusal;
+use crate::qp::send::{Parked, Parts, wqe};
+use crate::queue::Wqe;
 
-pub fn offer(verbs: &mut IbvQpEx, kind: QpType) {
+pub fn offer<const BY_OWNER: bool>(verbs: &mut IbvQpEx, kind: QpType) {
     if kind == QpType::UD {
-        offer_sends::<Ud>(verbs);
+        offer_sends::<Ud, BY_OWNER>(verbs);
         verbs.wr_set_ud_addr = Some(set_ud_addr);
     } else {
-        offer_sends::<Rc>(verbs);
-        verbs.wr_send_inv = Some(send_inv);
-        verbs.wr_rdma_read = Some(rdma_read);
-        verbs.wr_rdma_write = Some(rdma_write);
-        verbs.wr_rdma_write_imm = Some(rdma_write_imm);
-        verbs.wr_atomic_cmp_swp = Some(atomic_cmp_swp);
-        verbs.wr_atomic_fetch_add = Some(atomic_fetch_add);
+        offer_sends::<Rc, BY_OWNER>(verbs);
+        verbs.wr_send_inv = Some(send_inv::<Rc, BY_OWNER>);
+        verbs.wr_rdma_read = Some(rdma_read::<Rc, BY_OWNER>);
+        verbs.wr_rdma_write = Some(rdma_write::<Rc, BY_OWNER>);
+        verbs.wr_rdma_write_imm = Some(rdma_write_imm::<Rc, BY_OWNER>);
+        verbs.wr_atomic_cmp_swp = Some(atomic_cmp_swp::<Rc, BY_OWNER>);
+        verbs.wr_atomic_fetch_add = Some(atomic_fetch_add::<Rc, BY_OWNER>);
     }
     if kind == QpType::XRC_SEND {
         verbs.wr_set_xrc_srqn = Some(set_xrc_srqn);
     }
 }
 
-fn offer_sends<T: Transport>(verbs: &mut IbvQpEx) {
-    verbs.wr_send = Some(send::<T>);
-    verbs.wr_send_imm = Some(send_imm::<T>);
+fn offer_sends<T: Transport, const BY_OWNER: bool>(verbs: &mut IbvQpEx) {
+    verbs.wr_send = Some(send::<T, BY_OWNER>);
+    verbs.wr_send_imm = Some(send_imm::<T, BY_OWNER>);
     verbs.wr_set_sge = Some(set_sge::<T>);
     verbs.wr_set_sge_list = Some(set_sge_list::<T>);
     verbs.wr_set_inline_data = Some(set_inline_data::<T>);
     verbs.wr_set_inline_data_list = Some(set_inline_data_list::<T>);
 }
 
-/// Defines the functions that start a request, each from its opcode and its operands.
+/// Defines the functions that start a request, each from its opcode and the steps that write its
+/// operands. Each has a slow twin with the same arguments, so that it can jump there.
 macro_rules! requests {
-    ($($name:ident$(<$generic:ident>)?($($argument:ident: $type:ty),*) => $transport:ty, $opcode:ident { $($operands:tt)* };)*) => {$(
-        unsafe extern "C" fn $name$(<$generic: Transport>)?(qp: QpEx, $($argument: $type),*) {
-            let operands = Operands { $($operands)* ..Operands::default() };
+    ($($name:ident($($argument:ident: $type:ty),*) => $opcode:ident $(, $step:ident($($value:expr),*))*;)*) => {$(
+        unsafe extern "C" fn $name<T: Transport, const BY_OWNER: bool>(qp: QpEx, $($argument: $type),*) {
+            #[inline(always)]
+            fn operands(mut _wqe: Wqe<'_>, $($argument: $type),*) {
+                $(_wqe.$step($($value),*);)*
+            }
+
+            #[cold]
+            #[inline(never)]
+            extern "C" fn slowly<T: Transport, const BY_OWNER: bool>(sq: Parked<'_>, $($argument: $type),*) {
+                sq.request_slowly::<T, BY_OWNER>(SendOpcode::$opcode, |wqe| operands(wqe, $($argument),*));
+            }
+
             // SAFETY: see the module.
-            unsafe { resume(qp) }.request::<$transport>(SendOpcode::$opcode, operands);
+            let mut sq = unsafe { resume(qp) };
+            if sq.request::<T, BY_OWNER>(SendOpcode::$opcode, |wqe| operands(wqe, $($argument),*)).is_none() {
+                slowly::<T, BY_OWNER>(sq, $($argument),*);
+            }
         }
     )*};
 }
 
 requests! {
-    send<T>() => T, SEND {};
-    send_imm<T>(data: u32) => T, SEND_WITH_IMM { immediate: u32::from_be(data), };
-    send_inv(key: u32) => Rc, SEND_WITH_INV { immediate: key, };
-    rdma_read(rkey: u32, address: u64) => Rc, RDMA_READ { rkey, address, };
-    rdma_write(rkey: u32, address: u64) => Rc, RDMA_WRITE { rkey, address, };
-    rdma_write_imm(rkey: u32, address: u64, data: u32) => Rc, RDMA_WRITE_WITH_IMM { immediate: u32::from_be(data), rkey, address, };
-}
-
-unsafe extern "C" fn atomic_cmp_swp(qp: QpEx, rkey: u32, address: u64, compare: u64, swap: u64) {
-    // SAFETY: see the module.
-    unsafe {
-        atomic(
-            qp,
-            SendOpcode::ATOM_CMP_AND_SWAP,
-            rkey,
-            address,
-            swap,
-            compare,
-        )
-    }
-}
-
-unsafe extern "C" fn atomic_fetch_add(qp: QpEx, rkey: u32, address: u64, add: u64) {
-    // SAFETY: see the module.
-    unsafe { atomic(qp, SendOpcode::ATOM_FETCH_AND_ADD, rkey, address, add, 0) }
-}
-
-unsafe fn atomic(
-    qp: QpEx,
-    opcode: SendOpcode,
-    rkey: u32,
-    address: u64,
-    swap_or_add: u64,
-    compare: u64,
-) {
-    let operands = Operands {
-        rkey,
-        address,
-        ..Operands::default()
-    };
-    // SAFETY: see the module.
-    let mut sq = unsafe {
-        resume(qp).request::<Rc>(opcode, operands);
-        resume(qp)
-    };
-    let Parts { cursor, batch, .. } = sq.parts();
-    if batch.stage != Stage::Failed {
-        wqe(cursor.newest()).atomic(swap_or_add, compare);
-        batch.stage = Stage::AwaitsAtomicBuffer;
-        sq.owner().sq.inbox.close();
-    }
+    send() => SEND;
+    send_imm(data: u32) => SEND_WITH_IMM, begin(u32::from_be(data), 0);
+    send_inv(key: u32) => SEND_WITH_INV, begin(key, 0);
+    rdma_read(rkey: u32, address: u64) => RDMA_READ, remote(rkey, address);
+    rdma_write(rkey: u32, address: u64) => RDMA_WRITE, remote(rkey, address);
+    rdma_write_imm(rkey: u32, address: u64, data: u32) => RDMA_WRITE_WITH_IMM, remote(rkey, address), begin(u32::from_be(data), 0);
+    atomic_cmp_swp(rkey: u32, address: u64, compare: u64, swap: u64) => ATOM_CMP_AND_SWAP, remote(rkey, address), atomic(swap, compare);
+    atomic_fetch_add(rkey: u32, address: u64, add: u64) => ATOM_FETCH_AND_ADD, remote(rkey, address), atomic(add, 0);
 }
 
 unsafe extern "C" fn set_xrc_srqn(qp: QpEx, number: u32) {
@@ -137,16 +110,20 @@ unsafe extern "C" fn set_ud_addr(qp: QpEx, ah: *mut IbvAh, qpn: u32, qkey: u32) 
 unsafe extern "C" fn set_sge<T: Transport>(qp: QpEx, lkey: u32, addr: u64, length: u32) {
     // SAFETY: see the module.
     let mut sq = unsafe { resume(qp) };
+    if !sq.stage().takes_sges() {
+        crate::rarely();
+        return set_atomic_sge::<T>(sq, lkey, addr, length);
+    }
     let Parts {
         cursor,
-        composer,
-        batch,
+        mut composer,
+        ..
     } = sq.parts();
-    let (usual, mut wqe) = (
-        batch.stage == Stage::AwaitsData && length != 0,
-        wqe(cursor.newest()),
-    );
-    if !usual
+    let mut wqe = wqe(cursor.newest());
+    if !T::DATAGRAM {
+        // An empty one is written too, but not counted.
+        wqe.sges()[0].set_fields(addr, length, lkey);
+    } else if length == 0
         || composer
             .put_sge::<T>(wqe, &Sge { addr, length, lkey })
             .is_none()
@@ -154,11 +131,32 @@ unsafe extern "C" fn set_sge<T: Transport>(qp: QpEx, lkey: u32, addr: u64, lengt
         return set_unusual_sge::<T>(sq, lkey, addr, length);
     }
     wqe.set(0, RcWqe::MSG_LEN, length.into());
-    wqe.set(0, RcWqe::SGE_NUM, 1);
+    wqe.set(0, RcWqe::SGE_NUM, (length != 0).into());
     // Only a setter that has used the extended ring must be the request's last.
     if T::DATAGRAM {
-        batch.stage = Stage::HasData;
+        sq.enter(Stage::HAS_DATA);
     }
+}
+
+// Whichever costs the other requests nothing.
+#[cfg_attr(target_arch = "x86_64", inline(never))]
+#[cfg_attr(not(target_arch = "x86_64"), inline(always))]
+extern "C" fn set_atomic_sge<T: Transport>(mut sq: Parked<'_>, lkey: u32, addr: u64, length: u32) {
+    if sq.stage() != Stage::AWAITS_ATOMIC_BUFFER {
+        crate::rarely();
+        return set_unusual_sge::<T>(sq, lkey, addr, length);
+    }
+    let Parts {
+        cursor, composer, ..
+    } = sq.parts();
+    if composer
+        .put_atomic_buffer(wqe(cursor.newest()), &[Sge { addr, length, lkey }])
+        .is_err()
+    {
+        return set_unusual_sge::<T>(sq, lkey, addr, length);
+    }
+    sq.enter(Stage::HAS_DATA);
+    sq.cursor().reopen();
 }
 
 #[inline(never)]
@@ -170,22 +168,22 @@ unsafe extern "C" fn set_sge_list<T: Transport>(qp: QpEx, count: usize, list: *c
     // SAFETY: see the module. The count has been checked before the list is read.
     unsafe {
         let mut sq = resume(qp);
+        let stage = sq.stage();
         let Parts {
             cursor,
-            composer,
-            batch,
+            mut composer,
+            ..
         } = sq.parts();
-        let mut wqe = wqe(cursor.newest());
+        let (mut wqe, first) = (wqe(cursor.newest()), composer.extension.next());
         let mut copy = || {
-            (batch.stage == Stage::AwaitsData).then_some(())?;
-            composer.copy_sges::<T>(wqe, several(list, count, composer.max_sge)?)
+            stage.takes_sges().then_some(())?;
+            composer.copy_sges::<T>(wqe, several(list, count, composer.extension.max_sge)?)
         };
         let Some(length) = copy() else {
             return set_unusual_sge_list::<T>(sq, count, list);
         };
-        wqe.set(0, RcWqe::MSG_LEN, length.into());
-        wqe.set(0, RcWqe::SGE_NUM, count as u64);
-        batch.stage = Stage::HasData;
+        wqe.payload(length, count as u8, first);
+        sq.enter(Stage::HAS_DATA);
     }
 }
 
@@ -195,7 +193,7 @@ unsafe extern "C" fn set_unusual_sge_list<T: Transport>(
     count: usize,
     list: *const Sge,
 ) {
-    if count > sq.parts().composer.max_sge as usize {
+    if count > sq.parts().composer.extension.max_sge as usize {
         return sq.fail_batch(Refusal::Sges(count.try_into().unwrap_or(c_int::MAX)));
     }
     // SAFETY: see the module.
@@ -203,13 +201,10 @@ unsafe extern "C" fn set_unusual_sge_list<T: Transport>(
 }
 
 #[inline(always)]
-fn set_sges<T: Transport>(sq: &mut Sender<'_>, sges: &[Sge]) {
-    sq.set_data(|composer, wqe, atomic| {
-        if atomic {
-            composer.put_atomic_buffer(wqe, sges)
-        } else {
-            composer.put_sges::<T>(wqe, sges)
-        }
+fn set_sges<T: Transport>(sq: &mut Parked<'_>, sges: &[Sge]) {
+    sq.set_data(|composer, wqe, stage| match stage {
+        Stage::AWAITS_ATOMIC_BUFFER => composer.put_atomic_buffer(wqe, sges),
+        _ => composer.put_sges::<T>(wqe, sges),
     });
 }
 
@@ -217,23 +212,40 @@ unsafe extern "C" fn set_inline_data<T: Transport>(qp: QpEx, addr: *const u8, le
     // SAFETY: see the module. The length has been checked before the bytes are read.
     unsafe {
         let mut sq = resume(qp);
-        let Parts {
-            cursor,
-            composer,
-            batch,
-        } = sq.parts();
-        let mut wqe = wqe(cursor.newest());
-        if !composer.is_short::<T>(length)
-            || batch.stage != Stage::AwaitsData
-            || wqe.current_header().opcode() == SendOpcode::RDMA_READ
-        {
+        if sq.stage() != Stage::AWAITS_DATA {
             return set_any_inline_data::<T>(sq, addr, length);
         }
-        wqe.seal(wqe.current_header() | Header::INLINE, length as u32);
-        wqe.set(0, RcWqe::SGE_NUM, (length != 0).into());
-        batch.stage = Stage::HasData;
+        if !sq.parts().composer.is_short::<T>(length) {
+            return set_long_inline_data::<T>(sq, addr, length);
+        }
+        sq.enter(Stage::HAS_DATA);
+        let mut wqe = wqe(sq.cursor().newest());
+        wqe.add_flag(Header::INLINE);
+        wqe.payload(length as u32, (length != 0).into(), 0);
         wqe.inline_data(array(addr, length));
     }
+}
+
+#[inline(never)]
+unsafe extern "C" fn set_long_inline_data<T: Transport>(
+    mut sq: Parked<'_>,
+    addr: *const u8,
+    length: usize,
+) {
+    let Parts {
+        cursor,
+        mut composer,
+        ..
+    } = sq.parts();
+    let mut wqe = wqe(cursor.newest());
+    let Some(room) = composer.reserve_inline::<T>(wqe, length).map(<[_]>::as_ptr) else {
+        // SAFETY: see the module.
+        return unsafe { set_any_inline_data::<T>(sq, addr, length) };
+    };
+    wqe.add_flag(Header::INLINE);
+    sq.enter(Stage::HAS_DATA);
+    // SAFETY: see the module. There is room for the bytes. The copy comes last, to be a jump.
+    unsafe { addr.copy_to_nonoverlapping(room.cast_mut().cast(), length) };
 }
 
 #[inline(never)]
@@ -259,14 +271,13 @@ unsafe extern "C" fn set_inline_data_list<T: Transport>(
 ///
 /// The application has given `buffers` as inline data.
 unsafe fn set_inline<T: Transport>(mut sq: Parked<'_>, buffers: &[DataBuf]) {
-    sq.set_data(|composer, mut wqe, atomic| {
-        if atomic {
+    sq.set_data(|composer, mut wqe, stage| {
+        if stage != Stage::AWAITS_DATA {
             return Err(Refusal::InlineRead);
         }
-        let header = wqe.current_header();
         // SAFETY: the caller's promise.
-        unsafe { composer.put_inline::<T>(wqe, header.opcode(), buffers) }?;
-        wqe.header(header | Header::INLINE);
+        unsafe { composer.put_inline::<T>(wqe, buffers) }?;
+        wqe.add_flag(Header::INLINE);
         Ok(())
     });
 }

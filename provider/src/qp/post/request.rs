@@ -6,9 +6,10 @@ use crate::abi::{Access, InlineBuffer, MwType, SendFlags, SendWr, Sge, WrOpcode}
 use crate::ah::Ah;
 use crate::heap::Ref;
 use crate::memory::mmio;
-use crate::qp::compose::{self, Composed, Composer, PLAIN_FLAGS, Refusal, Transport};
+use crate::qp::compose::{self, Composer, PLAIN_FLAGS, Traits, Transport};
+use crate::qp::refusal::{Composed, Refusal};
 use crate::qp::send::wqe;
-use crate::queue::{FirstWord, FreeRun, Wqe};
+use crate::queue::{FreeRun, Wqe};
 use crate::sync::Relaxed;
 
 /// The device's opcode for each of verbs' first five, which need no check beyond their payload's.
@@ -25,13 +26,12 @@ const PLAIN_OPCODES: [SendOpcode; 5] = {
 const ROW: u32 = PLAIN_FLAGS.bits() + 1;
 
 /// The header of each plain opcode under each set of flags.
-static PLAIN_HEADERS: [FirstWord; (ROW * ROW) as usize] = {
-    let mut table = [FirstWord::new(Header::NONE); (ROW * ROW) as usize];
+static PLAIN_HEADERS: [Header; (ROW * ROW) as usize] = {
+    let mut table = [Header::NONE; (ROW * ROW) as usize];
     let mut index = 0;
     while index < PLAIN_OPCODES.len() * ROW as usize {
         let (opcode, flags) = (index / ROW as usize, index as u32 % ROW);
-        table[index] =
-            FirstWord::new(Header::new(PLAIN_OPCODES[opcode]).or(compose::flag_bits(flags)));
+        table[index] = Header::new(PLAIN_OPCODES[opcode]).or(compose::flag_bits(flags));
         index += 1;
     }
     table
@@ -48,7 +48,7 @@ fn is_plain<T: Transport>(request: &SendWr) -> bool {
 
 /// The header of a plain request, less the inline bit.
 #[inline(always)]
-fn plain_header<T: Transport>(request: &SendWr) -> FirstWord {
+fn plain_header<T: Transport>(request: &SendWr) -> Header {
     PLAIN_HEADERS
         [(request.opcode().0 % ROW * ROW + compose::plain_flags::<T>(request.flags())) as usize]
 }
@@ -63,7 +63,13 @@ fn srq<T: Transport>(request: &SendWr) -> u32 {
     }
 }
 
-impl Composer {
+/// What a routine for common requests has left for another to write.
+pub(super) enum Left {
+    All,
+    InlineData,
+}
+
+impl Composer<'_> {
     /// Writes the body of a plain request that has `count` SGEs, and a datagram's path.
     ///
     /// An operand that the opcode does not use is copied all the same: the device ignores it.
@@ -72,7 +78,7 @@ impl Composer {
     ///
     /// `T` is the type of the QP that the application has posted `request` to.
     #[inline(always)]
-    unsafe fn put_body<T: Transport>(
+    unsafe fn put_body<T: Transport, const ONE_SGE: bool>(
         &mut self,
         mut wqe: Wqe<'_>,
         request: &SendWr,
@@ -87,12 +93,14 @@ impl Composer {
             let Operands { rkey, address, .. } =
                 Operands::datagram(0, 0, &ah.path, to.remote_qpn.get(), qkey);
             wqe.set(0, RcWqe::VA, address);
-            wqe.body_middle(self.next_extended(), rkey);
+            wqe.body_middle(self.extension.next(), rkey);
             wqe.body_start(immediate(), ah.pdn, count);
         } else {
             // Word by word, since there are not registers enough for all the operands at once.
-            wqe.body_start(immediate(), srq::<T>(request), count);
-            wqe.body_middle(self.next_extended(), request.rdma().rkey.get());
+            let counted = (RcWqe::SGE_NUM.put(count.into()) >> u32::BITS) as u32;
+            wqe.begin(immediate(), srq::<T>(request) | counted);
+            let first_extended = if ONE_SGE { 0 } else { self.extension.next() };
+            wqe.body_middle(first_extended, request.rdma().rkey.get());
             wqe.set(0, RcWqe::VA, request.rdma().remote_addr.get());
         }
         Some(())
@@ -102,7 +110,7 @@ impl Composer {
     /// the rest, extended SGEs included.
     #[inline(always)]
     fn before_header(&self) {
-        mmio::to_device_if(self.by_owner);
+        mmio::to_device_if::<{ Traits::BY_OWNER.bits().ilog2() }>(self.stamp.traits.bits());
     }
 
     /// Writes the body of a request that has `count` SGEs, if it is plain.
@@ -111,7 +119,7 @@ impl Composer {
     ///
     /// As for [`Self::put_body`].
     #[inline(always)]
-    unsafe fn start_plain<'a, T: Transport>(
+    unsafe fn start_plain<'a, T: Transport, const ONE_SGE: bool>(
         &mut self,
         run: &'a FreeRun<'_>,
         request: &SendWr,
@@ -119,7 +127,7 @@ impl Composer {
     ) -> Option<Wqe<'a>> {
         let wqe = is_plain::<T>(request).then(|| wqe(run.label(request.wr_id)))?;
         // SAFETY: the caller's promise.
-        unsafe { self.put_body::<T>(wqe, request, count) }?;
+        unsafe { self.put_body::<T, ONE_SGE>(wqe, request, count) }?;
         Some(wqe)
     }
 
@@ -132,15 +140,13 @@ impl Composer {
         inline: Header,
     ) {
         self.before_header();
-        wqe.seal_word(
-            FirstWord::of_length(length)
-                | FirstWord::new(inline)
-                | plain_header::<T>(request)
-                | self.header,
-        );
+        // With the flag added last, the two kinds of request do not share steps that each would pay for.
+        let header = plain_header::<T>(request) | self.stamp.header;
+        wqe.seal_word(header.with_length(length) | u64::from(inline.0));
     }
 
-    /// Writes a request that has one SGE, if it is of the common kinds.
+    /// Writes a request that has one SGE, if it is of the common kinds. Of one with long inline data
+    /// it writes the body, for [`Self::finish_long_inline`].
     ///
     /// # Safety
     ///
@@ -150,26 +156,52 @@ impl Composer {
         &mut self,
         run: &FreeRun<'_>,
         request: &SendWr,
-    ) -> Option<()> {
+    ) -> Result<(), Left> {
         // x86-64 has no register to keep the SGE in, and looks for it later.
         #[cfg(target_arch = "x86_64")]
-        (request.num_sge() == 1).then_some(())?;
+        (request.num_sge() == 1).then_some(()).ok_or(Left::All)?;
         #[cfg(not(target_arch = "x86_64"))]
-        let sge = request.only_sge()?;
+        let sge = request.only_sge().ok_or(Left::All)?;
         // SAFETY: the caller's promise.
-        let mut wqe = unsafe { self.start_plain::<T>(run, request, 1) }?;
+        let mut wqe = unsafe { self.start_plain::<T, true>(run, request, 1) }.ok_or(Left::All)?;
         #[cfg(target_arch = "x86_64")]
-        let sge = request.only_sge()?;
-        let length = Some(sge.length_and_key() as u32).filter(|&length| length != 0)?;
+        let sge = request.only_sge().ok_or(Left::All)?;
+        let length = Some(sge.length_and_key() as u32)
+            .filter(|&length| length != 0)
+            .ok_or(Left::All)?;
         if !request.flags().contains(SendFlags::INLINE) {
-            self.put_sge::<T>(wqe, sge)?;
+            self.put_sge::<T>(wqe, sge).ok_or(Left::All)?;
             self.seal_plain::<T>(wqe, request, length, Header::NONE);
-        } else {
-            (self.is_short::<T>(length as usize) && request.opcode() != WrOpcode::RDMA_READ)
-                .then_some(())?;
+        } else if request.opcode() == WrOpcode::RDMA_READ {
+            return Err(Left::All);
+        } else if self.is_short::<T>(length as usize) {
             // SAFETY: the flag says that the SGE is inline data, and it is short.
             wqe.inline_data(unsafe { sge.bytes() });
             self.seal_plain::<T>(wqe, request, length, Header::INLINE);
+        } else {
+            return Err(Left::InlineData);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// [`Self::write_single`] has left [`Left::InlineData`] of `request` in `wqe`.
+    #[inline(always)]
+    pub(super) unsafe fn finish_long_inline<T: Transport>(
+        &mut self,
+        mut wqe: Wqe<'_>,
+        request: &SendWr,
+    ) -> Option<()> {
+        // SAFETY: the caller's promise. The length is checked before the bytes are read.
+        unsafe {
+            let sge = request.only_sge().unwrap_unchecked();
+            let header = plain_header::<T>(request) | self.stamp.header | Header::INLINE;
+            let room = self.reserve_inline::<T>(wqe, sge.length as usize)?.as_ptr();
+            (sge.addr as *const u8)
+                .copy_to_nonoverlapping(room.cast_mut().cast(), sge.length as usize);
+            self.before_header();
+            wqe.header(header);
         }
         Some(())
     }
@@ -186,35 +218,33 @@ impl Composer {
         request: &SendWr,
     ) -> Option<()> {
         (!request.flags().contains(SendFlags::INLINE)).then_some(())?;
-        let sges = request.several_sges(self.max_sge)?;
+        let sges = request.several_sges(self.extension.max_sge)?;
         // SAFETY: the caller's promise.
-        let wqe = unsafe { self.start_plain::<T>(run, request, sges.len() as u8) }?;
+        let wqe = unsafe { self.start_plain::<T, false>(run, request, sges.len() as u8) }?;
         let length = self.copy_sges::<T>(wqe, sges)?;
         self.seal_plain::<T>(wqe, request, length, Header::NONE);
         Some(())
     }
 
-    /// Writes any request, and takes its place. A refused one leaves its slot's header as it was.
+    /// Writes any request. A refused one leaves its slot's header as it was.
     ///
     /// # Safety
     ///
-    /// As for [`Self::put_body`].
+    /// As for [`Self::put_body`]. `sges` are the request's, and not too many.
     #[inline(always)]
     pub(super) unsafe fn write_any<T: Transport>(
         &mut self,
-        run: FreeRun<'_>,
+        run: &FreeRun<'_>,
         request: &SendWr,
+        sges: &[Sge],
     ) -> Composed {
-        let sges = request
-            .sges(self.max_sge)
-            .ok_or(Refusal::Sges(request.num_sge()))?;
         let mut wqe = wqe(run.label(request.wr_id));
-        // SAFETY: the caller's promise, and the SGEs are the request's.
+        // SAFETY: the caller's promise.
         let header = unsafe {
             if is_plain::<T>(request) {
-                self.put_body::<T>(wqe, request, 0)
+                self.put_body::<T, true>(wqe, request, 0)
                     .ok_or(Refusal::NoAddress)?;
-                self.put_payload::<T>(wqe, plain_header::<T>(request).header(), request, sges)?
+                self.put_payload::<T>(wqe, plain_header::<T>(request), request, sges)?
             } else if T::DATAGRAM {
                 return Err(Refusal::Opcode(request.opcode().0));
             } else {
@@ -222,8 +252,7 @@ impl Composer {
             }
         };
         self.before_header();
-        wqe.header(header | self.header.header());
-        run.take();
+        wqe.header(header | self.stamp.header);
         Ok(())
     }
 
@@ -241,9 +270,11 @@ impl Composer {
         if !request.flags().contains(SendFlags::INLINE) {
             return self.put_sges::<T>(wqe, sges).map(|()| header);
         }
+        if header.opcode() == SendOpcode::RDMA_READ {
+            return Err(Refusal::InlineRead);
+        }
         // SAFETY: the flag says that they are inline data.
-        unsafe { self.put_inline::<T>(wqe, header.opcode(), sges) }
-            .map(|()| header | Header::INLINE)
+        unsafe { self.put_inline::<T>(wqe, sges) }.map(|()| header | Header::INLINE)
     }
 
     /// Writes an atomic, an invalidating send or an MW's binding.
@@ -251,14 +282,14 @@ impl Composer {
     /// # Safety
     ///
     /// `sges` are the request's.
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn put_special<T: Transport>(
         &mut self,
         mut wqe: Wqe<'_>,
         request: &SendWr,
         sges: &[Sge],
     ) -> Composed<Header> {
-        let header = |opcode| Header::new(opcode) | compose::flags::<T>(request.flags());
+        let header = |opcode| compose::header::<T>(opcode, request.flags());
         let (srq, atomic) = (srq::<T>(request), request.atomic());
         let (opcode, swap_or_add, compare) = match request.opcode() {
             WrOpcode::ATOMIC_CMP_AND_SWP => (
@@ -278,7 +309,9 @@ impl Composer {
             }
             WrOpcode::BIND_MW => {
                 wqe.bind(&binding(request).ok_or(Refusal::Binding)?);
-                return Ok(header(SendOpcode::BIND_MW));
+                return Ok(
+                    Header::new(SendOpcode::BIND_MW) | compose::flag_bits(request.flags().bits())
+                );
             }
             WrOpcode(other) => return Err(Refusal::Opcode(other)),
         };

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use hns_test_support::{Output, Run, dist};
-use hns_verbs::QpSpec;
+use hns_verbs::{Op, QpSpec, Wr};
 
 use crate::inside::{hip09, rerun, rig, write_across};
 
@@ -81,8 +81,13 @@ fn a_trace_names_what_reached_the_device() {
 
 #[test]
 fn a_complaint_of_the_model_fails_the_run() {
-    // The page of a program that has rung nothing holds a doorbell for QP 0.
-    let ring = || assert_eq!(crate::inside::control("ring"), "ok");
+    // The doorbell reaches the model only after its QP has gone.
+    let ring = || {
+        let (a, b) = rig().pair(&QpSpec::default());
+        a.qp.post(&[Wr::new(1, Op::Write(b.mr.at(0)), [])]).unwrap();
+        drop((a, b));
+        assert_eq!(crate::inside::control("ring"), "ok");
+    };
     if let Some(output) = rerun(&hip09().switch("--plain-doorbells"), &[], ring) {
         assert_eq!(output.status.code(), Some(125), "{output}");
         assert!(output.stderr.contains("the model complains: "), "{output}");

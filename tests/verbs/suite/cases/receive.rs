@@ -7,6 +7,8 @@ cases! {
     empty_sges_are_skipped,
     list_ends_where_it_was_posted,
     every_short_length_is_scattered,
+    short_messages_go_by_their_own_keys,
+    nothing_is_written_once_a_region_has_gone: CDefect,
     immediate_keeps_its_byte_order,
     send_waits_for_a_late_receive,
     short_message_into_a_region_with_its_own_addresses: CDefect,
@@ -105,6 +107,57 @@ fn every_short_length_is_scattered() {
             }
             memory.assert_holds(0, &expected);
         }
+    }
+}
+
+fn short_messages_go_by_their_own_keys() {
+    let rig = open();
+    for inbox in Inbox::both_kinds(&rig, 1) {
+        let regions = [(); 2].map(|()| rig.memory(4096));
+        // In runs of three, and all waiting for one poll, with some too long for a completion.
+        let place = |id: u64| {
+            (
+                &regions[id as usize / 3 % 2],
+                64 * id as usize,
+                id as usize * 7 % 40 + 1,
+            )
+        };
+        for id in 0..40 {
+            let (region, at, len) = place(id);
+            inbox.post(id, [region.sge(at, len)]);
+            inbox.a.mr.fill(at, len, id);
+            inbox
+                .a
+                .qp
+                .post(&[Wr::new(id, Op::Send, [inbox.a.mr.sge(at, len)])])
+                .unwrap();
+        }
+        inbox.a.send_cq.all_succeed(0..40);
+        for wc in inbox.b.recv_cq.all_succeed(0..40) {
+            let (region, at, len) = place(wc.id);
+            assert_eq!(wc.byte_len as usize, len);
+            region
+                .slice(at, 64)
+                .assert_holds_only(0, &pattern(wc.id, len));
+        }
+    }
+}
+
+fn nothing_is_written_once_a_region_has_gone() {
+    let rig = open();
+    for inbox in Inbox::both_kinds(&rig, 1) {
+        let buffer = Buffer::new(4096);
+        let region = rig.pd.register(&buffer, Access::ALL).unwrap();
+        inbox.post(0, [region.sge(0, 8)]);
+        inbox.post(1, [region.sge(8, 8)]);
+        inbox.deliver_whole(0, 8);
+        let send = Wr::new(1, Op::Send, [inbox.a.mr.sge(0, 8)]);
+        inbox.a.qp.post(&[send]).unwrap();
+        inbox.a.send_cq.succeeds(1);
+        drop(region);
+        buffer.write(0, &[0; 16]);
+        assert_eq!(inbox.b.recv_cq.next().id, 1);
+        buffer.assert_untouched();
     }
 }
 

@@ -11,9 +11,11 @@ cases! {
     only_signalled_requests_complete,
     signal_all_needs_no_flag,
     indices_pass_sixteen_bits: Once,
+    lone_requests_on_full_queues_pass_sixteen_bits: Once,
     fenced_send_carries_what_was_read,
     both_interfaces_share_a_qp: Once,
     aborted_batch_leaves_no_trace: Once,
+    aborted_batches_spare_the_sges_of_a_waiting_request: Once,
     failed_batch_after_a_reset_rewinds_nothing: Once | CDefect,
     busy_queue_runs_nothing_of_an_open_batch: Once | CDefect,
     busy_queue_runs_no_refused_request: CDefect,
@@ -197,6 +199,55 @@ fn indices_pass_sixteen_bits() {
     transfer(&a, &b, 1, 100);
 }
 
+fn lone_requests_on_full_queues_pass_sixteen_bits() {
+    const DEPTH: u64 = 512;
+    const NEAR: u64 = (1 << 16) - 2 * DEPTH;
+    let (a, b) = open_with(Api::EXTENDED).pair(&QpSpec {
+        send_wr: DEPTH as u32,
+        recv_wr: DEPTH as u32,
+        ..QpSpec::default()
+    });
+    let numbered = |id| Wr::new(id, Op::SendImm(id as u32), [a.mr.sge(0, 1)]);
+    let receives = |ids| {
+        b.qp.post_recv(&each(ids, |id| Recv::new(id, [b.mr.sge(0, 1)])))
+    };
+    for ids in (0..NEAR)
+        .step_by(DEPTH as usize)
+        .map(|first| first..first + DEPTH)
+    {
+        receives(ids.clone()).unwrap();
+        a.qp.post(&each(ids.clone(), |id| {
+            numbered(id).signalled(id + 1 == ids.end)
+        }))
+        .unwrap();
+        a.send_cq.succeeds(ids.end - 1);
+        b.recv_cq.all_succeed(ids);
+    }
+    receives(NEAR..NEAR + DEPTH).unwrap();
+    a.qp.post(&each(NEAR..NEAR + DEPTH, numbered)).unwrap();
+    for id in NEAR + DEPTH..(1 << 16) + DEPTH / 4 {
+        assert_eq!(
+            u64::from(b.recv_cq.succeeds(id - DEPTH).immediate),
+            id - DEPTH
+        );
+        receives(id..id + 1).unwrap();
+        assert!(receives(0..1).is_err(), "the receive queue is full");
+        a.send_cq.succeeds(id - DEPTH);
+        a.qp.batch().push(&numbered(0));
+        match id % 3 {
+            0 => a.qp.post_send(&[numbered(id)]).unwrap(),
+            _ => a.qp.post(&[numbered(id)]).unwrap(),
+        }
+        assert!(
+            a.qp.post_send(&[numbered(0)]).is_err(),
+            "the send queue is full"
+        );
+    }
+    let rest = (1 << 16) + DEPTH / 4 - DEPTH..(1 << 16) + DEPTH / 4;
+    a.send_cq.all_succeed(rest.clone());
+    assert!((b.recv_cq.all_succeed(rest).iter()).all(|wc| u64::from(wc.immediate) == wc.id));
+}
+
 fn fenced_send_carries_what_was_read() {
     const LIST: u64 = 16;
     let rig = open();
@@ -255,6 +306,27 @@ fn aborted_batch_leaves_no_trace() {
         a.send_cq.succeeds(id);
     }
     b.mr.assert_holds_only(0, &each(0..100, |id| pattern(id, SLOT)).concat());
+}
+
+/// An abort that kept its extended SGEs would in the end go round their ring.
+fn aborted_batches_spare_the_sges_of_a_waiting_request() {
+    let (a, b) = open_with(Api::EXTENDED).pair(&with_sges(3));
+    let mut waiting = gathered_write(&a, &b, 1);
+    waiting.op = Op::Send;
+    a.qp.post(&[waiting]).unwrap();
+    let aborted = [
+        write(&a, &b, 2),
+        gathered_write(&a, &b, 3),
+        gathered_write(&a, &b, 4),
+    ];
+    for _ in 0..1000 {
+        let mut batch = a.qp.batch();
+        aborted.iter().for_each(|wr| batch.push(wr));
+    }
+    b.qp.post_recv(&[receive(&b.mr, 1)]).unwrap();
+    a.send_cq.succeeds(1);
+    b.recv_cq.succeeds(1);
+    b.mr.assert_holds_only(slot(1), &pattern(1, SLOT));
 }
 
 fn failed_batch_after_a_reset_rewinds_nothing() {

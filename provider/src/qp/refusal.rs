@@ -1,0 +1,82 @@
+//! Why a send is not posted, and how the log words it.
+
+use std::ffi::c_int;
+use std::fmt;
+
+use super::compose::ATOMIC_BYTES;
+use crate::abi::{QpCap, QpState};
+use crate::errno::Errno;
+
+/// It is small, and only put into words for the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    State(QpState),
+    NoQueue,
+    Full,
+    NoRing(Errno),
+    Opcode(u32),
+    Sges(c_int),
+    TooLong,
+    /// The length, and the limit.
+    InlineLength(u32, u32),
+    InlineRead,
+    AtomicBuffer,
+    NoAddress,
+    Binding,
+    NoRequest,
+}
+
+pub type Composed<T = ()> = Result<T, Refusal>;
+
+impl Refusal {
+    pub fn errno(self) -> Errno {
+        match self {
+            Self::Full => Errno::ENOMEM,
+            Self::NoRing(errno) => errno,
+            Self::NoQueue => Errno::EOPNOTSUPP,
+            _ => Errno::EINVAL,
+        }
+    }
+}
+
+/// A refusal with the limits of the QP that made it.
+pub struct Explained<'a>(pub &'a QpCap, pub Refusal);
+
+impl fmt::Display for Explained<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let granted = self.0;
+        match self.1 {
+            Refusal::State(state) => write!(f, "the QP's state is {}, before RTS", state.0),
+            Refusal::NoQueue => write!(f, "the QP has no send queue"),
+            Refusal::Full => write!(
+                f,
+                "the queue is full, at max_send_wr {}",
+                granted.max_send_wr
+            ),
+            Refusal::NoRing(errno) => {
+                write!(f, "the DCA pool has no ring for it (errno {})", errno.0)
+            }
+            Refusal::Opcode(opcode) => write!(f, "opcode {opcode} is not one of this QP's"),
+            Refusal::Sges(count) => write!(
+                f,
+                "num_sge is {count}, outside 0 to max_send_sge {}",
+                granted.max_send_sge
+            ),
+            Refusal::TooLong => write!(f, "its SGEs add up to more than {} bytes", u32::MAX),
+            Refusal::InlineLength(bytes, limit) => {
+                let most = granted.max_inline_data;
+                write!(
+                    f,
+                    "{bytes} inline bytes are over {limit}, the lesser of max_inline_data {most} and the path MTU"
+                )
+            }
+            Refusal::InlineRead => write!(f, "a read or an atomic cannot have inline data"),
+            Refusal::AtomicBuffer => {
+                write!(f, "an atomic needs a first SGE of {ATOMIC_BYTES} bytes")
+            }
+            Refusal::NoAddress => write!(f, "it has no address handle"),
+            Refusal::Binding => write!(f, "a binding needs a window, and only remote access flags"),
+            Refusal::NoRequest => write!(f, "a setter has no request, or one that has its data"),
+        }
+    }
+}

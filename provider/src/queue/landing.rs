@@ -1,0 +1,57 @@
+//! The short way for a payload that has arrived in its completion.
+
+use std::cell::Cell;
+
+use hns_hw::wqe;
+
+use super::Entries;
+use crate::heap::Ref;
+use crate::keys::{Keys, Region, Writer};
+
+/// What a poller needs to deliver to a receive's first buffer.
+pub struct Landing {
+    /// Where the queue's lists of buffers are kept.
+    lists: Entries,
+    writer: Writer,
+    /// Where the last payload's key led.
+    region: Cell<Ref<Region>>,
+    keys: Ref<Keys>,
+}
+
+// SAFETY: only `deliver` reaches the cell, and its caller holds the CQ's lock.
+unsafe impl Sync for Landing {}
+
+impl Landing {
+    pub fn new(lists: Entries, keys: Ref<Keys>, pd: u32) -> Self {
+        Self {
+            lists,
+            writer: Writer::of(pd),
+            region: Cell::new(Region::none()),
+            keys,
+        }
+    }
+
+    /// Copies `payload` to the first buffer of receive `index`, if it fits and the key allows it.
+    /// Unless it may `SEARCH`, the key must be the last payload's.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the poller. The device has completed that receive, and its slot is not yet free.
+    #[inline(always)]
+    pub unsafe fn deliver<const SEARCH: bool>(&self, index: u32, payload: &[u8]) -> Option<()> {
+        // SAFETY: the caller's promise.
+        let sge = unsafe { self.lists.get(index) }.first()?;
+        (payload.len() as u32 <= sge.field(wqe::Sge::LEN) as u32).then_some(())?;
+        let lkey = sge.field(wqe::Sge::LKEY) as u32;
+        let mut region = self.region.get();
+        if !region.admits(lkey, self.writer) {
+            SEARCH.then_some(())?;
+            region = self.keys.try_map(|keys| keys.region(lkey, self.writer))?;
+            self.region.set(region);
+        }
+        region
+            .target(sge.field(wqe::Sge::ADDR), payload)?
+            .copy_short();
+        Some(())
+    }
+}
