@@ -244,7 +244,10 @@ fn cold_receives(bench: Bench, kept_full: bool) -> Round {
     let raw: Vec<_> = qps.iter().map(Qp::raw).collect();
     let mut list = List::receives(bench.mr.sge(1024, 64), 1);
     if kept_full {
-        list.post_in_turn(&raw, SHALLOW as usize - 1);
+        // One round has only one post on each, which is not to be the rare one at the ring's end.
+        list.post_in_turn(&raw, SHALLOW as usize);
+        run_on_each(&qps, &bench.send(64), 1);
+        drain(&cq, 2 * COLD);
         laps = 1;
     }
     Box::new(move |meter| {

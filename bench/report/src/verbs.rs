@@ -42,15 +42,17 @@ impl Target {
         };
         let special = Self {
             share_on_arm64: 0.55,
-            speed_up: 1.0,
+            speed_up: 0.0,
             ..other(0.55)
         };
         match row {
+            // C has it only on arm64.
+            Row::PostSend(Request::Direct) | Row::Builder(Request::Direct) => Self {
+                share_of_c65: f64::INFINITY,
+                ..special
+            },
             Row::PostSend(shape) | Row::Builder(shape)
-                if matches!(
-                    shape,
-                    Request::Direct | Request::Inline(33..) | Request::Atomic
-                ) =>
+                if matches!(shape, Request::Inline(33..) | Request::Atomic) =>
             {
                 special
             }
