@@ -12,10 +12,11 @@ use std::ffi::c_int;
 use request::Left;
 
 use super::Qp;
-use super::compose::{Rc, Traits, Transport, Ud, Xrc};
+use super::compose::{Composer, Rc, Traits, Transport, Ud, Xrc};
 use super::refusal::{Composed, Refusal};
 use super::send::{Parts, Sender, wqe};
 use crate::abi::{BadRequest, QpType, SendWr};
+use crate::queue::FreeRun;
 
 type Bad<'a> = BadRequest<'a, SendWr>;
 
@@ -68,7 +69,7 @@ unsafe fn post<T: Transport>(sq: Sender<'_>, request: &SendWr, bad: Bad<'_>) -> 
         } else if request.num_sge() != 1 {
             post_gathered::<T>(sq, request, bad)
         } else {
-            post_lone::<T, false>(sq, request, bad)
+            post_lone::<T>(sq, request, bad)
         }
     }
 }
@@ -80,63 +81,74 @@ unsafe extern "C" fn post_gathered<T: Transport>(
     bad: Bad<'_>,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    unsafe { post_lone::<T, true>(sq, request, bad) }
+    unsafe {
+        post_by(
+            sq,
+            |composer, run| composer.write_gathered::<T>(run, request).ok_or(Left::All),
+            |sq, _| post_rest::<T>(sq, Some(request), bad, 0),
+        )
+    }
 }
 
+/// Has `write` fill the free run's first place, and publishes that. If there is none, or `write`
+/// leaves something, the queue goes on to `otherwise`.
 #[inline(always)]
-unsafe fn post_lone<T: Transport, const GATHERED: bool>(
-    mut sq: Sender<'_>,
-    request: &SendWr,
-    bad: Bad<'_>,
+fn post_by<'a>(
+    mut sq: Sender<'a>,
+    write: impl FnOnce(&mut Composer<'_>, &FreeRun<'_>) -> Result<(), Left>,
+    otherwise: impl FnOnce(Sender<'a>, Left) -> c_int,
 ) -> c_int {
     let Parts {
         cursor,
         mut composer,
         ringer,
     } = sq.parts();
+    let written = cursor.free_run().ok_or(Left::All).and_then(|run| {
+        write(&mut composer, &run)?;
+        Ok((wqe(run.entry()), run.take_first()))
+    });
+    match written {
+        Ok((wqe, head)) if ringer.ring(composer.stamp, head, Some(wqe)) => 0,
+        Ok(_) => sq.leave_with_news(),
+        Err(left) => otherwise(sq, left),
+    }
+}
+
+#[inline(always)]
+unsafe fn post_lone<T: Transport>(sq: Sender<'_>, request: &SendWr, bad: Bad<'_>) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let written = cursor.free_run().ok_or(Left::All).and_then(|run| {
-            match GATHERED {
-                true => composer.write_gathered::<T>(&run, request).ok_or(Left::All),
-                false => composer.write_single::<T>(&run, request),
-            }?;
-            Ok((wqe(run.entry()), run.take_first()))
-        });
-        match written {
-            Ok((wqe, head)) if ringer.ring(composer.stamp, head, Some(wqe)) => 0,
-            Ok(_) => sq.leave_with_news(),
-            Err(_) if GATHERED => post_rest::<T>(sq, Some(request), bad, 0),
-            Err(Left::All) => post_unusual::<T>(sq, request, bad),
-            Err(Left::InlineData) => post_long_inline::<T>(sq, request, bad),
-        }
+        post_by(
+            sq,
+            #[inline(always)]
+            |composer, run| composer.write_single::<T>(run, request),
+            #[inline(always)]
+            |sq, left| match left {
+                Left::All => post_unusual::<T>(sq, request, bad),
+                Left::InlineData => post_long_inline::<T>(sq, request, bad),
+            },
+        )
     }
 }
 
 /// Goes on with a lone request of which [`Left::InlineData`] is left.
 #[inline(never)]
 unsafe extern "C" fn post_long_inline<T: Transport>(
-    mut sq: Sender<'_>,
+    sq: Sender<'_>,
     request: &SendWr,
     bad: Bad<'_>,
 ) -> c_int {
-    let Parts {
-        cursor,
-        mut composer,
-        ringer,
-    } = sq.parts();
     // SAFETY: the caller's promise. The head is where it was.
     unsafe {
-        let written = cursor.free_run().and_then(|run| {
-            let wqe = wqe(run.entry());
-            composer.finish_long_inline::<T>(wqe, request)?;
-            Some((wqe, run.take()))
-        });
-        match written {
-            Some((wqe, head)) if ringer.ring(composer.stamp, head, Some(wqe)) => 0,
-            Some(_) => sq.leave_with_news(),
-            None => post_unusual::<T>(sq, request, bad),
-        }
+        post_by(
+            sq,
+            |composer, run| {
+                composer
+                    .finish_long_inline::<T>(wqe(run.entry()), request)
+                    .ok_or(Left::All)
+            },
+            |sq, _| post_unusual::<T>(sq, request, bad),
+        )
     }
 }
 
@@ -159,29 +171,22 @@ unsafe extern "C" fn post_unusual<T: Transport>(
 /// Posts a lone request with one buffer, of any kind.
 #[inline(never)]
 unsafe extern "C" fn post_one<T: Transport>(
-    mut sq: Sender<'_>,
+    sq: Sender<'_>,
     request: &SendWr,
     bad: Bad<'_>,
 ) -> c_int {
-    let Parts {
-        cursor,
-        mut composer,
-        ringer,
-    } = sq.parts();
     // SAFETY: the caller's promise, and the SGE is the request's.
     unsafe {
-        let written = request.only_sge().and_then(|sge| {
-            let run = cursor.free_run()?;
-            composer
-                .write_any::<T>(&run, request, std::slice::from_ref(sge))
-                .ok()?;
-            Some((wqe(run.entry()), run.take()))
-        });
-        match written {
-            Some((wqe, head)) if ringer.ring(composer.stamp, head, Some(wqe)) => 0,
-            Some(_) => sq.leave_with_news(),
-            None => post_rest::<T>(sq, Some(request), bad, 0),
-        }
+        post_by(
+            sq,
+            |composer, run| {
+                let sges = std::slice::from_ref(request.only_sge().ok_or(Left::All)?);
+                composer
+                    .write_any::<T>(run, request, sges)
+                    .or(Err(Left::All))
+            },
+            |sq, _| post_rest::<T>(sq, Some(request), bad, 0),
+        )
     }
 }
 

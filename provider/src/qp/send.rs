@@ -7,7 +7,7 @@ use hns_hw::Layout;
 use hns_hw::wqe::{self, Header, SEND_WQE_BYTES, Sink};
 
 use super::Qp;
-use super::bell::Bell;
+use super::bell::{Bell, Ringer};
 use super::borrow::Tenancy;
 use super::compose::{Composer, Extension, Stamp, Traits};
 use super::control::{Control, is_working};
@@ -47,32 +47,6 @@ pub struct Parts<'a> {
     pub cursor: Cursor<'a>,
     pub composer: Composer<'a>,
     pub ringer: Ringer<'a>,
-}
-
-/// The bell, with the inbox that it heeds.
-#[derive(Clone, Copy)]
-pub struct Ringer<'a>(&'a Bell, &'a Inbox);
-
-impl Ringer<'_> {
-    /// Publishes the requests up to `head`. `lone` is the only new one's WQE, if there is but one.
-    /// Returns false if there is news, and then [`Sender::ring_with_news`] has to follow.
-    #[inline(always)]
-    pub fn ring(self, stamp: &Stamp, head: u16, lone: Option<Wqe<'_>>) -> bool {
-        let ring = |direct| {
-            self.0
-                .ring_unless_news(self.1, || stamp.doorbell, head, direct)
-        };
-        match lone.filter(|_| stamp.traits.contains(Traits::DIRECT)) {
-            Some(wqe) => ring(Some(wqe)),
-            None => ring(None),
-        }
-    }
-
-    /// How many of the requests before `head` have yet to be published.
-    #[inline(always)]
-    pub fn unpublished(self, head: u16) -> u16 {
-        self.0.unpublished(head)
-    }
 }
 
 impl SendQueue {
@@ -143,7 +117,10 @@ impl Sender<'_> {
                 stamp: &mut sq.stamp,
                 extension: &mut sq.extension,
             },
-            ringer: Ringer(&sq.bell, inbox),
+            ringer: Ringer {
+                bell: &sq.bell,
+                inbox,
+            },
         }
     }
 
