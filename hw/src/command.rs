@@ -69,6 +69,8 @@ codes! {
         QUERY_PF_RES = 0x8400,
         ALLOC_VF_RES = 0x8401,
         CFG_EXT_LLM = 0x8403,
+        /// A second list of pages, for time-outs. Linux sets it up until 5.13.
+        CFG_TMOUT_LLM = 0x8404,
         QUERY_PF_TIMER_RES = 0x8406,
         QUERY_FUNC_INFO = 0x8407,
         QUERY_PF_CAPS_NUM = 0x8408,
@@ -89,6 +91,8 @@ codes! {
         CFG_GMV_BT = 0x8510,
         /// A mailbox command that has finished when its descriptor has. Only openEuler's DCA uses it.
         SYNC_MB = 0x8511,
+        /// A HIP09 function's share of the QPs. Linux 6.1 uses it, and 6.12 no longer does.
+        EXT_CFG = 0x8512,
         QUERY_RAM_ECC = 0x8513,
     }
 

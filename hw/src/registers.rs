@@ -24,6 +24,9 @@ pub const CMQ_DEPTH_UNIT: u32 = 8;
 pub const CMQ_PRODUCER: u64 = 0x7010;
 /// The command ring's consumer index.
 pub const CMQ_CONSUMER: u64 = 0x7014;
+/// The five registers of a ring for the firmware's own messages. Linux sets it up until 5.13, and
+/// no driver reads from it.
+pub const CMQ_RECEIVE: core::ops::Range<u64> = 0x7018..0x702c;
 
 /// Configuration of the abnormal interrupt.
 pub const ABNORMAL_CONFIG: u64 = 0x1_3000;

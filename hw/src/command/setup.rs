@@ -18,6 +18,11 @@ layout! {
         OWN_MAC_ID = 63:32,
     }
 
+    /// The data of `EXT_CFG`.
+    pub struct QpShare[24] {
+        QP_NUM = 87:64,
+    }
+
     /// The data of `CFG_GLOBAL_PARAM`.
     pub struct GlobalParam[24] {
         /// Clock cycles in a microsecond, less one.

@@ -68,6 +68,8 @@ pub struct Config {
     pub completion_vectors: u16,
     /// The root slots of each context table, of which the QPC table has four times as many: 1 to 256.
     pub root_slots: u16,
+    /// Ignore a move from RESET to ERR. Before 6.12, Linux's flush can come after a QP's destruction.
+    pub late_flush: bool,
 }
 
 impl Config {
@@ -96,6 +98,7 @@ impl Config {
             qps: 1 << 12,
             completion_vectors: 2,
             root_slots: 64,
+            late_flush: false,
         }
     }
 

@@ -16,6 +16,8 @@ use rings::Rings;
 
 /// One vector for the firmware's events, which never fires, and one for the rings.
 pub(crate) const VECTORS: u16 = 2;
+/// The RoCE engine's, used or not. Linux 5.10 looks up all 65 without asking how many there are.
+pub(crate) const ROCE_VECTORS: u16 = 65;
 const RING_VECTOR: MsixVector = MsixVector(1);
 
 /// The port's address, a locally administered one.

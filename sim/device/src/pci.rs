@@ -76,7 +76,7 @@ impl Function {
         roce.tolerate_late_doorbells();
         let config = roce.config();
         Self {
-            config_space: ConfigSpace::new(config, nic::VECTORS + config.vectors()),
+            config_space: ConfigSpace::new(config, nic::VECTORS + nic::ROCE_VECTORS),
             nic: Nic::new(config),
             roce,
             complaints: Vec::new(),
@@ -90,7 +90,7 @@ impl Function {
 
     /// The number of entries in the MSI-X table.
     pub fn vectors(&self) -> u16 {
-        nic::VECTORS + self.config().vectors()
+        nic::VECTORS + nic::ROCE_VECTORS
     }
 
     /// Serves a read. One that nothing answers gives all ones, as on PCI.

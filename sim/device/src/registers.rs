@@ -3,7 +3,7 @@
 use hns_hw::doorbell::{Doorbell, EqDoorbell};
 use hns_hw::registers::{
     ABNORMAL_CONFIG, ABNORMAL_ENABLE, ABNORMAL_STATUS, CMQ_BASE_HIGH, CMQ_BASE_LOW, CMQ_CONSUMER,
-    CMQ_DEPTH, CMQ_DEPTH_UNIT, CMQ_PRODUCER, DOORBELL, EQ_DOORBELL, EVENT_ENABLE,
+    CMQ_DEPTH, CMQ_DEPTH_UNIT, CMQ_PRODUCER, CMQ_RECEIVE, DOORBELL, EQ_DOORBELL, EVENT_ENABLE,
 };
 
 use crate::complaint::Outcome;
@@ -71,6 +71,7 @@ impl Registers {
                 ring.producer = value;
                 ring.serve(engine)?;
             }
+            _ if CMQ_RECEIVE.contains(&offset) && offset % WIDTH == 0 => {}
             ABNORMAL_CONFIG => self.abnormal_config = value,
             ABNORMAL_STATUS => engine.state.events.overflowed &= !bit,
             ABNORMAL_ENABLE => engine.state.events.abnormal_enabled = bit,

@@ -115,6 +115,8 @@ pub(crate) enum Capability {
     OwnerMode,
     /// It does so, every millisecond
     Prefetch,
+    /// The kernel may flush a QP that it has just destroyed, as Linux 6.1 does
+    LateFlush,
     /// The kernel offers memory windows (on)
     MemoryWindows,
     /// The kernel takes ioctls as well as written commands (on)
@@ -239,6 +241,7 @@ impl Options {
             (RqInline, &mut features.rq_inline),
             (CqeInline, &mut features.cqe_inline),
             (OwnerMode, &mut features.owner_mode),
+            (LateFlush, &mut config.late_flush),
         ] {
             *feature = self.has(capability, *feature);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use hns_hw::command::{
     CommandData, EntryKind, EntrySize, FuncClear, FuncInfo, FwVersion, GidType, GlobalParam,
     GmvEntryA, GmvEntryB, GmvPage, HwVersion, LinkEntry, LinkTableA, LinkTableB, MailboxPost,
-    MailboxStatus, Opcode, ScccClearDone, SgidEntry, SmacEntry, TableAttr,
+    MailboxStatus, Opcode, QpShare, ScccClearDone, SgidEntry, SmacEntry, TableAttr,
 };
 use hns_hw::{Layout, PAGE_SHIFT, PAGE_SIZE, PCI_VENDOR_ID};
 
@@ -80,6 +80,13 @@ impl Engine<'_> {
             Opcode::QUERY_FUNC_INFO if hip09 => {
                 vec![FuncInfo::ZERO.with(FuncInfo::OWN_FUNC_NUM, 1).0]
             }
+            Opcode::EXT_CFG if hip09 => {
+                vec![
+                    QpShare::ZERO
+                        .with(QpShare::QP_NUM, self.config.qps.into())
+                        .0,
+                ]
+            }
             Opcode::QUERY_PF_CAPS_NUM => self.config.capabilities().into(),
             Opcode::QUERY_PF_RES => self.config.resources().into(),
             Opcode::QUERY_PF_TIMER_RES => vec![TIMER_RESOURCES.0],
@@ -126,7 +133,7 @@ impl Engine<'_> {
             }
             (Opcode::CFG_BT_ATTR, &[data]) => self.shape_tables(TableAttr(data))?,
             (Opcode::CFG_ENTRY_SIZE, &[data]) if hip09 => self.size_entries(EntrySize(data))?,
-            (Opcode::CFG_EXT_LLM, &[a, b]) => {
+            (Opcode::CFG_EXT_LLM | Opcode::CFG_TMOUT_LLM, &[a, b]) => {
                 self.check_link_table(LinkTableA(a), LinkTableB(b))?
             }
             (Opcode::CFG_GMV_BT, &[data]) if hip09 => self.add_gmv_page(GmvPage(data))?,
@@ -136,6 +143,14 @@ impl Engine<'_> {
             (Opcode::CFG_SGID_TB, &[data]) if !hip09 => self.set_sgid_entry(SgidEntry(data))?,
             (Opcode::CFG_SMAC_TB, &[data]) => {
                 self.state.port.mac = SmacEntry(data).get(SmacEntry::SMAC)
+            }
+            (Opcode::EXT_CFG, &[data]) if hip09 => {
+                let qps = QpShare(data).get(QpShare::QP_NUM);
+                require!(
+                    qps <= self.config.qps.into(),
+                    Command,
+                    "{qps} QPs are too many"
+                );
             }
             (Opcode::FUNC_CLEAR, [_]) => *self.state = State::default(),
             (Opcode::ALLOC_VF_RES, [_, _])

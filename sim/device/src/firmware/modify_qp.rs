@@ -42,6 +42,7 @@ impl Engine<'_> {
             }
             // The driver has not yet heard of an error that the device found.
             (S::ERR, S::RTS) => qp.set(Qpc::QP_ST, S::ERR),
+            (S::RST, S::ERR) if self.config.late_flush => return Ok(()),
             (from, to) => {
                 return Err(complaint!(
                     Command,

@@ -4,7 +4,7 @@
 //! buffers, shapers, filters, RSS. They succeed and read as zeros. The rest are here.
 
 use super::command_queue::Command;
-use super::{MAC, VECTORS};
+use super::{MAC, ROCE_VECTORS, VECTORS};
 use crate::{Chip, Config};
 
 const QUERY_VERSION: u16 = 0x0001;
@@ -16,6 +16,7 @@ const QUERY_VFS_READY_FOR_RESET: u16 = 0x0027;
 const QUERY_MAC_COUNTER_COUNT: u16 = 0x0033;
 const QUERY_LINK: u16 = 0x0307;
 const LOOPBACK: u16 = 0x0315;
+const RESET_QUEUE: u16 = 0x0b22;
 const MAC_FILTER: u16 = 0x1000;
 const QUERY_ERROR_REPORT_SIZES: u16 = 0x1513;
 
@@ -49,7 +50,6 @@ pub(super) enum Effect {
 pub(super) struct Firmware {
     pub(super) link_up: bool,
     speed: u8,
-    roce_vectors: u16,
 }
 
 impl Firmware {
@@ -60,7 +60,6 @@ impl Firmware {
                 Chip::Hip08 => SPEED_25G,
                 Chip::Hip09 => SPEED_100G,
             },
-            roce_vectors: config.vectors(),
         }
     }
 
@@ -84,7 +83,7 @@ impl Firmware {
                 put(0, &QUEUES.to_le_bytes());
                 put(2, &PACKET_BUFFER_UNITS.to_le_bytes());
                 put(6, &VECTORS.to_le_bytes());
-                put(8, &self.roce_vectors.to_le_bytes());
+                put(8, &ROCE_VECTORS.to_le_bytes());
             }
             QUERY_CONFIGURATION => {
                 put(9, &[TRAFFIC_CLASSES]);
@@ -100,6 +99,11 @@ impl Firmware {
             QUERY_MAC_COUNTER_COUNT => put(0, &MAC_COUNTERS.to_le_bytes()),
             QUERY_LINK => put(0, &[self.link_up.into()]),
             LOOPBACK if command.is_read => put(2, &[LOOPBACK_DONE_AND_GOOD]),
+            // Linux 5.10 resets its rings one by one.
+            RESET_QUEUE if command.is_read => {
+                put(3, &[true.into()]);
+                return Some(Effect::RewindRings);
+            }
             MAC_FILTER => put(1, &[if command.is_read { FILTER_MISS } else { 0 }]),
             QUERY_ERROR_REPORT_SIZES => {
                 put(0, &ERROR_REPORT_SIZES[0].to_le_bytes());

@@ -148,14 +148,15 @@ impl Engine<'_> {
             return Ok(());
         };
         let consumer = doorbell.get(EqDoorbell::CI) as u32;
-        let read = consumer.wrapping_sub(queue.consumer) & INDEX_MASK;
+        // Linux 5.10 counts over two laps, and later ones to 2^24.
+        let read = consumer.wrapping_sub(queue.consumer) % (2 * queue.ring.depth());
         require!(
             read <= queue.unread(),
             Doorbell,
             "{doorbell:?} passes the producer, {}",
             queue.producer
         );
-        queue.consumer = consumer;
+        queue.consumer = (queue.consumer + read) & INDEX_MASK;
         self.drain_backlog(number)
     }
 
