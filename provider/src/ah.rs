@@ -31,12 +31,6 @@ impl Ah {
     pub fn create(pd: Ref<Pd>, attr: &AhAttr) -> Result<Handle<Self>> {
         let context = pd.context;
         let (library, log) = (context.library, &context.log);
-        log.within(
-            "the address's sl",
-            attr.sl.into(),
-            0,
-            Doorbell::SL.max() as u32,
-        )?;
         log.required("the address's GRH", (attr.is_global != 0).then_some(()))?;
         context.needs_hip09("address handles")?;
         let route = &attr.grh;
@@ -68,28 +62,32 @@ impl Ah {
         let reply = log.kernel("create_ah", unsafe {
             library.create_ah(&pd.verbs, &ah.verbs, attr)
         })?;
-        // openEuler 22.03 has used two orders for the reply, and nothing tells them apart.
-        let reply = if context.dialect == Dialect::Mainline {
-            reply
-        } else {
-            CreateAhResp::default()
-        };
-        let mac = match reply.dmac {
-            // SAFETY: the commands' conditions.
-            [0, 0, 0, 0, 0, 0] => unsafe { library.resolve_mac(&context.verbs, attr) },
-            mac => Ok(mac),
-        };
-        let [a, b, c, d, e, f] = mac.inspect_err(|_| {
-            log.note(format_args!(
-                "create_ah: no MAC address is known for the destination"
-            ));
+        // SAFETY: the commands' conditions.
+        let resolve = || unsafe { library.resolve_mac(&context.verbs, attr) };
+        let destination = read_reply(reply, attr.sl, context.dialect, resolve)
+            .inspect_err(|_| {
+                log.note(format_args!(
+                    "create_ah: no MAC address is known for the destination"
+                ))
+            })
+            .and_then(|reply| {
+                // With DSCP the kernel's priority takes the place of whatever was asked for.
+                if reply.tc_mode == TC_MODE_DSCP {
+                    ah.service_level = reply.priority & Doorbell::SL.max() as u8;
+                }
+                log.within(
+                    "the address's sl",
+                    ah.service_level.into(),
+                    0,
+                    Doorbell::SL.max() as u32,
+                )?;
+                Ok(reply.dmac)
+            });
+        let [a, b, c, d, e, f] = destination.inspect_err(|_| {
             // Should this fail too, the kernel's handle goes with the context.
             // SAFETY: the commands' conditions.
             let _ = unsafe { library.destroy_ah(&ah.verbs) };
         })?;
-        if reply.tc_mode == TC_MODE_DSCP {
-            ah.service_level = reply.priority & Doorbell::SL.max() as u8;
-        }
 
         let flow_label = route.flow_label & UdWqe::FLOW_LABEL.max() as u32;
         let class_shift = if kind == GidType::ROCE_V2 {
@@ -120,6 +118,42 @@ impl Object for Ah {
     }
 }
 
+/// The reply, with the MAC address that `resolve` finds if it has none.
+///
+/// Some of openEuler 22.03's kernels put the priority and the mode before the address, and look like
+/// mainline otherwise. Where the bytes could be meant so, the address itself shows whether they are.
+fn read_reply(
+    reply: CreateAhResp,
+    level: u8,
+    dialect: Dialect,
+    resolve: impl FnOnce() -> Result<[u8; 6]>,
+) -> Result<CreateAhResp> {
+    let [priority, tc_mode, a, b, c, d] = reply.dmac;
+    let turned = CreateAhResp {
+        dmac: [a, b, c, d, reply.priority, reply.tc_mode],
+        priority,
+        tc_mode,
+    };
+    let could_be_turned = match tc_mode {
+        0 => priority == 0 || priority == level,
+        mode => mode == TC_MODE_DSCP && u64::from(priority) <= Doorbell::SL.max(),
+    };
+    if !could_be_turned {
+        return Ok(reply);
+    }
+    let resolved = resolve();
+    let chosen = match resolved {
+        Ok(dmac) if dmac == reply.dmac => reply,
+        Ok(dmac) if dmac == turned.dmac => turned,
+        _ if dialect == Dialect::Early => turned,
+        _ => reply,
+    };
+    match chosen.dmac {
+        [0, 0, 0, 0, 0, 0] => resolved.map(|dmac| CreateAhResp { dmac, ..chosen }),
+        _ => Ok(chosen),
+    }
+}
+
 /// Switches spread flows by source port. A label picks it as in the kernel; no label gets any.
 fn udp_port(context: &Context, flow_label: u32) -> u32 {
     /// 2^32 over the golden ratio: its multiples lie far apart.
@@ -129,4 +163,44 @@ fn udp_port(context: &Context, flow_label: u32) -> u32 {
         label => label ^ label >> UDP_PORT_BITS,
     };
     FIRST_UDP_PORT | flow & ((1 << UDP_PORT_BITS) - 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_is_read_in_whichever_order_gives_the_destinations_address() {
+        let read = |bytes: [u8; 8], dialect, known: Result<[u8; 6]>| {
+            let [a, b, c, d, e, f, priority, tc_mode] = bytes;
+            let reply = CreateAhResp {
+                dmac: [a, b, c, d, e, f],
+                priority,
+                tc_mode,
+            };
+            read_reply(reply, 3, dialect, || known)
+                .map(|reply| (reply.dmac, reply.priority, reply.tc_mode))
+        };
+        let (usual, tricky) = ([0x74, 2, 3, 4, 5, 6], [2, 1, 3, 4, 5, 6]);
+        for dialect in [Dialect::Mainline, Dialect::Early] {
+            assert_eq!(
+                read([0x74, 2, 3, 4, 5, 6, 5, 1], dialect, Err(Errno::EIO)),
+                Ok((usual, 5, 1))
+            );
+            assert_eq!(
+                read([2, 1, 3, 4, 5, 6, 5, 1], dialect, Ok(tricky)),
+                Ok((tricky, 5, 1))
+            );
+            assert_eq!(
+                read([5, 1, 0x74, 2, 3, 4, 5, 6], dialect, Ok(usual)),
+                Ok((usual, 5, 1))
+            );
+            assert_eq!(
+                read([3, 0, 0x74, 2, 3, 4, 5, 6], dialect, Ok(usual)),
+                Ok((usual, 3, 0))
+            );
+            assert_eq!(read([0; 8], dialect, Ok(usual)), Ok((usual, 0, 0)));
+            assert_eq!(read([0; 8], dialect, Err(Errno::EIO)), Err(Errno::EIO));
+        }
+    }
 }

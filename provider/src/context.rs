@@ -33,6 +33,9 @@ pub struct Limits {
     pub cqe_bytes: usize,
     /// The most inline bytes, if the kernel sizes the extended SGE ring for them.
     pub inline_bytes: Option<u32>,
+    /// Whether the kernel may be 5.11 or older. Such a one adds a slot to an SRQ before it rounds
+    /// up, allows no receive entry more room than the most SGEs take, and miscounts an MR's pages.
+    pub old_kernel: bool,
 }
 
 /// Which of two incompatible layouts the kernel's congestion fields and address replies have.
@@ -113,6 +116,11 @@ impl Context {
             0 => (Dialect::Mainline, reply.congest_type),
             algorithms => (Dialect::Early, algorithms),
         };
+        // Up to Linux 6.2 the kernel uses RQ inline whenever the firmware has it, and does not say
+        // so. A clear bit counts only from one that has shown itself to be later.
+        let negotiates =
+            granted(context_config::CQE_INLINE) || congestion != 0 && dialect == Dialect::Mainline;
+        let rq_inline = granted(context_config::RQ_INLINE) || !negotiates;
         let arena = Owned::from(try_box(Arena::new(library))?);
         // SAFETY: the context keeps both until its objects and its pool have gone.
         let (doorbell, chunks) = unsafe {
@@ -128,8 +136,8 @@ impl Context {
             limits: Limits::new(&device, &reply),
             dialect,
             congestion,
-            rq_inline: granted(context_config::RQ_INLINE),
-            inline_receives: granted(context_config::RQ_INLINE | context_config::CQE_INLINE),
+            rq_inline,
+            inline_receives: rq_inline || granted(context_config::CQE_INLINE),
             keys: Keys::default(),
             _board: pool
                 .is_none()
@@ -229,6 +237,8 @@ impl Limits {
             },
             inline_bytes: (reply.config & context_config::EXT_SGE != 0)
                 .then_some(reply.max_inline_data),
+            // That came with XRC, in 5.13.
+            old_kernel: reply.srq_tab_size == 0,
         }
     }
 }

@@ -9,6 +9,7 @@ use crate::domain::Pd;
 use crate::errno::{Errno, Result};
 use crate::heap::{Handle, Object, Ref, try_box};
 use crate::keys::Span;
+use crate::os;
 
 /// The kernel holds its PD for it. As on the C provider, it may outlive a parent domain.
 #[repr(C)]
@@ -48,6 +49,7 @@ impl Mr {
         mr.verbs.ibv_mr.context.store(context.verbs.to_c(), Relaxed);
         // SAFETY: the commands' conditions, and the caller's promise.
         let mr = unsafe {
+            let length = length_for_kernel(&context, start, length);
             let answer = context
                 .library
                 .reg_mr(&pd.verbs, &mr.verbs, start, length, iova, access);
@@ -95,6 +97,7 @@ impl Mr {
         let mut span = context.keys.remove(self.lkey());
         // SAFETY: the commands' conditions, and the caller's promise.
         let answer = unsafe {
+            let length = length_for_kernel(context, start, length);
             context
                 .library
                 .rereg_mr(&self.verbs, what, head, start, length, access)
@@ -113,6 +116,17 @@ impl Mr {
         }
         context.log.kernel("rereg_mr", answer).and(self.list(span))
     }
+}
+
+/// Up to Linux 5.11 the driver counts a region's pages from its length alone, and the device takes a
+/// last page that it has left out for address 0. Such a region grows, within that page, until it is counted.
+fn length_for_kernel(context: &Context, start: *mut c_void, length: usize) -> usize {
+    if !context.limits.old_kernel {
+        return length;
+    }
+    let page = os::page_size();
+    let last = (start as usize % page).saturating_add(length.saturating_sub(1));
+    length.max(last - last % page + 1)
 }
 
 impl Object for Mr {

@@ -78,8 +78,12 @@ impl Spec {
         Ok(Self {
             pd,
             xrc,
-            depth: attr.attr.max_wr.next_power_of_two(),
-            format: EntryFormat::new(limits.chip, attr.attr.max_sge, limits.srq_sges),
+            depth: attr
+                .attr
+                .max_wr
+                .next_power_of_two()
+                .max(if limits.old_kernel { 4 } else { 1 }),
+            format: EntryFormat::new(limits, attr.attr.max_sge, limits.srq_sges),
             srq_context: attr.srq_context,
         })
     }
@@ -101,6 +105,8 @@ impl Spec {
             pd: Masked::new(self.pd.to_c()),
             ..SrqInitEx::default()
         };
+        // From a depth of 4 on, this rounds to the same whether or not the kernel adds one.
+        asked.attr.max_wr -= u32::from(self.pd.context.limits.old_kernel);
         if let Some((xrcd, cq)) = self.xrc {
             asked.comp_mask |= SrqMask::XRCD | SrqMask::CQ;
             asked.srq_type = Masked::new(SrqType::XRC);
@@ -192,7 +198,7 @@ impl Srq {
         log.kernel("query_srq", unsafe {
             library.query_srq(&self.verbs, &raw mut attr)
         })?;
-        attr.max_sge = self.ring.max_sge();
+        (attr.max_wr, attr.max_sge) = (self.ring.depth(), self.ring.max_sge());
         output.write(attr);
         Ok(())
     }

@@ -38,7 +38,7 @@ numbers! {
         CqMask: u32 = "IBV_CQ_INIT_ATTR_MASK_" { FLAGS = 1 << 0, PD = 1 << 1 }
         CqFlags: u32 = "IBV_CREATE_CQ_ATTR_" { SINGLE_THREADED = 1 << 0, IGNORE_OVERRUN = 1 << 1 }
         QpInitMask: u32 = "IBV_QP_INIT_ATTR_" { PD = 1 << 0, XRCD = 1 << 1, SEND_OPS_FLAGS = 1 << 6 }
-        QpMask: u32 = "IBV_QP_" { STATE = 1 << 0, QKEY = 1 << 6, AV = 1 << 7, PATH_MTU = 1 << 8 }
+        QpMask: u32 = "IBV_QP_" { STATE = 1 << 0, QKEY = 1 << 6, AV = 1 << 7, PATH_MTU = 1 << 8, DEST_QPN = 1 << 20 }
         VerbsQpMask: u32 = "VERBS_QP_" { EX = 1 << 1 }
         SendOps: u64 = "IBV_QP_EX_WITH_" {
             RDMA_WRITE = 1 << 0, RDMA_WRITE_WITH_IMM = 1 << 1, SEND = 1 << 2, SEND_WITH_IMM = 1 << 3,

@@ -201,7 +201,6 @@ structures! {
         pub wr_start: method!(),
         pub wr_complete: Option<unsafe extern "C" fn(NonNull<IbvQpEx>) -> c_int>,
         pub wr_abort: method!(),
-        wr_atomic_write: Pointer,
     }
 }
 
@@ -209,8 +208,8 @@ structures! {
 #[repr(C)]
 pub struct VerbsQp {
     pub qp_ex: IbvQpEx,
-    /// `wr_flush` from release 45 on, then `comp_mask` and `xrcd`.
-    tail: [AtomicU32; 6],
+    /// Up to two more methods, by the release, then `comp_mask` and `xrcd`.
+    tail: [AtomicU32; 8],
 }
 
 impl VerbsQp {

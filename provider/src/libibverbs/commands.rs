@@ -54,6 +54,7 @@ sizes! {
     OPEN_QP = 40 "ibv_open_qp", OPENED_QP = 32 "ib_uverbs_create_qp_resp",
     QUERY_QP = 24 "ibv_query_qp",
     MODIFY_QP = 144 "ibv_modify_qp_ex", MODIFIED_QP = 8 "ib_uverbs_ex_modify_qp_resp",
+    PLAIN_MODIFY_QP = 120 "ibv_modify_qp",
     CREATED_AH = 4 "ib_uverbs_create_ah_resp",
     QUERIED_DEVICE_EX = 304 "ib_uverbs_ex_query_device_resp",
 }
@@ -368,6 +369,18 @@ impl Library {
                 u32
             );
             call!(function, (context, attr, null_mut(), cq), CREATE_CQ: request => CREATED_CQ; 0)
+        } else if !self.release.create_cq_takes_flags() {
+            let function = as_command!(
+                self.ibv_cmd_create_cq_ex,
+                &abi::IbvContext,
+                &abi::CqInit,
+                &abi::IbvCqEx,
+                Any,
+                Size,
+                Any,
+                Size
+            );
+            call!(function, (context, attr, cq), CREATE_CQ: request => CREATED_CQ)
         } else {
             let function = as_command!(
                 self.ibv_cmd_create_cq_ex,
@@ -476,7 +489,14 @@ impl Library {
         attr: &abi::QpAttr,
         mask: abi::QpMask,
     ) -> Result<hns::ModifyQpResp> {
-        call!(self.ibv_cmd_modify_qp_ex, (qp, attr, mask), MODIFY_QP: () => MODIFIED_QP)
+        match call!(self.ibv_cmd_modify_qp_ex, (qp, attr, mask), MODIFY_QP: () => MODIFIED_QP) {
+            // Up to Linux 5.10 hns has only the plain command, which has no response.
+            Err(Errno::EOPNOTSUPP) => {
+                call!(self.ibv_cmd_modify_qp, (qp, attr, mask), PLAIN_MODIFY_QP: ())
+                    .map(|()| hns::ModifyQpResp::default())
+            }
+            answer => answer,
+        }
     }
 
     pub unsafe fn destroy_qp(&self, qp: &abi::VerbsQp) -> Result<()> {

@@ -82,6 +82,7 @@ functions! {
     fn ibv_cmd_create_qp_ex2() -> ();
     fn ibv_cmd_open_qp(&abi::IbvContext, &abi::VerbsQp, c_int, Any, Any, Size, Any, Size) -> c_int;
     fn ibv_cmd_query_qp(&abi::VerbsQp, *mut abi::QpAttr, abi::QpMask, *mut abi::QpInit, Any, Size) -> c_int;
+    fn ibv_cmd_modify_qp(&abi::VerbsQp, &abi::QpAttr, abi::QpMask, Any, Size) -> c_int;
     fn ibv_cmd_modify_qp_ex(&abi::VerbsQp, &abi::QpAttr, abi::QpMask, Any, Size, Any, Size) -> c_int;
     fn ibv_cmd_destroy_qp(&abi::VerbsQp) -> c_int;
     fn ibv_cmd_create_ah(&abi::IbvPd, &abi::IbvAh, &abi::AhAttr, Any, Size) -> c_int;

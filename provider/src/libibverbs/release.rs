@@ -16,48 +16,50 @@ struct Row {
     private_abi: u32,
     /// The offset of `ibv_context` in `verbs_context`.
     context_offset: usize,
-    /// The methods of `ibv_qp_ex` after `wr_atomic_write`.
+    /// The methods of `ibv_qp_ex` after `wr_abort`.
     more_qp_methods: usize,
 }
 
 #[rustfmt::skip]
-const ROWS: [Row; 7] = [
-    Row { since: 44, private_abi: 34, context_offset: 320, more_qp_methods: 0 },
-    Row { since: 45, private_abi: 34, context_offset: 320, more_qp_methods: 1 },
-    Row { since: 57, private_abi: 57, context_offset: 320, more_qp_methods: 1 },
-    Row { since: 59, private_abi: 59, context_offset: 344, more_qp_methods: 1 },
-    Row { since: 62, private_abi: 59, context_offset: 352, more_qp_methods: 1 },
-    Row { since: 64, private_abi: 64, context_offset: 368, more_qp_methods: 1 },
-    Row { since: 65, private_abi: 65, context_offset: 368, more_qp_methods: 1 },
+const ROWS: [Row; 9] = [
+    Row { since: 33, private_abi: 33, context_offset: 320, more_qp_methods: 0 },
+    Row { since: 34, private_abi: 34, context_offset: 320, more_qp_methods: 0 },
+    Row { since: 44, private_abi: 34, context_offset: 320, more_qp_methods: 1 },
+    Row { since: 45, private_abi: 34, context_offset: 320, more_qp_methods: 2 },
+    Row { since: 57, private_abi: 57, context_offset: 320, more_qp_methods: 2 },
+    Row { since: 59, private_abi: 59, context_offset: 344, more_qp_methods: 2 },
+    Row { since: 62, private_abi: 59, context_offset: 352, more_qp_methods: 2 },
+    Row { since: 64, private_abi: 64, context_offset: 368, more_qp_methods: 2 },
+    Row { since: 65, private_abi: 65, context_offset: 368, more_qp_methods: 2 },
 ];
 
 /// The members of `verbs_context_ops` in order, each with the release that added it.
 #[rustfmt::skip]
 pub(super) const OPERATIONS: [(&str, u32); 93] = [
-    ("advise_mr", 44), ("alloc_buf", 64), ("alloc_dm", 44), ("alloc_dmah", 59), ("alloc_mw", 44),
-    ("alloc_null_mr", 44), ("alloc_parent_domain", 44), ("alloc_pd", 44), ("alloc_td", 44),
-    ("async_event", 44), ("attach_counters_point_flow", 44), ("attach_mcast", 44), ("bind_mw", 44),
-    ("close_xrcd", 44), ("cq_event", 44), ("create_ah", 44), ("create_comp_cntr", 65),
-    ("create_counters", 44), ("create_cq", 44), ("create_cq_ex", 44), ("create_flow", 44),
-    ("create_flow_action_esp", 44), ("create_qp", 44), ("create_qp_ex", 44),
-    ("create_rwq_ind_table", 44), ("create_srq", 44), ("create_srq_ex", 44), ("create_wq", 44),
-    ("dealloc_dmah", 59), ("dealloc_mw", 44), ("dealloc_pd", 44), ("dealloc_td", 44),
-    ("dereg_mr", 44), ("destroy_ah", 44), ("destroy_comp_cntr", 65), ("destroy_counters", 44),
-    ("destroy_cq", 44), ("destroy_flow", 44), ("destroy_flow_action", 44), ("destroy_qp", 44),
-    ("destroy_rwq_ind_table", 44), ("destroy_srq", 44), ("destroy_wq", 44), ("detach_mcast", 44),
-    ("dm_export_dmabuf_fd", 62), ("free_buf", 64), ("free_context", 44), ("free_dm", 44),
-    ("get_srq_num", 44), ("import_dm", 44), ("import_mr", 44), ("import_pd", 44),
-    ("inc_comp_cntr", 65), ("inc_err_comp_cntr", 65), ("modify_cq", 44),
-    ("modify_flow_action_esp", 44), ("modify_qp", 44), ("modify_qp_rate_limit", 44),
-    ("modify_srq", 44), ("modify_wq", 44), ("open_qp", 44), ("open_xrcd", 44), ("poll_cq", 44),
-    ("post_recv", 44), ("post_send", 44), ("post_srq_ops", 44), ("post_srq_recv", 44),
-    ("qp_attach_comp_cntr", 65), ("query_comp_cntr_caps", 65), ("query_device_ex", 44),
-    ("query_ece", 44), ("query_port", 44), ("query_port_speed", 62), ("query_qp", 44),
-    ("query_qp_data_in_order", 44), ("query_rt_values", 44), ("query_srq", 44),
-    ("read_comp_cntr", 65), ("read_counters", 44), ("read_err_comp_cntr", 65), ("reg_dm_mr", 44),
-    ("reg_dmabuf_mr", 44), ("reg_mr", 44), ("reg_mr_ex", 59), ("req_notify_cq", 44),
-    ("rereg_mr", 44), ("resize_cq", 44), ("set_comp_cntr", 65), ("set_ece", 44),
-    ("set_err_comp_cntr", 65), ("unimport_dm", 44), ("unimport_mr", 44), ("unimport_pd", 44),
+    ("advise_mr", 33), ("alloc_buf", 64), ("alloc_dm", 33), ("alloc_dmah", 59), ("alloc_mw", 33),
+    ("alloc_null_mr", 33), ("alloc_parent_domain", 33), ("alloc_pd", 33), ("alloc_td", 33),
+    ("async_event", 33), ("attach_counters_point_flow", 33), ("attach_mcast", 33), ("bind_mw", 33),
+    ("close_xrcd", 33), ("cq_event", 33), ("create_ah", 33), ("create_comp_cntr", 65),
+    ("create_counters", 33), ("create_cq", 33), ("create_cq_ex", 33), ("create_flow", 33),
+    ("create_flow_action_esp", 33), ("create_qp", 33), ("create_qp_ex", 33),
+    ("create_rwq_ind_table", 33), ("create_srq", 33), ("create_srq_ex", 33), ("create_wq", 33),
+    ("dealloc_dmah", 59), ("dealloc_mw", 33), ("dealloc_pd", 33), ("dealloc_td", 33),
+    ("dereg_mr", 33), ("destroy_ah", 33), ("destroy_comp_cntr", 65), ("destroy_counters", 33),
+    ("destroy_cq", 33), ("destroy_flow", 33), ("destroy_flow_action", 33), ("destroy_qp", 33),
+    ("destroy_rwq_ind_table", 33), ("destroy_srq", 33), ("destroy_wq", 33), ("detach_mcast", 33),
+    ("dm_export_dmabuf_fd", 62), ("free_buf", 64), ("free_context", 33), ("free_dm", 33),
+    ("get_srq_num", 33), ("import_dm", 35), ("import_mr", 33), ("import_pd", 33),
+    ("inc_comp_cntr", 65), ("inc_err_comp_cntr", 65), ("modify_cq", 33),
+    ("modify_flow_action_esp", 33), ("modify_qp", 33), ("modify_qp_rate_limit", 33),
+    ("modify_srq", 33), ("modify_wq", 33), ("open_qp", 33), ("open_xrcd", 33), ("poll_cq", 33),
+    ("post_recv", 33), ("post_send", 33), ("post_srq_ops", 33), ("post_srq_recv", 33),
+    ("qp_attach_comp_cntr", 65), ("query_comp_cntr_caps", 65), ("query_device_ex", 33),
+    ("query_ece", 33), ("query_port", 33), ("query_port_speed", 62), ("query_qp", 33),
+    ("query_qp_data_in_order", 36), ("query_rt_values", 33), ("query_srq", 33),
+    ("read_comp_cntr", 65), ("read_counters", 33), ("read_err_comp_cntr", 65), ("reg_dm_mr", 33),
+    ("reg_dmabuf_mr", 34), ("reg_mr", 33), ("reg_mr_ex", 59), ("req_notify_cq", 33),
+    ("rereg_mr", 33), ("resize_cq", 33), ("set_comp_cntr", 65), ("set_ece", 33),
+    ("set_err_comp_cntr", 65), ("unimport_dm", 35), ("unimport_mr", 33), ("unimport_pd", 33),
 ];
 
 impl Release {
@@ -112,6 +114,11 @@ impl Release {
         self.0 >= 57
     }
 
+    /// Whether `ibv_cmd_create_cq_ex` ends in flags.
+    pub fn create_cq_takes_flags(self) -> bool {
+        self.0 >= 34
+    }
+
     /// Whether `ibv_cmd_create_cq_ex` takes the provider's attributes.
     pub fn create_cq_takes_attributes(self) -> bool {
         self.0 >= 59
@@ -151,7 +158,7 @@ mod tests {
 
     #[test]
     fn releases_outside_the_table_are_unknown() {
-        assert_eq!((Release::new(43), Release::new(66)), (None, None));
-        assert_eq!(Release::all().count(), 22);
+        assert_eq!((Release::new(32), Release::new(66)), (None, None));
+        assert_eq!(Release::all().count(), 33);
     }
 }

@@ -205,7 +205,7 @@ impl Composer<'_> {
         if !stamp.traits.contains(Traits::DATAGRAM) {
             stamp.doorbell = extension.tag.service_level(path.service_level);
             // The device sends inline data as one packet.
-            extension.inline_limit = max_inline_data.min(path.mtu.unwrap_or(u32::MAX));
+            extension.inline_limit = max_inline_data.min(path.mtu.map_or(u32::MAX, u32::from));
         }
         stamp.short_inline_limit = extension.inline_limit.min(RC_WQE_INLINE_BYTES as u32) as u8;
     }

@@ -7,6 +7,7 @@
 //! no command meets an ATTACH or a DETACH, for which the kernel would refuse it.
 
 use std::mem::MaybeUninit;
+use std::num::NonZeroU32;
 
 use hns_hw::cqe::CqeStatus;
 use hns_kernel_abi::dca::NO_SLOT;
@@ -22,7 +23,7 @@ use crate::queue::Inbox;
 use crate::sync::{Guard, QueueLock, Relaxed, fence};
 
 /// `IBV_MTU_256` is 1, and each step doubles it.
-const MTU_UNIT: u32 = 128;
+const MTU_UNIT: u16 = 128;
 const LARGEST_MTU_CODE: u32 = 5;
 
 pub struct Control {
@@ -35,6 +36,8 @@ pub struct Control {
     /// Set while the kernel destroys the QP, after which its handle may name another.
     pub closing: bool,
     pub path: Path,
+    /// The remote QP's number, of which Linux 5.10's query gives only the lowest byte.
+    peer: Option<NonZeroU32>,
     /// The QP's place in DCA's status area, from RTR on.
     pub status_slot: u32,
     /// Whether the kernel has taken back any ring that the send queue has borrowed.
@@ -48,7 +51,7 @@ pub struct Path {
     /// Whether the kernel has picked the service level.
     by_dscp: bool,
     pub qkey: u32,
-    pub mtu: Option<u32>,
+    pub mtu: Option<u16>,
 }
 
 impl Control {
@@ -59,6 +62,7 @@ impl Control {
             resets: 0,
             closing: false,
             path: Path::default(),
+            peer: None,
             status_slot: NO_SLOT,
             ring_lost: false,
         }
@@ -85,6 +89,9 @@ impl Control {
         }
         if mask.contains(QpMask::AV) && !path.by_dscp {
             path.service_level = attr.ah_attr.sl;
+        }
+        if mask.contains(QpMask::DEST_QPN) {
+            self.peer = NonZeroU32::new(attr.dest_qp_num);
         }
         if mask.contains(QpMask::QKEY) {
             path.qkey = attr.qkey;
@@ -187,7 +194,7 @@ impl Qp {
         let answer = self.send_modify(&control, "modify_qp", attr, mask);
         if answer.is_ok() {
             self.enter(&mut control, QpState::RESET);
-            control.path.mtu = None;
+            (control.path.mtu, control.peer) = (None, None);
             self.send_record.clear();
             self.receive_record.iter().for_each(Record::clear);
             if self.by_owner {
@@ -223,6 +230,9 @@ impl Qp {
         self.fail_if(|control| {
             let answer = self.send_query(control, attr, mask, init);
             (attr.cap, init.cap) = (self.granted, self.granted);
+            if let (true, Some(peer)) = (self.context.limits.old_kernel, control.peer) {
+                attr.dest_qp_num = peer.get();
+            }
             answer.map(|()| target(attr, mask) == Some(QpState::ERR))
         })
     }

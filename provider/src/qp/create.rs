@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::mem::offset_of;
 use std::ptr::NonNull;
 
-use hns_hw::PAGE_SIZE;
 use hns_hw::wqe::SEND_WQE_BYTES;
+use hns_hw::{Chip, PAGE_SIZE};
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 
 use super::bell::Bell;
@@ -73,6 +73,12 @@ impl Extras {
                     format_args!("congest_type {chosen:#x} is not one algorithm"),
                 ));
             };
+            // Up to Linux 6.8 the kernel offers no choice, and would ignore ours.
+            let offered = match context.limits.chip {
+                Chip::Hip08 => HNSDV_QP_CREATE_ENABLE_DCQCN as u8,
+                Chip::Hip09 => context.congestion,
+            };
+            log.supported("congest_type", chosen, offered)?;
             extras.congestion = match context.dialect {
                 Dialect::Mainline => (CreateQp::MASK_CONGEST_TYPE, number as u64),
                 Dialect::Early => (EARLY_MASK_CONGEST_TYPE, chosen.into()),

@@ -54,8 +54,7 @@ impl Geometry {
             )?;
             if asked.max_recv_wr != 0 {
                 geometry.receive_depth = asked.max_recv_wr.next_power_of_two().max(MIN_DEPTH);
-                geometry.receive_format =
-                    EntryFormat::new(limits.chip, asked.max_recv_sge, limits.sges);
+                geometry.receive_format = EntryFormat::new(limits, asked.max_recv_sge, limits.sges);
                 geometry.request.max_recv_wr = geometry.receive_depth;
                 geometry.request.max_recv_sge = geometry.receive_format.room();
             }

@@ -9,6 +9,7 @@ use hns_hw::{Chip, Field};
 
 use super::{SEGMENT_SHIFT, Segment};
 use crate::abi::{BadRequest, RecvWr, Sge};
+use crate::context::Limits;
 use crate::errno::Errno;
 use crate::keys::{Keys, Target, Writer};
 use crate::log::Log;
@@ -28,18 +29,27 @@ pub struct EntryFormat {
 
 impl Default for EntryFormat {
     fn default() -> Self {
-        Self::new(Chip::Hip09, 0, 0)
+        Self {
+            shift: SEGMENT_SHIFT,
+            sges: 0,
+            marked: false,
+        }
     }
 }
 
 impl EntryFormat {
     /// The smallest entries that take `sges`, of a device that allows `most`.
-    pub fn new(chip: Chip, sges: u32, most: u32) -> Self {
-        let marked = chip == Chip::Hip08;
-        let room = (sges + u32::from(marked)).next_power_of_two();
+    pub fn new(limits: &Limits, sges: u32, most: u32) -> Self {
+        let marked = limits.chip == Chip::Hip08;
+        let mut spare = u32::from(marked);
+        // A list that fills its entry ends there, as in the C provider of those kernels.
+        if limits.old_kernel && (sges + spare).next_power_of_two() > most {
+            spare = 0;
+        }
+        let room = (sges + spare).next_power_of_two();
         Self {
             shift: room.ilog2() + SEGMENT_SHIFT,
-            sges: (room - u32::from(marked)).min(most),
+            sges: (room - spare).min(most),
             marked,
         }
     }

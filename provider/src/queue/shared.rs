@@ -116,6 +116,10 @@ impl SrqRing {
         self.number
     }
 
+    pub fn depth(&self) -> u32 {
+        self.mask + 1
+    }
+
     pub fn max_sge(&self) -> u32 {
         self.format.sges
     }

@@ -91,6 +91,13 @@ pub fn rounds(short: u64, full: u64) -> u64 {
     if setup().full { full } else { short }
 }
 
+/// Whether the driver is that of a Linux before `version`. `hns-sim` has ours, on any kernel.
+pub fn linux_is_before(version: [u32; 2]) -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").expect("a kernel");
+    let numbers = release.split(|c: char| !c.is_ascii_digit());
+    std::env::var_os("HNS_SIM_DIR").is_none() && numbers.flat_map(str::parse::<u32>).lt(version)
+}
+
 /// What a device, its driver or an old provider may lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
@@ -99,10 +106,19 @@ pub enum Feature {
     Windows,
     Hnsdv,
     Dca,
+    /// A new CQ is not armed.
+    UnarmedCqs,
 }
 
 impl Feature {
-    pub const ALL: [Self; 5] = [Self::Ud, Self::Xrc, Self::Windows, Self::Hnsdv, Self::Dca];
+    pub const ALL: [Self; 6] = [
+        Self::Ud,
+        Self::Xrc,
+        Self::Windows,
+        Self::Hnsdv,
+        Self::Dca,
+        Self::UnarmedCqs,
+    ];
 
     /// The status with which a case says that it does not apply.
     pub fn exit_status(self) -> i32 {
@@ -123,6 +139,7 @@ impl Feature {
             Self::Dca if ours => dv::open_device(context.api(), dv::ContextAttr::dca())
                 .is_ok_and(|pooled| dv::query_dca(&pooled).is_ok()),
             Self::Dca => false,
+            Self::UnarmedCqs => !linux_is_before([5, 15]),
         }
     }
 

@@ -66,6 +66,6 @@ mod prelude {
     pub use hns_verbs::*;
 
     pub(crate) use crate::case::cases;
-    pub use crate::case::{Feature, open, open_for, open_with, rounds};
+    pub use crate::case::{Feature, linux_is_before, open, open_for, open_with, rounds};
     pub use crate::fixtures::*;
 }

@@ -7,6 +7,7 @@ cases! {
     regions_of_zero_one_and_two_hops,
     region_of_three_hops: Once | Slow,
     huge_pages: Once,
+    region_in_more_pages_than_its_length_needs: Once,
     region_with_its_own_addresses,
     sizes_around_the_mtu_and_the_page,
     gather_and_scatter_across_regions,
@@ -96,6 +97,20 @@ fn region_of_three_hops() {
         b.mr.assert_holds(7, &bytes);
     }
     huge.slice(BACKING, BACKING).assert_untouched();
+}
+
+/// As most from `malloc` are. Linux 5.10 leaves the last page out.
+fn region_in_more_pages_than_its_length_needs() {
+    let rig = open();
+    let (a, b) = rig.pair(&QpSpec::default());
+    let page = page_size();
+    for (offset, len) in [(page - 40, 100), (16, page), (page - 20, 3 * page + 50)] {
+        let [local, remote] = [(); 2].map(|()| {
+            let buffer = Buffer::new(5 * page).slice(offset, len);
+            rig.pd.register(&buffer, Access::ALL).unwrap()
+        });
+        exchange(&a, &b, &local, &remote, len as u64);
+    }
 }
 
 fn huge_pages() {

@@ -58,6 +58,7 @@ fn each_arming_gives_one_event() {
 }
 
 fn solicited_arming_waits_for_a_solicited_receive() {
+    open_for(Feature::UnarmedCqs);
     let (channel, a, b) = one_channel();
     for id in [0, 2, 4] {
         b.recv_cq.arm(true);

@@ -37,7 +37,8 @@ fn device_is_recognised() {
     assert!(dv::is_supported(&rig.context));
     let attr = dv::query_device(&rig.context).unwrap();
     assert_eq!((attr.comp_mask, attr.flags, attr.reserved), (1, 0, [0; 7]));
-    assert_eq!(attr.congest_type == 0, rig.context.is_hip08());
+    let no_choice = rig.context.is_hip08() || linux_is_before([6, 9]);
+    assert_eq!(attr.congest_type == 0, no_choice);
 }
 
 fn each_offered_congestion_control_works() {

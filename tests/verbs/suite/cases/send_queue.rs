@@ -110,7 +110,7 @@ fn every_data_setter_runs_once_and_in_order() {
 }
 
 fn nothing_of_the_previous_lap_remains() {
-    let rig = open();
+    let rig = open_for(Feature::UnarmedCqs);
     let channel = rig.context.create_channel().unwrap();
     let spec = CqSpec {
         channel: Some(&channel),
