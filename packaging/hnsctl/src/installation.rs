@@ -29,6 +29,10 @@ impl Installation {
         Ok(found)
     }
 
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
     pub fn directory(&self) -> &Path {
         &self.directory
     }

@@ -1,5 +1,7 @@
 //! `hnsctl`: enables and disables the provider, says what is running, and tests it.
 
+mod bench;
+mod devices;
 mod driver;
 mod installation;
 mod processes;
@@ -12,20 +14,22 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 
 use installation::Installation;
-use switch::Switch;
+use switch::{State, Switch};
 
 /// Manages the Rust provider and driver for HiSilicon RoCE devices.
 #[derive(Parser)]
 #[command(version)]
 enum Action {
-    /// Make the Rust provider take hns devices, in every program started from now on.
+    /// Run the self-test, then make the Rust provider take hns devices in every program started from now on.
     Enable,
     /// Give the devices back to the C provider.
     Disable,
+    /// After an upgrade: stay enabled only if the provider still works here. Packages run this.
+    Refresh,
     /// Show each device's chip, kernel driver, provider and DCA, and the processes that use it.
     Status {
         /// Print JSON.
@@ -34,7 +38,9 @@ enum Action {
     },
     /// Send checked data from each device to itself.
     #[command(alias = "selftest")]
-    SelfTest(self_test::Options),
+    SelfTest(devices::Options),
+    /// Measure both providers' message rate and latency, from each device to itself.
+    Bench(devices::Options),
     /// Change the kernel driver until the next boot. This ends all RDMA traffic on hns devices.
     Driver {
         #[arg(ignore_case = true)]
@@ -66,8 +72,7 @@ fn run(action: Action, out: &mut impl Write) -> Result<()> {
         Action::Enable => {
             require_root()?;
             let installation = Installation::find()?;
-            installation.check_fit_for_all_users()?;
-            installation.check_accepts_libibverbs()?;
+            check(&installation).context("nothing has been changed")?;
             switch.enable(installation.directory(), switch::ldconfig)?;
             writeln!(out, "Programs started from now on use the Rust provider.")?;
         }
@@ -76,6 +81,11 @@ fn run(action: Action, out: &mut impl Write) -> Result<()> {
             switch.disable(switch::ldconfig)?;
             writeln!(out, "Programs started from now on use the C provider.")?;
         }
+        Action::Refresh => {
+            require_root()?;
+            refresh(&switch, out)?;
+        }
+        Action::Bench(options) => bench::run(&options, &switch, out)?,
         Action::Status { json } => {
             let status = status::Status::gather(&switch)?;
             match json {
@@ -88,6 +98,41 @@ fn run(action: Action, out: &mut impl Write) -> Result<()> {
             require_root()?;
             driver::change_to(driver)?;
             writeln!(out, "The kernel driver is {}.", driver.module())?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether the provider may be given to every program.
+fn check(installation: &Installation) -> Result<()> {
+    installation.check_fit_for_all_users()?;
+    installation.check_accepts_libibverbs()?;
+    for note in self_test::verdict::allows_enabling()? {
+        eprintln!("hnsctl: {note}");
+    }
+    Ok(())
+}
+
+fn refresh(switch: &Switch, out: &mut impl Write) -> Result<()> {
+    match switch.state()? {
+        State::Disabled => {}
+        // Somebody has undone a part, or `disable` was interrupted.
+        State::Partial => {
+            switch.disable(switch::ldconfig)?;
+            writeln!(out, "hns-rs was partly enabled, and is now disabled.")?;
+        }
+        State::Enabled | State::Suspended => {
+            let installation = Installation::find()?;
+            match check(&installation) {
+                Ok(()) => switch.enable(installation.directory(), switch::ldconfig)?,
+                Err(error) => {
+                    switch.suspend(installation.directory(), switch::ldconfig)?;
+                    writeln!(
+                        out,
+                        "hns-rs leaves the devices to the C provider for now: {error:#}"
+                    )?;
+                }
+            }
         }
     }
     Ok(())

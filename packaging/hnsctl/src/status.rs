@@ -10,7 +10,7 @@ use crate::Provider;
 use crate::driver::Driver;
 use crate::processes::{self, Process};
 use crate::switch::{State, Switch};
-use crate::verbs::{self, Context, Device, DeviceList};
+use crate::verbs::{self, Context, Device, DeviceList, Pool};
 
 const HISILICON: u32 = 0x19e5;
 /// The `hw_ver` of each chip.
@@ -34,6 +34,20 @@ impl Host {
             rdma_core: release_in(&libibverbs.to_string_lossy()).map(str::to_owned),
         })
     }
+
+    pub fn json(&self) -> Value {
+        json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "state": match self.state {
+                State::Enabled => "enabled",
+                State::Disabled | State::Suspended => "disabled",
+                State::Partial => "partial",
+            },
+            "kernel": self.kernel,
+            "architecture": env::consts::ARCH,
+            "rdma_core": self.rdma_core,
+        })
+    }
 }
 
 /// The file is named `libibverbs.so.1.MINOR.RELEASE`.
@@ -47,6 +61,7 @@ impl fmt::Display for Host {
         let state = match self.state {
             State::Enabled => "enabled",
             State::Disabled => "not enabled",
+            State::Suspended => "not enabled, until an upgrade brings a provider that works here",
             State::Partial => "partly enabled: run `hnsctl enable` or `hnsctl disable`",
         };
         let rdma_core = self.rdma_core.as_deref().unwrap_or("unknown");
@@ -81,7 +96,7 @@ impl Card {
         } else if provider == Provider::System {
             Some("it needs the Rust provider".into())
         } else {
-            let error = context.reopen_with_dca(device).err();
+            let error = context.reopen_with_dca(device, Pool::default()).err();
             error.map(|error| match error.raw_os_error() {
                 Some(libc::EOPNOTSUPP) => "the kernel driver or the firmware lacks it".into(),
                 _ => format!("cannot open the device with a pool: {error}"),
@@ -110,7 +125,12 @@ impl Card {
         if self.port_is_active { "up" } else { "down" }
     }
 
-    fn json(&self, users: &[Process]) -> Value {
+    pub fn is_hip08(&self) -> bool {
+        self.chip == "HIP08"
+    }
+
+    /// What may be published.
+    pub fn json(&self) -> Value {
         json!({
             "name": self.name,
             "chip": self.chip,
@@ -118,9 +138,7 @@ impl Card {
             "port": self.port(),
             "kernel_driver": self.kernel_driver,
             "provider": self.provider.name(),
-            "library": self.library.to_string_lossy(),
             "dca": { "available": self.dca_obstacle.is_none(), "reason": self.dca_obstacle },
-            "processes": users.iter().map(Process::json).collect::<Value>(),
         })
     }
 }
@@ -138,6 +156,14 @@ impl fmt::Display for Card {
             None => writeln!(f, "  DCA            available"),
             Some(why) => writeln!(f, "  DCA            not available: {why}"),
         }
+    }
+}
+
+/// Gives `object` the members of `more` that it lacks.
+pub fn add(object: &mut Value, more: Value) {
+    if let (Value::Object(object), Value::Object(more)) = (object, more) {
+        more.into_iter()
+            .for_each(|(key, value)| _ = object.entry(key).or_insert(value));
     }
 }
 
@@ -187,17 +213,20 @@ impl Status {
     pub fn json(&self) -> Value {
         let failures = self.failures.iter();
         let failures = failures.map(|(name, error)| json!({ "name": name, "error": error }));
-        json!({
-            "version": env!("CARGO_PKG_VERSION"),
-            "state": match self.host.state {
-                State::Enabled => "enabled",
-                State::Disabled => "disabled",
-                State::Partial => "partial",
-            },
-            "kernel": self.host.kernel,
-            "rdma_core": self.host.rdma_core,
-            "devices": self.cards.iter().map(|(card, users)| card.json(users)).chain(failures).collect::<Value>(),
-        })
+        let cards = self.cards.iter().map(|(card, users)| {
+            let (mut json, users) = (
+                card.json(),
+                users.iter().map(Process::json).collect::<Value>(),
+            );
+            add(
+                &mut json,
+                json!({ "library": card.library.to_string_lossy(), "processes": users }),
+            );
+            json
+        });
+        let mut status = self.host.json();
+        status["devices"] = cards.chain(failures).collect();
+        status
     }
 }
 

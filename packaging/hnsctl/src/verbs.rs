@@ -4,19 +4,40 @@
 mod device;
 mod library;
 mod loopback;
+mod queues;
+mod requests;
 mod sys;
 
 use std::ffi::c_int;
+use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
-pub use device::{Context, Device, DeviceList, Route};
+pub use device::{Context, Device, DeviceList, Pool, Route};
 pub use library::{libibverbs, prefer, prefer_system};
-pub use loopback::{Loopback, Operation, Span};
+pub use loopback::{Loopback, Side, Span};
+pub use queues::{Api, Shape, Transport};
+pub use requests::{Operation, Outcome, Request};
 
 pub fn is_root() -> bool {
     // SAFETY: the call has no precondition.
     unsafe { libc::geteuid() == 0 }
+}
+
+/// Whether a verb has failed because the chip, the kernel or the provider lacks it.
+pub fn is_not_offered(error: &anyhow::Error) -> bool {
+    let errno = error.downcast_ref().and_then(io::Error::raw_os_error);
+    matches!(errno, Some(libc::EOPNOTSUPP | libc::ENOSYS))
+}
+
+/// Waits until no other process has locked `file`, and locks it until it is closed.
+pub fn lock(file: &File) -> io::Result<()> {
+    // SAFETY: the descriptor is open.
+    match unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// For verbs that return an errno. Some providers negate it.

@@ -97,9 +97,54 @@ fn the_self_test_passes_on_each_chip_and_provider() {
             let output = hnsctl(&Sim::new(chip, provider), &["self-test"]).success();
             let line = format!("provider       {} (", provider.name());
             assert!(output.stdout.contains(&line), "{output}");
-            let with_dca = usize::from((chip, provider) == (Chip::Hip09, Provider::Rust));
+            // HIP08 lacks UD and XRC. An old C provider may lack `ibv_wr_*`.
+            let each_api = if chip == Chip::Hip09 { 18 } else { 14 };
             let passed = output.stdout.matches(" ok\n").count();
-            assert_eq!(passed, 8 + with_dca, "{output}");
+            match (chip, provider) {
+                (Chip::Hip09, Provider::Rust) => assert_eq!(passed, 2 * each_api + 5, "{output}"),
+                (_, Provider::Rust) => assert_eq!(passed, 2 * each_api, "{output}"),
+                _ => assert!(passed >= each_api, "{output}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn the_self_test_passes_with_whatever_the_firmware_offers() {
+    for offer in ["rq-inline", "cqe-inline,owner-mode,srq-record"] {
+        let output = hnsctl(&ours().enable(offer), &["self-test"]).success();
+        assert_eq!(output.stdout.matches(" ok\n").count(), 41, "{output}");
+    }
+}
+
+#[test]
+fn reports_name_the_system_but_no_address_or_host() {
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    let [test, bench] = ["self-test", "bench"].map(|command| {
+        let sim = Sim::new(Chip::Hip08, Provider::Rust);
+        let output = hnsctl(&sim, &[command, "--json"]).success();
+        for private in ["127.0.0.1", "ffff", &format!("\"{}\"", host.trim())] {
+            assert!(!output.stdout.contains(private), "{output}");
+        }
+        let report: Value = serde_json::from_str(&output.stdout).unwrap();
+        let device = report["devices"][0].clone();
+        let named = [
+            &report["version"],
+            &report["kernel"],
+            &report["rdma_core"],
+            &device["firmware"],
+        ];
+        assert!(named.iter().all(|value| value.is_string()), "{output}");
+        assert_eq!(device["chip"], "HIP08");
+        device
+    });
+    assert_eq!(
+        test["checks"][0],
+        json!({ "name": "send", "result": "ok", "cause": null })
+    );
+    for provider in Provider::ALL {
+        for figure in ["writes_per_second", "latency_ns"] {
+            assert!(bench[provider.name()][figure].is_u64(), "{bench}");
         }
     }
 }

@@ -50,6 +50,7 @@ fn every_option_is_in_its_programs_page() {
         ("hns-sim", None),
         ("hnsctl", Some("status")),
         ("hnsctl", Some("self-test")),
+        ("hnsctl", Some("bench")),
     ] {
         let mut help = Command::new(dist("bin").join(program));
         let help = help.args(command).arg("--help").run().success().stdout;

@@ -92,6 +92,12 @@ pub struct Port {
     gids: u32,
 }
 
+/// The sizes of a DCA pool, in bytes. It grows a page at a time, and keeps no free memory.
+#[derive(Clone, Copy, Default)]
+pub struct Pool {
+    pub most: Option<u64>,
+}
+
 pub struct Context {
     raw: Owned<sys::ibv_context>,
     /// Whether its QPs are to borrow their rings.
@@ -106,6 +112,11 @@ impl Context {
     pub(super) fn ops(&self) -> &sys::ibv_context_ops {
         // SAFETY: the context is live, and its table does not change once it is open.
         unsafe { &(*self.raw()).ops }
+    }
+
+    pub(super) fn extended(&self) -> &sys::Extended {
+        // SAFETY: as above. libibverbs puts every context at the end of a `verbs_context`.
+        unsafe { &*self.raw().cast::<sys::Extended>().sub(1) }
     }
 
     /// An address inside the provider that drives this context.
@@ -159,30 +170,35 @@ impl Context {
     }
 
     /// Opens `device`, this context's own, again with a DCA pool. Without DCA: `EOPNOTSUPP`.
-    pub fn reopen_with_dca(&self, device: Device<'_>) -> io::Result<Self> {
+    pub fn reopen_with_dca(&self, device: Device<'_>, pool: Pool) -> io::Result<Self> {
+        const MASK: u32 = sys::HNSDV_CONTEXT_MASK_DCA_UNIT_SIZE
+            | sys::HNSDV_CONTEXT_MASK_DCA_MAX_SIZE
+            | sys::HNSDV_CONTEXT_MASK_DCA_MIN_SIZE;
         // SAFETY: that is the call's prototype, zeroes are valid attributes, and the device is live.
         let raw = unsafe {
             let open = self.direct_verb::<sys::hnsdv_open_device>(c"hnsdv_open_device")?;
             let mut attr = sys::hnsdv_context_attr {
                 flags: sys::HNSDV_CONTEXT_FLAGS_DCA.into(),
+                comp_mask: MASK.into(),
+                dca_unit_size: 1,
+                dca_max_size: pool.most.unwrap_or(1 << 30),
                 ..mem::zeroed()
             };
             Owned::new(open(device.0, &mut attr), sys::ibv_close_device)?
         };
         let has_pool = true;
         let context = Self { raw, has_pool };
-        context.dca_attaches().map(|_| context)
+        context.pool_counters().map(|_| context)
     }
 
-    /// How often a QP has got a ring from the pool.
-    pub fn dca_attaches(&self) -> io::Result<u64> {
+    pub fn pool_counters(&self) -> io::Result<sys::hnsdv_dca_counters> {
         // SAFETY: that is the call's prototype, zeroes are valid counters, and the context is live.
         unsafe {
             let query = self.direct_verb::<sys::hnsdv_query_dca>(QUERY_DCA)?;
             let mut counters = mem::zeroed();
             let size = size_of_val(&counters);
             check(query(self.raw(), &mut counters, size))?;
-            Ok(counters.attaches)
+            Ok(counters)
         }
     }
 
@@ -199,8 +215,8 @@ impl Context {
 
 /// The way from a port to itself.
 pub struct Route {
-    pub(super) index: u8,
-    pub(super) gid: Ipv6Addr,
+    index: u8,
+    gid: Ipv6Addr,
     pub(super) mtu: u32,
     is_v2: bool,
 }
@@ -227,9 +243,31 @@ impl Route {
     }
 }
 
+impl Route {
+    /// The path's MTU in bytes.
+    pub fn mtu_bytes(&self) -> usize {
+        128 << self.mtu
+    }
+
+    pub(super) fn address(&self) -> sys::ibv_ah_attr {
+        // SAFETY: zeroes are valid attributes.
+        let mut path: sys::ibv_ah_attr = unsafe { mem::zeroed() };
+        (path.is_global, path.port_num) = (1, PORT);
+        (path.grh.dgid, path.grh.sgid_index) = (self.gid.octets(), self.index);
+        path.grh.hop_limit = 1;
+        path
+    }
+}
+
+/// Less the address, since this goes into reports.
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let version = if self.is_v2 { 2 } else { 1 };
-        write!(f, "{}, {}, RoCE v{version}", self.index, self.gid)
+        let network = if self.gid.to_ipv4_mapped().is_some() {
+            4
+        } else {
+            6
+        };
+        write!(f, "{}, RoCE v{version}, IPv{network}", self.index)
     }
 }

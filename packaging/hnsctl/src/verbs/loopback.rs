@@ -1,28 +1,18 @@
-//! Two connected RC QPs of one context, and one registered buffer. One request is in flight at a time.
+//! Two connected QPs of one context, and one registered buffer.
 
-use std::ffi::{CStr, c_int};
 use std::time::{Duration, Instant};
-use std::{mem, ptr, thread};
+use std::{hint, thread};
 
 use anyhow::{Context as _, Result, ensure};
 
-use super::device::PORT;
-use super::{Context, Owned, Route, check, sys};
+use super::queues::{ACCESS, End};
+use super::requests::{List, Resolved, Target};
+use super::{Context, Operation, Outcome, Owned, Request, Route, Shape, Transport, check, sys};
 
 /// Well past the QPs' own retries, so that their error comes first.
-const PATIENCE: Duration = Duration::from_secs(30);
-
-/// 4.096 us << 16, about a quarter of a second.
-const ACK_TIMEOUT: u8 = 16;
-/// 7 would mean for ever, for RNR.
-const RETRIES: u8 = 6;
-/// 0.64 ms.
-const RNR_DELAY: u8 = 12;
-
-const ACCESS: u32 = sys::IBV_ACCESS_LOCAL_WRITE
-    | sys::IBV_ACCESS_REMOTE_WRITE
-    | sys::IBV_ACCESS_REMOTE_READ
-    | sys::IBV_ACCESS_REMOTE_ATOMIC;
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The polls before a waiter looks at the clock, and offers its CPU to a simulator.
+const SPINS: u32 = 1000;
 
 /// A part of the buffer.
 #[derive(Clone, Copy)]
@@ -32,51 +22,40 @@ pub struct Span {
 }
 
 impl Span {
-    pub fn new(offset: usize, length: usize) -> Self {
+    pub const fn new(offset: usize, length: usize) -> Self {
         Self { offset, length }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operation {
-    Send,
-    InlineSend,
-    Write,
-    /// Counts as done when it ends in a remote access error.
-    WriteWithBadKey,
-    Read,
-    FetchAdd(u64),
-    CompareSwap {
-        compare: u64,
-        swap: u64,
-    },
-}
-
-struct End {
-    qp: Owned<sys::ibv_qp>,
-    cq: Owned<sys::ibv_cq>,
+#[derive(Clone, Copy)]
+pub enum Side {
+    Requester,
+    Responder,
 }
 
 /// Fields drop from first to last: children before their parents, and the buffer once unregistered.
 pub struct Loopback<'context> {
-    requester: End,
-    responder: End,
+    /// By [`Side`].
+    ends: [End; 2],
+    _ah: Option<Owned<sys::ibv_ah>>,
     mr: Owned<sys::ibv_mr>,
     _pd: Owned<sys::ibv_pd>,
     /// The device writes here, so it is reached through pointers only.
     buffer: Vec<u64>,
     context: &'context Context,
-    requests: u64,
+    target: Target,
+    pub shape: Shape,
+    /// The most bytes in one packet.
+    pub mtu: usize,
 }
 
 impl<'context> Loopback<'context> {
-    /// The depth of every queue, and the least that the device has.
-    pub const DEPTH: usize = 64;
-    pub const SGES: usize = 4;
-    /// The most that HIP08 takes.
-    pub const INLINE: usize = 32;
-
-    pub fn connect(context: &'context Context, route: &Route, bytes: usize) -> Result<Self> {
+    pub fn connect(
+        context: &'context Context,
+        route: &Route,
+        shape: Shape,
+        bytes: usize,
+    ) -> Result<Self> {
         let mut buffer = vec![0; bytes.div_ceil(size_of::<u64>())];
         // SAFETY: each call gets live parents and its own destructor. Locals drop in reverse, and
         // the fields in the order that the type explains.
@@ -87,19 +66,55 @@ impl<'context> Loopback<'context> {
             let mr = Owned::new(mr, sys::ibv_dereg_mr).with_context(|| {
                 format!("cannot register {} KiB (see `ulimit -l`)", bytes >> 10)
             })?;
+            let responder = End::new(context, &pd, shape, true)?;
+            let requester = End::new(context, &pd, shape, false)?;
+            let ah = (shape.transport == Transport::Ud).then(|| {
+                Owned::new(
+                    sys::ibv_create_ah(pd.raw(), &mut route.address()),
+                    sys::ibv_destroy_ah,
+                )
+            });
+            let ah = ah.transpose().context("cannot create an address handle")?;
+            let target = match (&ah, &responder.srq, context.extended().get_srq_num) {
+                (Some(ah), ..) => Target::Datagram(ah.raw(), responder.number()),
+                (_, Some(srq), Some(ask)) if shape.transport == Transport::Xrc => {
+                    let mut number = 0;
+                    check(ask(srq.raw(), &mut number)).context("cannot get the SRQ's number")?;
+                    Target::SharedQueue(number)
+                }
+                _ => Target::Connected,
+            };
             Self {
-                requester: End::new(context, &pd, 0)?,
-                responder: End::new(context, &pd, Self::DEPTH as u32)?,
+                ends: [requester, responder],
+                _ah: ah,
                 mr,
                 _pd: pd,
                 buffer,
                 context,
-                requests: 0,
+                target,
+                shape,
+                mtu: route.mtu_bytes(),
             }
         };
-        loopback.requester.connect(&loopback.responder, route)?;
-        loopback.responder.connect(&loopback.requester, route)?;
+        let [requester, responder] = &loopback.ends;
+        requester.connect(responder, shape.transport, route)?;
+        responder.connect(requester, shape.transport, route)?;
         Ok(loopback)
+    }
+
+    fn end(&self, side: Side) -> &End {
+        &self.ends[side as usize]
+    }
+
+    /// The inline bytes that the requester has been granted.
+    pub fn inline_limit(&self) -> usize {
+        self.end(Side::Requester).inline as usize
+    }
+
+    /// The completions that each CQ says that it holds.
+    pub fn cq_depth(&self) -> usize {
+        // SAFETY: the CQ is live.
+        unsafe { (*self.end(Side::Requester).cq.raw()).cqe as usize }
     }
 
     fn address(&self, span: Span) -> *mut u8 {
@@ -121,211 +136,93 @@ impl<'context> Loopback<'context> {
         bytes
     }
 
-    fn sge(&self, span: Span) -> sys::ibv_sge {
-        sys::ibv_sge {
+    fn sges(&self, spans: &[Span]) -> Vec<sys::ibv_sge> {
+        let sge = |&span: &Span| sys::ibv_sge {
             addr: self.address(span) as u64,
             length: span.length as u32,
             // SAFETY: the region is live.
             lkey: unsafe { (*self.mr.raw()).lkey },
-        }
-    }
-
-    /// Runs one request to its end, and checks its completions. A send is received at `remote`.
-    pub fn execute(&mut self, operation: Operation, local: &[Span], remote: Span) -> Result<()> {
-        self.requests += 1;
-        let is_received = matches!(operation, Operation::Send | Operation::InlineSend);
-        if is_received {
-            self.post_recv(remote).context("cannot post a receive")?;
-        }
-        self.post_send(operation, local, remote)
-            .context("cannot post")?;
-
-        let expected = match operation {
-            Operation::WriteWithBadKey => sys::IBV_WC_REM_ACCESS_ERR,
-            _ => sys::IBV_WC_SUCCESS,
         };
-        self.complete(&self.requester, expected)?;
-        if is_received {
-            let received = self.complete(&self.responder, sys::IBV_WC_SUCCESS);
-            let length = received.context("the receive")?.byte_len as usize;
-            ensure!(length == remote.length, "{length} bytes were received");
-        }
-        Ok(())
+        spans.iter().map(sge).collect()
     }
 
-    fn post_recv(&self, span: Span) -> std::io::Result<()> {
-        let mut sge = self.sge(span);
-        let mut request = sys::ibv_recv_wr {
-            wr_id: self.requests,
-            next: ptr::null_mut(),
-            sg_list: &mut sge,
-            num_sge: 1,
-        };
-        let (post, qp) = (self.context.ops().post_recv, self.responder.qp.raw());
-        // SAFETY: the QP is live, and the request names registered memory that outlives it.
-        check(unsafe { post(qp, &mut request, &mut ptr::null_mut()) })
-    }
-
-    fn post_send(&self, operation: Operation, local: &[Span], remote: Span) -> std::io::Result<()> {
+    /// Readies `requests` for [`Self::post_list`].
+    pub fn list<'a>(&self, requests: &'a [Request<'a>]) -> List<'a> {
         /// The part of a key that tells one use of its slot from the next.
         const KEY_VARIANT: u32 = 0xff;
-        let mut sges: Vec<_> = local.iter().map(|&span| self.sge(span)).collect();
         // SAFETY: the region is live.
-        let (remote_addr, rkey) = (self.address(remote) as u64, unsafe {
-            (*self.mr.raw()).rkey
-        });
-        let rdma = |rkey| sys::Remote {
-            rdma: sys::Rdma { remote_addr, rkey },
-        };
-        let atomic = |compare_add, swap| sys::Remote {
-            atomic: sys::Atomic {
-                remote_addr,
-                compare_add,
-                swap,
-                rkey,
+        let rkey = unsafe { (*self.mr.raw()).rkey };
+        let resolve = |request: &'a Request<'a>| Resolved {
+            request,
+            sges: self.sges(request.local),
+            remote_addr: self.address(request.remote) as u64,
+            rkey: match request.operation {
+                Operation::WriteWithBadKey => rkey ^ KEY_VARIANT,
+                _ => rkey,
             },
         };
-        let (opcode, wr) = match operation {
-            Operation::Send | Operation::InlineSend => (sys::IBV_WR_SEND, rdma(0)),
-            Operation::Write => (sys::IBV_WR_RDMA_WRITE, rdma(rkey)),
-            Operation::WriteWithBadKey => (sys::IBV_WR_RDMA_WRITE, rdma(rkey ^ KEY_VARIANT)),
-            Operation::Read => (sys::IBV_WR_RDMA_READ, rdma(rkey)),
-            Operation::FetchAdd(add) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(add, 0)),
-            Operation::CompareSwap { compare, swap } => {
-                (sys::IBV_WR_ATOMIC_CMP_AND_SWP, atomic(compare, swap))
-            }
-        };
-        let mut request = sys::ibv_send_wr {
-            wr_id: self.requests,
-            sg_list: sges.as_mut_ptr(),
-            num_sge: sges.len() as c_int,
-            opcode,
-            send_flags: match operation {
-                Operation::InlineSend => sys::IBV_SEND_SIGNALED | sys::IBV_SEND_INLINE,
-                _ => sys::IBV_SEND_SIGNALED,
-            },
-            wr,
-            // SAFETY: zeroes are a valid request.
-            ..unsafe { mem::zeroed() }
-        };
-        let (post, qp) = (self.context.ops().post_send, self.requester.qp.raw());
-        // SAFETY: the QP is live, and the request names registered memory that outlives it.
-        check(unsafe { post(qp, &mut request, &mut ptr::null_mut()) })
+        List::new(requests.iter().map(resolve).collect(), self.target)
     }
 
-    fn complete(&self, end: &End, expected: u32) -> Result<sys::ibv_wc> {
-        let start = Instant::now();
-        // SAFETY: zeroes are a valid completion.
-        let mut wc: sys::ibv_wc = unsafe { mem::zeroed() };
-        loop {
-            // SAFETY: the CQ is live, and there is room for one entry.
-            match unsafe { (self.context.ops().poll_cq)(end.cq.raw(), 1, &mut wc) } {
-                1 => break,
-                count => ensure!(count == 0, "polling the CQ returned {count}"),
-            }
-            ensure!(start.elapsed() < PATIENCE, "no completion in {PATIENCE:?}");
-            thread::sleep(Duration::from_micros(100));
-        }
-        // SAFETY: the call returns a static string for any value.
-        let status = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(wc.status)) };
-        ensure!(
-            wc.status == expected,
-            "it completed with {status:?} (vendor code {:#x})",
-            wc.vendor_err
-        );
-        let (found, posted) = (wc.wr_id, self.requests);
-        ensure!(found == posted, "request {found} completed, not {posted}");
-        Ok(wc)
+    /// Posts a list of this loopback's in one call. Only over RC can the responder post.
+    pub fn post_list(&self, side: Side, list: &mut List<'_>) -> Result<()> {
+        // SAFETY: the end is ours. A list names memory only by key, which the device checks.
+        unsafe { self.end(side).post(self.context, self.shape.api, list) }.context("cannot post")
     }
-}
 
-impl End {
-    /// # Safety
-    /// `context` and `pd` outlive the result.
-    unsafe fn new(context: &Context, pd: &Owned<sys::ibv_pd>, receives: u32) -> Result<Self> {
-        let (depth, none) = (Loopback::DEPTH as c_int, ptr::null_mut());
-        // SAFETY: the parents are live, the destructors match, zeroes are valid attributes, and
-        // that is the direct verb's prototype.
+    pub fn post(&self, side: Side, requests: &[Request<'_>]) -> Result<()> {
+        self.post_list(side, &mut self.list(requests))
+    }
+
+    pub fn post_recv(&self, side: Side, id: u64, spans: &[Span]) -> Result<()> {
+        // SAFETY: the end and the buffer are ours.
         unsafe {
-            let cq = sys::ibv_create_cq(context.raw(), depth, none, none, 0);
-            let cq = Owned::new(cq, sys::ibv_destroy_cq).context("cannot create a CQ")?;
-            let mut attr = sys::ibv_qp_init_attr_ex {
-                send_cq: cq.raw(),
-                recv_cq: cq.raw(),
-                cap: sys::ibv_qp_cap {
-                    max_send_wr: Loopback::DEPTH as u32,
-                    max_recv_wr: receives,
-                    max_send_sge: Loopback::SGES as u32,
-                    max_recv_sge: receives.min(1),
-                    max_inline_data: Loopback::INLINE as u32,
-                },
-                qp_type: sys::IBV_QPT_RC,
-                comp_mask: sys::IBV_QP_INIT_ATTR_PD,
-                pd: pd.raw(),
-                ..mem::zeroed()
-            };
-            let qp = if context.has_pool {
-                let create = context.direct_verb::<sys::hnsdv_create_qp>(c"hnsdv_create_qp")?;
-                let mut borrowing = sys::hnsdv_qp_init_attr {
-                    comp_mask: sys::HNSDV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS.into(),
-                    create_flags: sys::HNSDV_QP_CREATE_ENABLE_DCA_MODE,
-                    ..mem::zeroed()
-                };
-                create(context.raw(), &mut attr, &mut borrowing)
-            } else {
-                sys::ibv_create_qp(pd.raw(), &mut attr)
-            };
-            let qp = Owned::new(qp, sys::ibv_destroy_qp).context("cannot create a QP")?;
-            Ok(Self { qp, cq })
+            self.end(side)
+                .post_recv(self.context, id, &mut self.sges(spans))
         }
+        .context("cannot post a receive")
     }
 
-    fn connect(&self, peer: &Self, route: &Route) -> Result<()> {
-        const INIT: u32 = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
-        const RTR: u32 = sys::IBV_QP_AV
-            | sys::IBV_QP_PATH_MTU
-            | sys::IBV_QP_DEST_QPN
-            | sys::IBV_QP_RQ_PSN
-            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
-            | sys::IBV_QP_MIN_RNR_TIMER;
-        const RTS: u32 = sys::IBV_QP_SQ_PSN
-            | sys::IBV_QP_TIMEOUT
-            | sys::IBV_QP_RETRY_CNT
-            | sys::IBV_QP_RNR_RETRY
-            | sys::IBV_QP_MAX_QP_RD_ATOMIC;
+    /// Moves a QP to the error state.
+    pub fn fail(&self, side: Side) -> Result<()> {
+        self.end(side).fail()
+    }
 
-        // SAFETY: zeroes are valid attributes, and the peer is live.
-        let mut attr = unsafe {
-            sys::ibv_qp_attr {
-                path_mtu: route.mtu,
-                dest_qp_num: (*peer.qp.raw()).qp_num,
-                qp_access_flags: ACCESS,
-                max_rd_atomic: 1,
-                max_dest_rd_atomic: 1,
-                min_rnr_timer: RNR_DELAY,
-                port_num: PORT,
-                timeout: ACK_TIMEOUT,
-                retry_cnt: RETRIES,
-                rnr_retry: RETRIES,
-                ..mem::zeroed()
+    /// Waits for the next completion, which must be as given. Returns its length.
+    pub fn complete(&self, side: Side, id: u64, expected: Outcome) -> Result<usize> {
+        let (mut spins, mut start) = (0, None);
+        let completion = loop {
+            // SAFETY: the end is ours.
+            if let Some(completion) = unsafe { self.end(side).poll(self.context, self.shape.api) }?
+            {
+                break completion;
+            }
+            spins += 1;
+            hint::spin_loop();
+            if spins % SPINS == 0 {
+                let waited = start.get_or_insert_with(Instant::now).elapsed();
+                ensure!(waited < PATIENCE, "no completion in {PATIENCE:?}");
+                thread::yield_now();
             }
         };
-        let path = &mut attr.ah_attr;
-        (path.is_global, path.port_num) = (1, PORT);
-        (path.grh.dgid, path.grh.sgid_index) = (route.gid.octets(), route.index);
-        path.grh.hop_limit = 1;
-        for (name, state, mask) in [
-            ("INIT", sys::IBV_QPS_INIT, INIT),
-            ("RTR", sys::IBV_QPS_RTR, RTR),
-            ("RTS", sys::IBV_QPS_RTS, RTS),
-        ] {
-            attr.qp_state = state;
-            // SAFETY: the QP is live.
-            check(unsafe {
-                sys::ibv_modify_qp(self.qp.raw(), &mut attr, sys::IBV_QP_STATE | mask)
-            })
-            .with_context(|| format!("cannot move a QP to {name}"))?;
-        }
+        let (outcome, code) = (completion.outcome, completion.vendor_code);
+        ensure!(
+            outcome == expected,
+            "it completed with {outcome} (vendor code {code:#x})"
+        );
+        ensure!(
+            completion.id == id,
+            "request {} completed, not {id}",
+            completion.id
+        );
+        Ok(completion.length as usize)
+    }
+
+    /// Fails if a completion is waiting.
+    pub fn expect_none(&self, side: Side) -> Result<()> {
+        // SAFETY: the end is ours.
+        let completion = unsafe { self.end(side).poll(self.context, self.shape.api) }?;
+        ensure!(completion.is_none(), "there is a completion too many");
         Ok(())
     }
 }

@@ -38,6 +38,9 @@ macro_rules! declarations {
     };
 }
 
+/// A mutex and a condition variable. They are larger on arm64 than on x86-64.
+type Lock = [u8; size_of::<(libc::pthread_mutex_t, libc::pthread_cond_t)>()];
+
 declarations! {
     struct ibv_context {
         _device: usize,
@@ -47,10 +50,84 @@ declarations! {
     struct ibv_context_ops {
         _before_poll: [usize; 11],
         poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
-        _before_post: [usize; 13],
-        post_send: Post<ibv_send_wr>,
-        post_recv: Post<ibv_recv_wr>,
+        _before_srq: [usize; 8],
+        post_srq_recv: Post<ibv_srq, ibv_recv_wr>,
+        _before_post: [usize; 4],
+        post_send: Post<ibv_qp, ibv_send_wr>,
+        post_recv: Post<ibv_qp, ibv_recv_wr>,
         .. {}
+    }
+    struct ibv_cq {
+        _parents: [usize; 3],
+        handle: u32,
+        cqe: c_int,
+        .. {}
+    }
+    struct ibv_cq_init_attr_ex {
+        cqe: u32,
+        _channel: [usize; 3],
+        wc_flags: u64,
+        _optional: [u64; 2],
+        .. {}
+    }
+    struct ibv_cq_ex {
+        _plain: [u64; 4],
+        _lock: Lock,
+        _events_and_mask: [u32; 3],
+        status: u32,
+        wr_id: u64,
+        start_poll: unsafe extern "C" fn(*mut ibv_cq_ex, *mut u32) -> c_int,
+        _next_poll: usize,
+        end_poll: unsafe extern "C" fn(*mut ibv_cq_ex),
+        _read_opcode: usize,
+        read_vendor_err: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        read_byte_len: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        .. {}
+    }
+    struct ibv_qp_ex {
+        _plain: [u64; 8],
+        _lock: Lock,
+        _events_and_mask: [u64; 2],
+        wr_id: u64,
+        wr_flags: u32,
+        wr_atomic_cmp_swp: unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64, u64),
+        wr_atomic_fetch_add: unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64),
+        _windows: [usize; 2],
+        wr_rdma_read: unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64),
+        wr_rdma_write: unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64),
+        _write_imm: usize,
+        wr_send: unsafe extern "C" fn(*mut ibv_qp_ex),
+        _other_sends: [usize; 3],
+        wr_set_ud_addr: unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_ah, u32, u32),
+        wr_set_xrc_srqn: unsafe extern "C" fn(*mut ibv_qp_ex, u32),
+        wr_set_inline_data: unsafe extern "C" fn(*mut ibv_qp_ex, u64, usize),
+        _inline_list: usize,
+        wr_set_sge: unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32),
+        wr_set_sge_list: unsafe extern "C" fn(*mut ibv_qp_ex, usize, *const ibv_sge),
+        wr_start: unsafe extern "C" fn(*mut ibv_qp_ex),
+        wr_complete: unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int,
+        .. {}
+    }
+    struct ibv_xrcd_init_attr {
+        comp_mask: u32,
+        fd: c_int,
+        oflags: c_int,
+    }
+    struct ibv_srq_attr {
+        max_wr: u32,
+        max_sge: u32,
+        srq_limit: u32,
+    }
+    // It starts as ibv_srq_init_attr does, and serves for both.
+    struct ibv_srq_init_attr_ex {
+        srq_context: usize,
+        attr: ibv_srq_attr,
+        comp_mask: u32,
+        srq_type: u32,
+        pd: *mut ibv_pd,
+        xrcd: *mut ibv_xrcd,
+        cq: *mut ibv_cq,
+        _tag_matching: u64,
     }
     struct ibv_device_attr {
         fw_ver: [u8; 64],
@@ -101,13 +178,15 @@ declarations! {
         qp_context: usize,
         send_cq: *mut ibv_cq,
         recv_cq: *mut ibv_cq,
-        srq: usize,
+        srq: *mut ibv_srq,
         cap: ibv_qp_cap,
         qp_type: u32,
         sq_sig_all: c_int,
         comp_mask: u32,
         pd: *mut ibv_pd,
-        _optional: [u64; 8],
+        xrcd: *mut ibv_xrcd,
+        _optional: [u64; 6],
+        send_ops_flags: u64,
         .. {}
     }
     struct ibv_global_route {
@@ -128,7 +207,9 @@ declarations! {
         qp_state: u32,
         cur_qp_state: u32,
         path_mtu: u32,
-        _migration_qkey_and_psns: [u32; 4],
+        _migration: u32,
+        qkey: u32,
+        _psns: [u32; 2],
         dest_qp_num: u32,
         qp_access_flags: u32,
         cap: ibv_qp_cap,
@@ -159,7 +240,8 @@ declarations! {
         send_flags: u32,
         imm_data: u32,
         wr: Remote,
-        _xrc_and_windows: [u64; 7],
+        qp_type: u32,
+        _windows: [u64; 6],
     }
     struct ibv_recv_wr {
         wr_id: u64,
@@ -178,7 +260,10 @@ declarations! {
     struct hnsdv_context_attr {
         flags: u64,
         comp_mask: u64,
-        _sizes: [u64; 3],
+        _prime_qps: u32,
+        dca_unit_size: u32,
+        dca_max_size: u64,
+        dca_min_size: u64,
     }
     struct hnsdv_qp_init_attr {
         comp_mask: u64,
@@ -186,7 +271,9 @@ declarations! {
         _congestion: u32,
     }
     struct hnsdv_dca_counters {
-        _levels: [u64; 3],
+        pool_size: u64,
+        free_size: u64,
+        attached_qps: u64,
         attaches: u64,
         reclaims: u64,
     }
@@ -198,7 +285,27 @@ declarations! {
     const IBV_ACCESS_REMOTE_READ = 1 << 2;
     const IBV_ACCESS_REMOTE_ATOMIC = 1 << 3;
     const IBV_QPT_RC = 2;
+    const IBV_QPT_UD = 4;
+    const IBV_QPT_XRC_SEND = 9;
+    const IBV_QPT_XRC_RECV = 10;
     const IBV_QP_INIT_ATTR_PD = 1 << 0;
+    const IBV_QP_INIT_ATTR_XRCD = 1 << 1;
+    const IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6;
+    const IBV_QP_EX_WITH_RDMA_WRITE = 1 << 0;
+    const IBV_QP_EX_WITH_SEND = 1 << 2;
+    const IBV_QP_EX_WITH_RDMA_READ = 1 << 4;
+    const IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP = 1 << 5;
+    const IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD = 1 << 6;
+    const IBV_WC_EX_WITH_BYTE_LEN = 1 << 0;
+    const IBV_XRCD_INIT_ATTR_FD = 1 << 0;
+    const IBV_XRCD_INIT_ATTR_OFLAGS = 1 << 1;
+    const IBV_SRQT_XRC = 1;
+    const IBV_SRQ_INIT_ATTR_TYPE = 1 << 0;
+    const IBV_SRQ_INIT_ATTR_PD = 1 << 1;
+    const IBV_SRQ_INIT_ATTR_XRCD = 1 << 2;
+    const IBV_SRQ_INIT_ATTR_CQ = 1 << 3;
+    const IBV_QPS_ERR = 6;
+    const IBV_QP_QKEY = 1 << 6;
     const IBV_QPS_INIT = 1;
     const IBV_QPS_RTR = 2;
     const IBV_QPS_RTS = 3;
@@ -225,8 +332,12 @@ declarations! {
     const IBV_SEND_SIGNALED = 1 << 1;
     const IBV_SEND_INLINE = 1 << 3;
     const IBV_WC_SUCCESS = 0;
+    const IBV_WC_WR_FLUSH_ERR = 5;
     const IBV_WC_REM_ACCESS_ERR = 10;
     const HNSDV_CONTEXT_FLAGS_DCA = 1 << 0;
+    const HNSDV_CONTEXT_MASK_DCA_UNIT_SIZE = 1 << 1;
+    const HNSDV_CONTEXT_MASK_DCA_MAX_SIZE = 1 << 2;
+    const HNSDV_CONTEXT_MASK_DCA_MIN_SIZE = 1 << 3;
     const HNSDV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS = 1 << 0;
     const HNSDV_QP_CREATE_ENABLE_DCA_MODE = 1 << 0;
 }
@@ -236,13 +347,39 @@ pub struct ibv_device([u8; 0]);
 #[repr(C)]
 pub struct ibv_pd([u8; 0]);
 #[repr(C)]
-pub struct ibv_cq([u8; 0]);
+pub struct ibv_srq([u8; 0]);
+#[repr(C)]
+pub struct ibv_xrcd([u8; 0]);
+#[repr(C)]
+pub struct ibv_ah([u8; 0]);
+
+/// The end of `verbs_context`, which grows at its start. The `ibv_context` follows.
+#[repr(C)]
+pub struct Extended {
+    pub create_cq_ex: Option<Create<ibv_cq_init_attr_ex, ibv_cq>>,
+    _others: [usize; 7],
+    pub create_qp_ex: Option<Create<ibv_qp_init_attr_ex, ibv_qp>>,
+    pub get_srq_num: Option<unsafe extern "C" fn(*mut ibv_srq, *mut u32) -> c_int>,
+    pub create_srq_ex: Option<Create<ibv_srq_init_attr_ex, ibv_srq>>,
+    pub open_xrcd: Option<Create<ibv_xrcd_init_attr, ibv_xrcd>>,
+    pub close_xrcd: Option<unsafe extern "C" fn(*mut ibv_xrcd) -> c_int>,
+    _size: [usize; 2],
+}
 
 /// The member `wr` of `ibv_send_wr`, whose types have no name in C.
 #[repr(C)]
 pub union Remote {
     pub rdma: Rdma,
     pub atomic: Atomic,
+    pub ud: Datagram,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Datagram {
+    pub ah: *mut ibv_ah,
+    pub remote_qpn: u32,
+    pub remote_qkey: u32,
 }
 
 #[repr(C)]
@@ -261,7 +398,9 @@ pub struct Atomic {
     pub rkey: u32,
 }
 
-type Post<Request> = unsafe extern "C" fn(*mut ibv_qp, *mut Request, *mut *mut Request) -> c_int;
+pub type Create<Attr, Object> = unsafe extern "C" fn(*mut ibv_context, *mut Attr) -> *mut Object;
+type Post<Queue, Request> =
+    unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int;
 
 pub type hnsdv_open_device =
     unsafe extern "C" fn(*mut ibv_device, *mut hnsdv_context_attr) -> *mut ibv_context;
@@ -305,6 +444,11 @@ unsafe extern "C" {
     pub fn ibv_create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
     pub fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: u32) -> c_int;
     pub fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int;
+    pub fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex;
+    pub fn ibv_create_srq(pd: *mut ibv_pd, attr: *mut ibv_srq_init_attr_ex) -> *mut ibv_srq;
+    pub fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int;
+    pub fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah;
+    pub fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int;
     pub fn ibv_wc_status_str(status: u32) -> *const c_char;
 }
 
@@ -316,7 +460,22 @@ mod tests {
     #[test]
     fn the_declarations_agree_with_the_c_headers() {
         let mut program = String::from("#include <stddef.h>\n#include <infiniband/hnsdv.h>\n");
-        for claim in super::claims() {
+        macro_rules! extended {
+            ($($member:ident),*) => {[$(format!(
+                "offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {}) == {}",
+                stringify!($member),
+                size_of::<super::Extended>() - std::mem::offset_of!(super::Extended, $member),
+            )),*]};
+        }
+        let extended = extended!(
+            create_cq_ex,
+            create_qp_ex,
+            get_srq_num,
+            create_srq_ex,
+            open_xrcd,
+            close_xrcd
+        );
+        for claim in super::claims().into_iter().chain(extended) {
             program += &format!("_Static_assert({claim}, {claim:?});\n");
         }
         let file = tempfile::NamedTempFile::with_suffix(".c").unwrap();
