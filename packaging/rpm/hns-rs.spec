@@ -1,3 +1,8 @@
+# `--define 'prebuilt DIR'` packs the bin and lib of the relocatable tarball, and needs no compiler.
+%if %{defined prebuilt}
+%global debug_package %{nil}
+%global __strip /bin/true
+%endif
 %global private %{_libdir}/hns-rs
 # Our libhns.so.1 must not satisfy a dependency on rdma-core's.
 %global __provides_exclude_from ^%{private}/
@@ -13,11 +18,13 @@ License:        (GPL-2.0-only OR Linux-OpenIB) AND MIT
 Source0:        %{name}-%{version}.tar.xz
 ExclusiveArch:  aarch64 x86_64
 
+BuildRequires:  make
+%if %{undefined prebuilt}
 BuildRequires:  cargo >= 1.85
 BuildRequires:  gcc
-BuildRequires:  make
-BuildRequires:  rdma-core-devel >= 44
+BuildRequires:  rdma-core-devel >= 33
 BuildRequires:  rust >= 1.85
+%endif
 
 %description
 A libibverbs provider, a kernel driver and a simulator for the HIP08 and HIP09
@@ -25,7 +32,8 @@ RoCE devices of Kunpeng servers.
 
 %package provider
 Summary:        libibverbs provider for HiSilicon RoCE devices, in Rust
-Requires:       libibverbs%{?_isa} >= 44
+# On openEuler 22.03 rdma-core provides this name, without an architecture.
+Requires:       libibverbs >= 33
 
 %description provider
 A replacement for rdma-core's libhns, with dynamic context attachment (DCA).
@@ -67,9 +75,14 @@ with no card, no kernel module and no root.
 %autosetup
 
 %build
+%if %{defined prebuilt}
+mkdir -p target
+cp -R '%{prebuilt}' target/install
+%else
 %{?set_build_flags}
 export CARGO_HOME="$PWD/cargo-home" CARGO_PROFILE_RELEASE_DEBUG=limited
 %make_build -C packaging
+%endif
 
 %install
 make -C packaging install install-dkms DESTDIR=%{buildroot} prefix=%{_prefix} libdir=%{_libdir}
@@ -77,12 +90,14 @@ make -C packaging install install-dkms DESTDIR=%{buildroot} prefix=%{_prefix} li
 chmod +x %{buildroot}%{private}/lib/libhns.so.1 %{buildroot}%{private}/lib/libhns-sim-preload.so
 
 %check
+%if %{undefined prebuilt}
 make -C packaging check
+%endif
 
-# It runs after an upgrade of either package. We stay enabled only if we still know libibverbs.
-%triggerin provider -- libibverbs
+# It runs after an upgrade on either side. A trigger needs a package's own name, which varies.
+%triggerin provider -- libibverbs, rdma-core
 if %{settings_name_us}; then
-    %{private}/bin/hnsctl enable >/dev/null || %{private}/bin/hnsctl disable || :
+    %{private}/bin/hnsctl refresh || :
 fi
 
 %preun provider

@@ -1,4 +1,7 @@
-//! Debian 13's compilers, which build the kernel module and whatever runs in the arm64 guest.
+//! Debian 13's compilers, which build the kernel module, whatever runs in the arm64 guest, and the
+//! portable packages.
+
+mod linker;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,23 +10,14 @@ use anyhow::Result;
 use debian_archive::{Arch, Packages, Suite, Tree};
 
 use crate::shell::{self, Run};
+pub use linker::Linker;
 
-/// The guest, as cargo names it.
-pub const TARGET: &str = "aarch64-unknown-linux-gnu";
-
-/// Where cargo leaves what it builds for the guest with `profile`, such as `release`.
-pub fn output(profile: &str) -> PathBuf {
-    target_directory().join(TARGET).join(profile)
-}
-
-/// Likewise for what the same compiler builds for this machine.
-pub fn host_output(profile: &str) -> PathBuf {
-    target_directory().join(profile)
-}
-
-/// Apart from the host's, or the two compilers would rebuild each other's build scripts.
-fn target_directory() -> PathBuf {
-    shell::target().join("cross")
+/// An architecture, as cargo names it.
+pub const fn target(arch: Arch) -> &'static str {
+    match arch {
+        Arch::Amd64 => "x86_64-unknown-linux-gnu",
+        Arch::Arm64 => "aarch64-unknown-linux-gnu",
+    }
 }
 
 /// Dependencies that nothing here uses. Build scripts are linked by the system's own compiler.
@@ -44,14 +38,21 @@ const UNUSED: [&str; 14] = [
     "python*",
 ];
 
-/// rustc 1.85 with its source, clippy, bindgen, gcc for arm64, and the arm64 libraries to link with.
+/// rustc 1.85 with its source, clippy and bindgen, gcc for the arm64 kernel, and a [`Linker`].
 pub struct Toolchain {
     tree: Tree,
+    arch: Arch,
+    linker: Linker,
 }
 
 impl Toolchain {
-    /// Fetches it, unless it is cached.
+    /// The one for the guest.
     pub fn fetch() -> Result<Self> {
+        Self::fetch_for(Arch::Arm64)
+    }
+
+    /// Fetches it, unless it is cached.
+    pub fn fetch_for(arch: Arch) -> Result<Self> {
         let tools = [
             "rustc",
             "rust-src",
@@ -62,15 +63,14 @@ impl Toolchain {
         let tools = Packages::new(Suite::Trixie, Arch::HOST, tools)
             .runnable()
             .without(UNUSED);
-        let libraries = ["libc6-dev", "libibverbs-dev", "librdmacm-dev"];
-        let libraries = Packages::new(Suite::Trixie, Arch::Arm64, libraries).with_dependencies();
-        // Of that closure, only libraries: its programs would take the place of the tools'.
-        let libraries = libraries
-            .only(["lib*", "linux-libc-dev"])
-            .without(["libc-dev-bin", "libpam*"]);
-        let std = Packages::new(Suite::Trixie, Arch::Arm64, ["libstd-rust-dev"]);
+        let std = |arch| Packages::new(Suite::Trixie, arch, ["libstd-rust-dev"]);
         Ok(Self {
-            tree: tools.plus(libraries).plus(std).fetch()?,
+            tree: tools
+                .plus(std(Arch::Arm64))
+                .plus(std(Arch::Amd64))
+                .fetch()?,
+            arch,
+            linker: Linker::fetch(arch)?,
         })
     }
 
@@ -84,54 +84,42 @@ impl Toolchain {
         self.tree.libraries(Arch::HOST).join("libclang-19.so.1")
     }
 
-    /// Builds the program `name` of a workspace package for the guest, and returns its path.
+    /// Where cargo leaves what it builds with `profile`, such as `release`.
+    pub fn output(&self, profile: &str) -> PathBuf {
+        target_directory().join(target(self.arch)).join(profile)
+    }
+
+    /// Builds the program `name` of a workspace package, and returns its path.
     pub fn program(&self, package: &str, name: &str) -> Result<PathBuf> {
         self.cargo("build")
             .args(["--release", "--package", package, "--bin", name])
             .run()?;
-        Ok(output("release").join(name))
+        Ok(self.output("release").join(name))
     }
 
-    /// Prepares `cargo SUBCOMMAND` for the guest. What it builds is in [`output`].
+    /// Builds the provider, and returns the directory above its `lib` and `include`.
+    pub fn provider(&self) -> Result<PathBuf> {
+        let (output, prefix) = (self.output("provider"), self.output("dist"));
+        crate::provider::build(self.cargo("rustc"), &output, self.linker.gcc(), &prefix)?;
+        Ok(prefix)
+    }
+
+    /// Prepares `cargo SUBCOMMAND`. What it builds is in [`Self::output`].
     pub fn cargo(&self, subcommand: &str) -> Command {
-        let root = self.tree.root();
-        let mut cargo = self.host_cargo(subcommand);
-        cargo.args(["--target", TARGET]);
-        cargo.env(
-            "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER",
-            self.tool("aarch64-linux-gnu-gcc"),
-        );
-        cargo.env(
-            "CARGO_ENCODED_RUSTFLAGS",
-            format!("-Clink-arg=--sysroot={}", root.display()),
-        );
-
-        // For rdma-sys, which must see the guest's headers and libraries rather than this machine's.
-        cargo.env("PKG_CONFIG_SYSROOT_DIR", root);
-        cargo.env(
-            "PKG_CONFIG_LIBDIR",
-            self.tree.libraries(Arch::Arm64).join("pkgconfig"),
-        );
-        let includes = root.join("usr/include").join(Arch::Arm64.triplet());
-        cargo.env(
-            "BINDGEN_EXTRA_CLANG_ARGS",
-            format!("'-I{}'", includes.display()),
-        );
-        cargo
-    }
-
-    /// Prepares `cargo SUBCOMMAND` for this machine. What it builds is in [`host_output`].
-    pub fn host_cargo(&self, subcommand: &str) -> Command {
         let mut cargo = shell::cargo(subcommand);
         cargo.env("CARGO_TARGET_DIR", target_directory());
         cargo.env("RUSTC", self.tool("rustc"));
+        self.linker.direct(&mut cargo);
         cargo
     }
 
-    /// Prepares a run of gcc that builds for the guest.
-    pub fn gcc(&self) -> Command {
-        let mut gcc = Command::new(self.tool("aarch64-linux-gnu-gcc"));
-        gcc.arg("--sysroot").arg(self.tree.root());
-        gcc
+    /// The C compiler for the architecture.
+    pub fn linker(&self) -> &Linker {
+        &self.linker
     }
+}
+
+/// Apart from the host's, or the two compilers would rebuild each other's build scripts.
+fn target_directory() -> PathBuf {
+    shell::target().join("cross")
 }

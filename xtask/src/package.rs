@@ -1,5 +1,6 @@
-//! `cargo xtask package`: the release tarball, and the packages that clean Debian roots build from it.
+//! `cargo xtask package`: the release tarball, and the packages that are built from it.
 
+mod portable;
 mod root;
 mod tarball;
 
@@ -13,6 +14,7 @@ use debian_archive::{Arch, Suite};
 
 use crate::host::{self, Level};
 use crate::shell::{self, Run};
+pub use portable::Portable;
 pub use root::Root;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -23,7 +25,7 @@ pub struct Options {
     /// What to build. By default, all of them.
     #[arg(ignore_case = true)]
     kinds: Vec<Kind>,
-    /// The architecture of the Debian packages. By default, this machine's.
+    /// The architecture of the binary packages. By default, this machine's.
     #[arg(long, value_parser = ["amd64", "arm64"])]
     arch: Option<String>,
 }
@@ -36,7 +38,9 @@ enum Kind {
     Debian12,
     /// Packages for Debian 13.
     Debian13,
-    /// The source RPM, and binary ones for this machine's architecture.
+    /// Programs and libraries that work wherever they are unpacked, from glibc 2.31 on.
+    Tarball,
+    /// The source RPM, and binary ones with the same programs and libraries.
     Rpm,
 }
 
@@ -54,7 +58,8 @@ pub fn run(options: &Options) -> Result<()> {
             Kind::Source => source.directory().to_owned(),
             Kind::Debian12 => source.debs(Suite::Bookworm, arch)?,
             Kind::Debian13 => source.debs(Suite::Trixie, arch)?,
-            Kind::Rpm => source.rpms()?,
+            Kind::Tarball => source.binary_tarball(arch)?,
+            Kind::Rpm => source.rpms(arch)?,
         };
         println!("{}", directory.display());
     }
@@ -62,7 +67,10 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 /// The release tarball and the Debian source package.
-pub struct Source(PathBuf);
+pub struct Source {
+    packages: PathBuf,
+    unpacked: tempfile::TempDir,
+}
 
 impl Source {
     /// Packs the files that git tracks, as they are now.
@@ -82,18 +90,21 @@ impl Source {
         let mut build = Command::new("dpkg-source");
         build.current_dir(&directory).arg("--build").arg(&tree);
         build.read()?;
-        Ok(Self(directory))
+        Ok(Self {
+            packages: directory,
+            unpacked: scratch,
+        })
     }
 
     /// Where they are.
     pub fn directory(&self) -> &Path {
-        &self.0
+        &self.packages
     }
 
     /// Builds the binary packages, and returns their directory. Another architecture is cross-built.
     pub fn debs(&self, suite: Suite, arch: Arch) -> Result<PathBuf> {
         let output = empty_directory(&format!("{}-{}", suite.name(), arch.name()))?;
-        let root = Root::new(suite).with(&self.0).foreign(arch);
+        let root = Root::new(suite).with(&self.packages).foreign(arch);
         let options = env::var("DEB_BUILD_OPTIONS").unwrap_or_default();
         let arguments = [arch.name(), &options];
         root.run(
@@ -104,12 +115,36 @@ impl Source {
         Ok(output)
     }
 
-    /// Builds the RPMs with Debian 13's rpmbuild, and returns their directory.
-    pub fn rpms(&self) -> Result<PathBuf> {
-        let output = empty_directory("rpm")?;
-        let root = Root::new(Suite::Trixie).with(&self.0);
-        root.run(include_str!("package/scripts/build-rpms"), &[], &output)?;
+    /// Builds the relocatable tarball, and returns its directory.
+    pub fn binary_tarball(&self, arch: Arch) -> Result<PathBuf> {
+        let output = empty_directory(&format!("tarball-{}", arch.name()))?;
+        let scratch = tempfile::tempdir()?;
+        let tree = scratch.path().join(format!("hns-rs-{VERSION}"));
+        Portable::build(arch)?.install(&tree)?;
+        portable::add_companions(&self.tree(), &tree)?;
+        let name = format!("hns-rs-{VERSION}-linux-{}.tar.xz", arch.machine());
+        tarball::pack(&tree, &output.join(name))?;
         Ok(output)
+    }
+
+    /// Packs the RPMs with Debian 13's rpmbuild, and returns their directory.
+    pub fn rpms(&self, arch: Arch) -> Result<PathBuf> {
+        let output = empty_directory(&format!("rpm-{}", arch.name()))?;
+        let scratch = tempfile::tempdir()?;
+        Portable::build(arch)?.install(&scratch.path().join("prebuilt"))?;
+        let root = Root::new(Suite::Trixie)
+            .with(&self.packages)
+            .with(scratch.path());
+        root.run(
+            include_str!("package/scripts/build-rpms"),
+            &[arch.machine()],
+            &output,
+        )?;
+        Ok(output)
+    }
+
+    fn tree(&self) -> PathBuf {
+        self.unpacked.path().join(format!("hns-rs-{VERSION}"))
     }
 }
 

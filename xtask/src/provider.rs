@@ -18,7 +18,7 @@ use crate::shell::{self, Run};
 const SONAME: &str = "libhns.so.1";
 
 /// libibverbs looks for a plug-in that is named after its private ABI number.
-pub const PRIVATE_ABIS: [u32; 5] = [34, 57, 59, 64, 65];
+pub const PRIVATE_ABIS: [u32; 6] = [33, 34, 57, 59, 64, 65];
 
 /// Builds the provider for this machine, into `prefix`'s `lib` and `include`.
 pub fn build_native(prefix: &Path) -> Result<()> {
@@ -62,16 +62,22 @@ pub fn build(
         install(&linked, &libraries.join(SONAME))?;
         fs::remove_file(&linked).context("cannot remove the linker's output")
     })?;
-    let plug_ins = PRIVATE_ABIS.map(|number| format!("libhns-rdmav{number}.so"));
-    for name in plug_ins.iter().map(String::as_str).chain(["libhns.so"]) {
-        match symlink(SONAME, libraries.join(name)) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            other => other.with_context(|| format!("cannot link {name}"))?,
-        }
-    }
+    link_names(&libraries)?;
     let header = "include/infiniband/hnsdv.h";
     install(
         &shell::root().join("provider").join(header),
         &prefix.join(header),
     )
+}
+
+/// Gives the library in `directory` its other names: one for each private ABI, and the linker's.
+pub fn link_names(directory: &Path) -> Result<()> {
+    let plug_ins = PRIVATE_ABIS.map(|number| format!("libhns-rdmav{number}.so"));
+    for name in plug_ins.iter().map(String::as_str).chain(["libhns.so"]) {
+        match symlink(SONAME, directory.join(name)) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            other => other.with_context(|| format!("cannot link {name}"))?,
+        }
+    }
+    Ok(())
 }

@@ -12,14 +12,15 @@ mod session;
 
 use std::env;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use debian_archive::{Arch, Kernel, Packages, Tree};
 
+use crate::cross::Toolchain;
 use crate::host::{self, Level};
-use crate::{cross, dist, shell};
+use crate::{dist, shell};
 use initramfs::Contents;
 pub use options::Options;
 use options::{Driver, Provider};
@@ -66,7 +67,7 @@ fn boot(options: &Options) -> Result<u8> {
         shared: &shared,
         modules: driver_modules(options, &kernel)?,
         provider: match options.provider {
-            Provider::Rust => Some(provider()?),
+            Provider::Rust => Some(Toolchain::fetch()?.provider()?.join("lib/libhns.so.1")),
             Provider::System => None,
         },
     };
@@ -103,18 +104,15 @@ fn user_space(options: &Options) -> Result<Tree> {
         .fetch()
 }
 
-/// Builds our `libhns.so.1` for the guest.
-fn provider() -> Result<PathBuf> {
-    let (toolchain, output) = (cross::Toolchain::fetch()?, cross::output("provider"));
-    let prefix = output.join("dist");
-    crate::provider::build(toolchain.cargo("rustc"), &output, toolchain.gcc(), &prefix)?;
-    Ok(prefix.join("lib/libhns.so.1"))
-}
-
 fn driver_modules(options: &Options, kernel: &Kernel) -> Result<modules::Set> {
     let mut modules = modules::Set::new(kernel)?;
     if options.driver == Driver::Rust {
         modules.offer(&crate::module::build(kernel)?);
+    }
+    if options.iommu {
+        modules
+            .add("virtio_iommu")
+            .context("this kernel cannot have --iommu")?;
     }
     let chosen = options.modules.iter().map(String::as_str);
     // The stock driver comes in any case, so that a command can swap the two.

@@ -172,8 +172,8 @@ pub fn prepare(rig: &Rig, row: Row, lockless: bool, count: usize) -> Round {
     );
     match row {
         Row::PostSend(Request::Cold) | Row::Builder(Request::Cold) => cold_sends(bench, extended),
-        Row::ColdRecv => cold_receives(bench, false),
-        Row::Refill => cold_receives(bench, true),
+        Row::ColdRecv => cold_kernel(bench, false),
+        Row::Refill => cold_kernel(bench, true),
         Row::PostSend(shape) | Row::Builder(shape) => sends(bench, shape, extended),
         Row::PostRecv(list) => receives(bench, list, false),
         Row::PostSrqRecv(list) => receives(bench, list, true),
@@ -238,7 +238,7 @@ fn cold_sends(bench: Bench, extended: bool) -> Round {
     })
 }
 
-fn cold_receives(bench: Bench, kept_full: bool) -> Round {
+fn cold_kernel(bench: Bench, kept_full: bool) -> Round {
     let (mut laps, cq) = (bench.depth as usize / COLD, bench.cq());
     let qps = bench.crowd(COLD, true, &cq);
     let raw: Vec<_> = qps.iter().map(Qp::raw).collect();

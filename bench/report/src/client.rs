@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use debian_archive::{Arch, Packages, Suite, Tree};
-use xtask::cross::{self, Toolchain};
+use xtask::cross::Toolchain;
 use xtask::dist::{self, Dist};
 use xtask::shell::{self, Run};
 
@@ -70,20 +70,11 @@ impl Lab {
 
     /// The same with the client and the provider from Debian 13's rustc, whatever this machine's is.
     pub fn with_fixed_compiler() -> Result<Self> {
-        let (toolchain, prefix) = (Toolchain::fetch()?, cross::host_output("dist"));
-        let mut build = toolchain.host_cargo("build");
-        build
-            .args(["--quiet", "--release", "-p", "hns-bench-client"])
-            .run()?;
-        let (rustc, output) = (
-            toolchain.host_cargo("rustc"),
-            cross::host_output("provider"),
-        );
-        xtask::provider::build(rustc, &output, Command::new("cc"), &prefix)?;
+        let toolchain = Toolchain::fetch_for(Arch::HOST)?;
         Ok(Self {
             dist: dist::build()?,
-            client: cross::host_output("release/hns-bench-client"),
-            plug_in: Some(prefix.join("lib/libhns")),
+            client: toolchain.program("hns-bench-client", "hns-bench-client")?,
+            plug_in: Some(toolchain.provider()?.join("lib/libhns")),
         })
     }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use debian_archive::{Arch, Packages, Suite};
 use hns_bench_client::{FINISHED, MEASURED, Row};
 use nix::sys::stat::Mode;
-use xtask::cross::{self, Toolchain};
+use xtask::cross::Toolchain;
 use xtask::shell::Run;
 
 use crate::case::{Case, by_card};
@@ -144,19 +144,14 @@ pub fn arm64(lab: &Lab, provider: Provider, cases: &[Case]) -> Result<Vec<f64>> 
         .cargo("build")
         .args(["--release", "-p", "hns-sim-preload"])
         .run()?;
-    let preload = cross::output("release").join("libhns_sim_preload.so");
+    let preload = toolchain.output("release").join("libhns_sim_preload.so");
     let root = client::rdma_core(Suite::Unstable, Arch::Arm64)?;
     let drivers = match provider {
-        Provider::Ours => {
-            let prefix = cross::output("dist");
-            xtask::provider::build(
-                toolchain.cargo("rustc"),
-                &cross::output("provider"),
-                toolchain.gcc(),
-                &prefix,
-            )?;
-            prefix.join("lib/libhns").display().to_string()
-        }
+        Provider::Ours => toolchain
+            .provider()?
+            .join("lib/libhns")
+            .display()
+            .to_string(),
         _ => "hns".to_owned(),
     };
     let qemu = Packages::new(Suite::Trixie, Arch::HOST, ["qemu-user"])

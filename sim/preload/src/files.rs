@@ -230,19 +230,23 @@ hide! {
     }
 }
 
-/// What programs built against glibc before 2.33 call. Later ones keep these only under an old
-/// symbol version, which `dlsym` does not find. Both targets have just one layout of `stat`.
+/// What programs built against glibc before 2.33 call. That has no plain functions, and later ones keep
+/// these where `dlsym` does not find them, so they go to the kernel. Both targets have one layout of `stat`.
 macro_rules! versioned_stat {
-    ($($name:ident => $plain:ident($type:ty)),*) => {$(
+    ($($($name:ident)|+: ($file:ident: $type:ty, $status:ident) $body:block)*) => {$($(
         #[cfg_attr(not(test), unsafe(no_mangle))]
-        unsafe extern "C-unwind" fn $name(_: c_int, file: $type, status: *mut libc::stat) -> c_int {
-            // SAFETY: the two functions have the same contract.
-            unsafe { $plain(file, status) }
+        unsafe extern "C" fn $name(_: c_int, $file: $type, $status: *mut libc::stat) -> c_int {
+            // SAFETY: the system call has the function's contract.
+            unsafe { $body }
         }
-    )*};
+    )+)*};
 }
 
 versioned_stat! {
-    __xstat => stat(*const c_char), __xstat64 => stat(*const c_char),
-    __fxstat => fstat(c_int), __fxstat64 => fstat(c_int)
+    __xstat | __xstat64: (path: *const c_char, status) {
+        redirect(path, |path| libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path, status, 0)) as c_int
+    }
+    __fxstat | __fxstat64: (fd: c_int, status) {
+        disguise(fd, status, libc::syscall(libc::SYS_fstat, fd, status) as c_int)
+    }
 }

@@ -12,6 +12,7 @@ use anyhow::Result;
 use debian_archive::{Arch, Kernel, Series, Suite};
 use hns_test_support::{Run, full, workspace_root};
 use libtest_mimic::{Arguments, Trial};
+use xtask::cross::Toolchain;
 use xtask::package::{Root, Source};
 use xtask::shell;
 
@@ -37,6 +38,8 @@ fn main() {
         enabling_in_the_guest_moves_perftest_to_our_provider_and_removing_moves_it_back,
         dkms_builds_a_module_that_passes_traffic,
         the_rpms_install_run_and_erase,
+        the_tarballs_and_the_rpms_need_no_newer_glibc,
+        the_tarball_installs_and_is_removed_on_debian_11,
         a_clone_installs_runs_and_uninstalls,
     ];
     trials.retain(|_| full());
@@ -74,14 +77,15 @@ fn run_in(root: Root, script: &str, arguments: &[&str]) -> Result<tempfile::Temp
     Ok(output)
 }
 
-/// Boots the guest on the stock driver and the C provider, with the arm64 packages at hand.
-fn run_in_guest(folder: &Path, script: &str) -> Result<()> {
-    copy_files(&ARM64_DEBS, folder)?;
+/// Boots the guest on the stock driver and the C provider, with the files of `packages` at hand.
+fn run_in_guest(folder: &Path, packages: &Path, options: &[&str], script: &str) -> Result<()> {
+    copy_files(packages, folder)?;
     add_scripts(folder)?;
     let mut vm = shell::cargo("xtask");
     vm.current_dir(folder)
         .args(["vm", "--driver=stock", "--provider=system"])
         .arg("--package=dpkg,diffutils,findutils,kmod,libc-bin,sed,util-linux")
+        .args(options)
         .args(["--", "bash", script]);
     print!("{}", vm.run_within(DEADLINE).success().stdout);
     Ok(())
@@ -103,7 +107,7 @@ fn debian_13_installs_runs_and_purges() -> Result<()> {
 
 fn enabling_in_the_guest_moves_perftest_to_our_provider_and_removing_moves_it_back() -> Result<()> {
     let folder = tempfile::tempdir_in(shell::target())?;
-    run_in_guest(folder.path(), "guest-provider")
+    run_in_guest(folder.path(), &ARM64_DEBS, &[], "guest-provider")
 }
 
 fn dkms_builds_a_module_that_passes_traffic() -> Result<()> {
@@ -111,12 +115,46 @@ fn dkms_builds_a_module_that_passes_traffic() -> Result<()> {
     let kernel = Kernel::resolve(Series::Stable, Arch::Arm64)?;
     let root = Root::new(Suite::Trixie).foreign(Arch::Arm64);
     let built = run_in(root.with(&ARM64_DEBS), "install-dkms", &[kernel.release()])?;
-    run_in_guest(built.path(), "guest-module")
+    run_in_guest(built.path(), &ARM64_DEBS, &[], "guest-module")
 }
 
 fn the_rpms_install_run_and_erase() -> Result<()> {
-    let root = Root::new(Suite::Trixie).with(&SOURCE.rpms()?);
+    let root = Root::new(Suite::Trixie).with(&SOURCE.rpms(Arch::HOST)?);
     run_in(root, "install-rpms", &[]).map(drop)
+}
+
+fn the_tarballs_and_the_rpms_need_no_newer_glibc() -> Result<()> {
+    let mut root = Root::new(Suite::Trixie);
+    for arch in [Arch::Amd64, Arch::Arm64] {
+        root = root
+            .with(&SOURCE.binary_tarball(arch)?)
+            .with(&SOURCE.rpms(arch)?);
+    }
+    run_in(root, "read-needs", &[]).map(drop)
+}
+
+fn the_tarball_installs_and_is_removed_on_debian_11() -> Result<()> {
+    let folder = tempfile::tempdir_in(shell::target())?;
+    let mut cc = Toolchain::fetch()?.linker().gcc();
+    cc.args(["-shared", "-fPIC", "-o"])
+        .arg(folder.path().join("corrupt.so"));
+    cc.arg(workspace_root().join("tests/packages/tests/corrupt.c"))
+        .arg("-ldl")
+        .run()
+        .success();
+    let options = [
+        "--kernel=5.10",
+        "--suite=bullseye",
+        "--chip=hip08",
+        "--enable=rq-inline",
+        "--package=tar,xz-utils",
+    ];
+    run_in_guest(
+        folder.path(),
+        &SOURCE.binary_tarball(Arch::Arm64)?,
+        &options,
+        "guest-tarball",
+    )
 }
 
 fn a_clone_installs_runs_and_uninstalls() -> Result<()> {

@@ -19,6 +19,10 @@ const SOURCE_DIRECTORIES: [&str; 3] = [
 /// A line of Debian kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Series {
+    /// Debian 11's, 5.10.
+    Bullseye,
+    /// Debian 12's, 6.1.
+    Bookworm,
     /// Debian 13's own, 6.12.
     Stable,
     /// The newest in Debian 13's backports.
@@ -29,6 +33,8 @@ impl Series {
     /// The suite that carries it.
     pub const fn suite(self) -> Suite {
         match self {
+            Self::Bullseye => Suite::Bullseye,
+            Self::Bookworm => Suite::Bookworm,
             Self::Stable => Suite::Trixie,
             Self::Latest => Suite::TrixieBackports,
         }

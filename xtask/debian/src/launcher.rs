@@ -1,6 +1,6 @@
-//! Lets the programs of a newer Debian run on this one.
+//! Lets the programs of another Debian run on this one.
 //!
-//! Each dynamically linked program gives way to a script that starts it through the tree's own loader.
+//! Each dynamically linked program gives way to a script that starts it through the tree's loader, if it has one.
 //! Unlike `LD_LIBRARY_PATH`, that does not leak into the host programs it starts; and it also holds for
 //! the programs that a compiler or a makefile starts from inside the tree.
 
@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::{Arch, unpack};
 
@@ -19,11 +19,11 @@ pub const SUFFIX: &str = ".elf";
 pub fn install(staging: &Path, root: &Path) -> Result<()> {
     let libraries = Path::new("usr/lib").join(Arch::HOST.triplet());
     let loader = libraries.join(Arch::HOST.loader());
-    ensure!(
-        staging.join(&loader).exists(),
-        "a runnable tree needs libc6 for this machine"
-    );
-    let (loader, libraries) = (quote(&root.join(loader)), quote(&root.join(libraries)));
+    let loader = match staging.join(&loader).exists() {
+        true => root.join(loader),
+        false => Path::new("/").join(loader),
+    };
+    let (loader, libraries) = (quote(&loader), quote(&root.join(libraries)));
     let plain_libraries = quote(&root.join("usr/lib"));
 
     for (path, metadata) in unpack::files(staging)? {

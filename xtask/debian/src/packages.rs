@@ -102,6 +102,10 @@ impl Packages {
     /// Adds their dependencies, and makes the tree's programs run on this machine whatever its C library.
     pub fn runnable(mut self) -> Self {
         self.runnable = true;
+        // Every supported host has a newer one, which what is built there needs.
+        if self.own.suite == Suite::Bullseye {
+            self.own.without.push("libc6".into());
+        }
         self.with_dependencies()
     }
 

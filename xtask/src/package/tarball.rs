@@ -44,7 +44,11 @@ pub fn write(tree: &Path, tarball: &Path) -> Result<()> {
         fs::copy(shell::root().join(file), to).with_context(|| format!("cannot copy {file}"))?;
     }
     vendor(&tree.join("vendor"))?;
+    pack(tree, tarball)
+}
 
+/// Packs `tree`, as root's and dated by the last commit.
+pub fn pack(tree: &Path, tarball: &Path) -> Result<()> {
     let committed = git(&["log", "-1", "--format=%ct"])?;
     Command::new("tar")
         .current_dir(tree.join(".."))

@@ -90,6 +90,9 @@ impl Contents<'_> {
         } = self.options;
         line("shared=", &[self.shared.as_ref()]);
         line("modules=", &[modules.join(" ").as_ref()]);
+        if self.options.iommu {
+            line("iommu=", &["virtio_iommu".as_ref()]);
+        }
         line("export HNS_DRIVER=", &[driver.module().as_ref()]);
         if self.provider.is_some() {
             line("export LD_LIBRARY_PATH=/", &[PROVIDER_DIRECTORY.as_ref()]);

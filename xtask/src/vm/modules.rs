@@ -10,7 +10,7 @@ use debian_archive::Kernel;
 
 /// What the guest's scripts load.
 pub(super) const ALWAYS: [&str; 9] = [
-    "virtio_iommu",
+    "virtio_pci",
     "virtio_console",
     "9pnet_virtio",
     "9p",
@@ -47,7 +47,12 @@ impl Set {
             chosen: BTreeMap::new(),
         };
         for listed in fs::read_to_string(directory.join("modules.order"))?.lines() {
-            set.offer(&directory.join(listed).with_extension("ko.xz"));
+            // Debian compresses them from release 13 on.
+            let files = ["ko", "ko.xz"].map(|ending| directory.join(listed).with_extension(ending));
+            files
+                .iter()
+                .filter(|file| file.exists())
+                .for_each(|file| set.offer(file));
         }
         Ok(set)
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use debian_archive::{Arch, Kernel, Series, Suite};
 
@@ -95,11 +95,23 @@ impl Driver {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum KernelSeries {
+    /// Debian 11's.
+    #[value(name = "5.10")]
+    Bullseye,
+    /// Debian 12's.
+    #[value(name = "6.1")]
+    Bookworm,
     /// Debian 13's own.
     #[value(name = "6.12")]
     Stable,
     /// The newest backport.
     Latest,
+}
+
+impl KernelSeries {
+    fn is_old(self) -> bool {
+        matches!(self, Self::Bullseye | Self::Bookworm)
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -112,6 +124,10 @@ enum PageSize {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum UserSpace {
+    /// Debian 11.
+    Bullseye,
+    /// Debian 12.
+    Bookworm,
     /// Debian 13.
     Trixie,
     #[value(alias = "sid")]
@@ -121,6 +137,8 @@ pub(super) enum UserSpace {
 impl From<UserSpace> for Suite {
     fn from(suite: UserSpace) -> Self {
         match suite {
+            UserSpace::Bullseye => Self::Bullseye,
+            UserSpace::Bookworm => Self::Bookworm,
             UserSpace::Trixie => Self::Trixie,
             UserSpace::Unstable => Self::Unstable,
         }
@@ -135,9 +153,26 @@ fn name(value: impl ValueEnum) -> String {
 impl Options {
     pub(super) fn kernel(&self) -> Result<Kernel> {
         let series = match self.kernel {
+            KernelSeries::Bullseye => Series::Bullseye,
+            KernelSeries::Bookworm => Series::Bookworm,
             KernelSeries::Stable => Series::Stable,
             KernelSeries::Latest => Series::Latest,
         };
+        if self.kernel.is_old() {
+            let linux = name(self.kernel);
+            ensure!(
+                self.driver == Driver::Stock,
+                "our driver needs Linux 6.12 or later, not {linux}"
+            );
+            ensure!(
+                matches!(self.page_size, PageSize::Small),
+                "Debian builds Linux {linux} only with 4k pages"
+            );
+        }
+        ensure!(
+            series != Series::Bullseye || matches!(self.chip, Chip::Hip08),
+            "Linux 5.10's RoCE driver does not know HIP09: add --chip hip08"
+        );
         let kernel = Kernel::resolve(series, Arch::Arm64)?;
         Ok(match self.page_size {
             PageSize::Small => kernel,
@@ -167,6 +202,9 @@ impl Options {
             ("qps", self.qps.as_slice()),
         ] {
             arguments.extend(values.iter().map(|v| format!("--{option}={v}").into()));
+        }
+        if self.kernel.is_old() {
+            arguments.push("--enable=late-flush".into());
         }
         if let Some(file) = &self.trace {
             arguments.extend(["--trace".into(), file.into()]);

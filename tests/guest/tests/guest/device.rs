@@ -19,7 +19,10 @@ pub fn the_drivers_probe_without_an_error(guest: &mut Guest) {
     let log = guest.run("dmesg -r");
     let is_warning_or_worse = |line: &&str| ("<0>"..="<4>").contains(&line.get(..3).unwrap_or(""));
     let errors = log.lines().filter(is_warning_or_worse);
-    let errors: Vec<_> = errors.filter(|line| line.contains("hns3 ")).collect();
+    // Linux 6.1 reads newer firmware's set of congestion controls as a number, and says so.
+    let is_ours =
+        |line: &&str| line.contains("hns3 ") && !line.contains("invalid type(15) for congestion");
+    let errors: Vec<_> = errors.filter(is_ours).collect();
     assert!(
         log.contains("hclge driver initialization finished"),
         "{log}"
@@ -45,7 +48,7 @@ pub fn the_drivers_unload_and_load_again(guest: &mut Guest) {
         rmmod "$HNS_DRIVER"
         test ! -e /sys/class/infiniband/hns_0
         device_works
-        rmmod "$HNS_DRIVER" hns3 hclge hclge_common hnae3
+        rmmod "$HNS_DRIVER" hns3 hclge $(grep -o ^hclge_common /proc/modules) hnae3
         test ! -e /sys/class/net/eth0
         device_works
         "#,

@@ -26,12 +26,13 @@ use guest::{Driver, Guest, Machine};
 
 type Check = (&'static str, fn(&mut Guest));
 
-/// What every guest starts with.
-const FIRST: &[Check] = functions![
+const PROBE: &[Check] = functions![
     device::the_drivers_probe_without_an_error,
     device::the_port_is_active,
-    programs::the_chosen_provider_moves_data_intact,
 ];
+
+/// This comes before other people's programs, unless pyverbs does: both remove the C provider.
+const FIRST: &[Check] = functions![programs::the_chosen_provider_moves_data_intact];
 
 const PROGRAMS: &[Check] = functions![
     device::the_neighbour_answers_ping,
@@ -39,6 +40,8 @@ const PROGRAMS: &[Check] = functions![
     programs::perftest_passes,
     programs::the_connection_manager_connects,
 ];
+
+const SELF_TEST: &[Check] = functions![programs::the_self_test_passes];
 
 const FALL_BACK: &[Check] = functions![programs::the_c_provider_moves_data_when_ours_stands_aside];
 
@@ -80,14 +83,44 @@ const SHORT: Variant = Variant {
     options: &[],
     chips: &[Chip::Hip09],
     providers: &[Provider::Rust],
-    checks: &[FALL_BACK, FIRST, PROGRAMS, DCA, RELOAD],
+    checks: &[FALL_BACK, PROBE, FIRST, PROGRAMS, SELF_TEST, DCA, RELOAD],
 };
+
+/// The old system of a default run. Its kernel uses RQ inline without saying so.
+const SHORT_OLD: Variant = Variant {
+    name: "linux_6_1",
+    options: &["--kernel=6.1", "--suite=bookworm", "--enable=rq-inline"],
+    chips: &[Chip::Hip08],
+    providers: &[Provider::Rust],
+    checks: &[PROBE, FIRST],
+};
+
+macro_rules! old_system {
+    ($name:literal, $chips:expr, $($option:literal),*) => {
+        Variant {
+            name: $name,
+            options: &["--package=python3-pyverbs", $($option),*],
+            chips: $chips,
+            providers: &[Provider::Rust],
+            checks: &[PROBE, PYVERBS, PROGRAMS, SELF_TEST, SUITE, RELOAD],
+        }
+    };
+}
+
+/// Linux 5.10's driver does not know HIP09.
+#[rustfmt::skip]
+const OLD: &[Variant] = &[
+    old_system!("debian_11_plain", &[Chip::Hip08], "--kernel=5.10", "--suite=bullseye"),
+    old_system!("debian_11_rq_inline", &[Chip::Hip08], "--kernel=5.10", "--suite=bullseye", "--enable=rq-inline"),
+    old_system!("debian_12_plain", &Chip::ALL, "--kernel=6.1", "--suite=bookworm"),
+    old_system!("debian_12_rq_inline", &Chip::ALL, "--kernel=6.1", "--suite=bookworm", "--enable=rq-inline"),
+];
 
 const FULL: &[Variant] = &[
     Variant {
         chips: &Chip::ALL,
         providers: &Provider::ALL,
-        checks: &[FIRST, PROGRAMS, EVERY_SIZE, RELOAD, FAULTS],
+        checks: &[PROBE, FIRST, PROGRAMS, EVERY_SIZE, RELOAD, FAULTS],
         ..SHORT
     },
     // With an IOMMU, the model sees any address that the driver has let go of.
@@ -96,7 +129,7 @@ const FULL: &[Variant] = &[
         options: &["--kernel=latest", "--iommu"],
         chips: &Chip::ALL,
         providers: &Provider::ALL,
-        checks: &[FIRST, PROGRAMS, RELOAD, FAULTS],
+        checks: &[PROBE, FIRST, PROGRAMS, RELOAD, FAULTS],
     },
     // Release 65 is the C provider that the suite knows the faults of.
     Variant {
@@ -104,7 +137,7 @@ const FULL: &[Variant] = &[
         options: &["--suite=unstable", "--iommu"],
         chips: &Chip::ALL,
         providers: &Provider::ALL,
-        checks: &[FIRST, SUITE],
+        checks: &[PROBE, FIRST, SUITE],
     },
     Variant {
         name: "every_capability",
@@ -116,12 +149,12 @@ const FULL: &[Variant] = &[
         ],
         chips: &[Chip::Hip09],
         providers: &Provider::ALL,
-        checks: &[FIRST, SUITE],
+        checks: &[PROBE, FIRST, SUITE],
     },
     Variant {
         name: "pages_of_16k",
         options: &["--page-size=16k"],
-        checks: &[FIRST, PROGRAMS, SUITE],
+        checks: &[PROBE, FIRST, PROGRAMS, SUITE],
         ..SHORT
     },
     Variant {
@@ -129,7 +162,7 @@ const FULL: &[Variant] = &[
         options: &["--package=libfabric-bin,qperf"],
         chips: &Chip::ALL,
         providers: &Provider::ALL,
-        checks: &[FIRST, APPLICATIONS],
+        checks: &[PROBE, FIRST, APPLICATIONS],
     },
     Variant {
         name: "pyverbs",
@@ -203,10 +236,13 @@ fn main() -> ExitCode {
         let mut trials = vm_command::trials();
         trials.extend(traces::trials());
         trials.extend(matrix(&[Driver::Stock, Driver::Rust], FULL));
+        trials.extend(matrix(&[Driver::Stock], OLD));
         trials.extend(module::trials());
         trials
     } else {
-        matrix(&[Driver::Stock, Driver::Rust], &[SHORT])
+        let mut trials = matrix(&[Driver::Stock, Driver::Rust], &[SHORT]);
+        trials.extend(matrix(&[Driver::Stock], &[SHORT_OLD]));
+        trials
     };
     let conclusion = libtest_mimic::run(&arguments, trials);
     drop(take_running());

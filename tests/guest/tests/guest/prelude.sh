@@ -39,7 +39,8 @@ pair() {
 }
 
 remove_c_provider() {
-    rm /usr/lib/aarch64-linux-gnu/libhns.so.1* /usr/lib/aarch64-linux-gnu/libibverbs/libhns-*
+    # Before release 51 it is only a plug-in.
+    rm -f /usr/lib/aarch64-linux-gnu/libhns.so.1* /usr/lib/aarch64-linux-gnu/libibverbs/libhns-*
 }
 
 port_is() {

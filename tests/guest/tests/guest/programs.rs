@@ -54,6 +54,11 @@ pub fn dca_serves_real_habits(guest: &mut Guest) {
     }
 }
 
+pub fn the_self_test_passes(guest: &mut Guest) {
+    let provider = guest.machine.provider.name();
+    guest.expect("hnsctl self-test", &format!("provider       {provider} ("));
+}
+
 pub fn pingpongs_pass(guest: &mut Guest) {
     let mut runs = vec![
         "rc",

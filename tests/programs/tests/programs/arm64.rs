@@ -2,7 +2,7 @@
 
 use debian_archive::{Arch, Packages, Suite};
 use hns_test_support::{Chip, Provider, Run, Sim, free_port};
-use xtask::cross::{self, Toolchain};
+use xtask::cross::Toolchain;
 
 use crate::examples::{self, ITERATIONS};
 use crate::stage::source;
@@ -10,12 +10,13 @@ use crate::stage::source;
 /// The C provider rings a doorbell with `str`, and stores a direct WQE with `st4`.
 #[test]
 fn both_kinds_of_store_to_the_device_are_trapped() {
-    let mut build = Toolchain::fetch().unwrap().cargo("build");
+    let toolchain = Toolchain::fetch().unwrap();
+    let mut build = toolchain.cargo("build");
     build
         .args(["--release", "--package", "hns-sim-preload"])
         .run()
         .success();
-    let preload = cross::output("release").join("libhns_sim_preload.so");
+    let preload = toolchain.output("release").join("libhns_sim_preload.so");
     let qemu = Packages::new(Suite::Trixie, Arch::HOST, ["qemu-user"])
         .fetch()
         .unwrap();

@@ -37,7 +37,12 @@ fn traffic_passes(root: &Path, programs: &Path) {
 
 #[test]
 fn traffic_passes_under_each_release() {
-    for suite in [Suite::Bookworm, Suite::Trixie, Suite::Unstable] {
+    for suite in [
+        Suite::Bullseye,
+        Suite::Bookworm,
+        Suite::Trixie,
+        Suite::Unstable,
+    ] {
         let tree = Packages::new(suite, Arch::HOST, ["ibverbs-utils"])
             .runnable()
             .fetch()

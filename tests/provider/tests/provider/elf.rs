@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
+use debian_archive::Arch;
 use hns_provider::release::Release;
 use hns_test_support::{Run, dist};
+use xtask::cross::Toolchain;
 
 fn readelf(option: &str) -> String {
     Command::new("readelf")
@@ -90,5 +92,26 @@ fn every_known_release_finds_a_plug_in_name_that_is_the_library() {
     for release in Release::all() {
         let plug_in = dist(&format!("lib/libhns-rdmav{}.so", release.private_abi()));
         assert_eq!(fs::canonicalize(plug_in).unwrap(), library);
+    }
+}
+
+/// The RPMs and the tarball are built so. `distributions` reads every file of theirs.
+#[test]
+fn the_portable_build_needs_no_glibc_after_2_31() {
+    for arch in [Arch::Amd64, Arch::Arm64] {
+        let prefix = Toolchain::fetch_for(arch).unwrap().provider().unwrap();
+        let mut readelf = Command::new("readelf");
+        readelf
+            .arg("--version-info")
+            .arg(prefix.join("lib/libhns.so.1"));
+        let versions = readelf.run().success().stdout;
+        let minor = |rest: &str| {
+            rest.split(|c: char| !c.is_ascii_digit())
+                .next()?
+                .parse::<u32>()
+                .ok()
+        };
+        let newest = versions.split("GLIBC_2.").filter_map(minor).max();
+        assert!(newest.is_some_and(|minor| minor <= 31), "{versions}");
     }
 }

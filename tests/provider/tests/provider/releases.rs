@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use debian_archive::{Arch, Packages, Suite};
+use debian_archive::Suite;
 use hns_layout_tests::Check;
 use hns_provider::release::Release;
 use hns_provider::{BUFFER_SIZES, PROTOTYPES, abi};
@@ -164,7 +164,7 @@ impl Headers {
             ("ibv_cmd_get_context", 5, release.get_context_takes_fds()),
             (
                 "ibv_cmd_create_cq_ex",
-                8,
+                7 + usize::from(release.create_cq_takes_flags()),
                 release.create_cq_takes_attributes(),
             ),
             ("ibv_cmd_create_qp_ex2", 7, release.create_qp_takes_buffer()),
@@ -194,31 +194,12 @@ fn debian(suite: Suite) -> Headers {
     Headers::of(&debian_archive::source(suite, "rdma-core").expect("Debian's rdma-core source"))
 }
 
-/// What sets 44 apart from Debian 13's release is all in the public header.
+/// The archive no longer has Debian 11's source.
 #[test]
-fn we_have_the_layout_of_debian_12s_libibverbs() {
-    let tree = Packages::new(Suite::Bookworm, Arch::HOST, ["libibverbs-dev"])
-        .fetch()
-        .unwrap();
-    assert!(tree.version("libibverbs-dev").unwrap().starts_with("44."));
-    let (release, mut check) = (
-        Release::OLDEST,
-        Check::including(&[tree.path("usr/include/infiniband/verbs.h")]),
-    );
-    check.equal(
-        "sizeof(struct ibv_qp_ex)",
-        release.qp_comp_mask_offset() as u64,
-    );
-    check.equal(
-        "offsetof(struct verbs_context, context)",
-        release.context_offset() as u64,
-    );
-    check.confirm();
-}
-
-#[test]
-fn we_have_the_layout_of_debian_13s_libibverbs() {
-    debian(Suite::Trixie).confirm();
+fn we_have_the_layout_of_each_debian_releases_libibverbs() {
+    for suite in [Suite::Bookworm, Suite::Trixie] {
+        debian(suite).confirm();
+    }
 }
 
 #[test]
