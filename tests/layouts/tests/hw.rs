@@ -193,7 +193,8 @@ fn opcodes_and_features(series: Series, unknown: &[&str]) {
 
 #[test]
 fn opcodes() {
-    let open_euler = ["SYNC_MB", "DCA_MODE"];
+    // openEuler's, and those that only Linux 5.10 and 6.1 have.
+    let foreign = ["SYNC_MB", "DCA_MODE", "CFG_TMOUT_LLM", "EXT_CFG"];
     let recent = [
         "CFG_DCQCN_PARAM",
         "CFG_LDCP_PARAM",
@@ -202,9 +203,9 @@ fn opcodes() {
         "BOND",
         "LIMIT_BANK",
     ];
-    opcodes_and_features(Series::Stable, &[&open_euler[..], &recent].concat());
+    opcodes_and_features(Series::Stable, &[&foreign[..], &recent].concat());
     if hns_test_support::full() {
-        opcodes_and_features(Series::Latest, &open_euler);
+        opcodes_and_features(Series::Latest, &foreign);
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use debian_archive::Suite;
+use debian_archive::{Arch, Packages, Suite};
 use hns_layout_tests::Check;
 use hns_provider::release::Release;
 use hns_provider::{BUFFER_SIZES, PROTOTYPES, abi};
@@ -194,12 +194,35 @@ fn debian(suite: Suite) -> Headers {
     Headers::of(&debian_archive::source(suite, "rdma-core").expect("Debian's rdma-core source"))
 }
 
-/// The archive no longer has Debian 11's source.
+/// Their sources are not on every mirror, but their public headers are.
 #[test]
-fn we_have_the_layout_of_each_debian_releases_libibverbs() {
-    for suite in [Suite::Bookworm, Suite::Trixie] {
-        debian(suite).confirm();
+fn we_have_the_public_layout_of_debian_11s_and_12s_libibverbs() {
+    for (suite, number) in [(Suite::Bullseye, 33), (Suite::Bookworm, 44)] {
+        let tree = Packages::new(suite, Arch::HOST, ["libibverbs-dev"])
+            .fetch()
+            .unwrap();
+        assert!(
+            tree.version("libibverbs-dev")
+                .unwrap()
+                .starts_with(&format!("{number}."))
+        );
+        let release = Release::new(number).unwrap();
+        let mut check = Check::including(&[tree.path("usr/include/infiniband/verbs.h")]);
+        check.equal(
+            "sizeof(struct ibv_qp_ex)",
+            release.qp_comp_mask_offset() as u64,
+        );
+        check.equal(
+            "offsetof(struct verbs_context, context)",
+            release.context_offset() as u64,
+        );
+        check.confirm();
     }
+}
+
+#[test]
+fn we_have_the_layout_of_debian_13s_libibverbs() {
+    debian(Suite::Trixie).confirm();
 }
 
 #[test]
