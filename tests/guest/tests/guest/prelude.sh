@@ -40,7 +40,8 @@ pair() {
 
 remove_c_provider() {
     # Before release 51 it is only a plug-in.
-    rm -f /usr/lib/aarch64-linux-gnu/libhns.so.1* /usr/lib/aarch64-linux-gnu/libibverbs/libhns-*
+    rm -f /usr/lib/aarch64-linux-gnu/libhns.so.1*
+    rm /usr/lib/aarch64-linux-gnu/libibverbs/libhns-*
 }
 
 port_is() {
