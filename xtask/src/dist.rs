@@ -27,23 +27,32 @@ impl Dist {
 /// Builds the provider, `hnsctl` and the simulator for this machine.
 pub fn build() -> Result<Dist> {
     host::provide(Level::Dist)?;
-    let (release, dist) = (
-        shell::target().join("release"),
-        shell::target().join("dist"),
-    );
-    shell::cargo("build")
-        .args(["--release", "-p", "hns-sim", "-p", "hns-sim-preload"])
-        .args(["-p", "hnsctl"])
-        .run()?;
-    for program in ["hns-sim", "hnsctl"] {
-        install(&release.join(program), &dist.join("bin").join(program))?;
-    }
-    install(
-        &release.join("libhns_sim_preload.so"),
-        &dist.join("lib/libhns-sim-preload.so"),
+    let dist = shell::target().join("dist");
+    build_programs(
+        shell::cargo("build"),
+        &shell::target().join("release"),
+        &dist,
     )?;
     crate::provider::build_native(&dist)?;
     Ok(Dist(dist))
+}
+
+/// Where `hnsctl` and the simulator go, by cargo's names for them.
+pub const PROGRAMS: [(&str, &str); 3] = [
+    ("hns-sim", "bin/hns-sim"),
+    ("hnsctl", "bin/hnsctl"),
+    ("libhns_sim_preload.so", "lib/libhns-sim-preload.so"),
+];
+
+/// Puts [`PROGRAMS`] under `prefix`. `cargo_build` leaves the release profile's results in `output`.
+pub fn build_programs(mut cargo_build: Command, output: &Path, prefix: &Path) -> Result<()> {
+    cargo_build
+        .args(["--release", "-p", "hns-sim", "-p", "hns-sim-preload"])
+        .args(["-p", "hnsctl"])
+        .run()?;
+    PROGRAMS
+        .iter()
+        .try_for_each(|(built, path)| install(&output.join(built), &prefix.join(path)))
 }
 
 /// Copies a file into place by renaming, which leaves a running copy of the old one unharmed.

@@ -14,10 +14,11 @@ use debian_archive::{Arch, Suite};
 
 use crate::host::{self, Level};
 use crate::shell::{self, Run};
-pub use portable::Portable;
 pub use root::Root;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The directory that each tarball holds.
+const TOP: &str = concat!("hns-rs-", env!("CARGO_PKG_VERSION"));
 
 /// The options of `cargo xtask package`.
 #[derive(clap::Args)]
@@ -78,7 +79,7 @@ impl Source {
         host::provide(Level::Test)?;
         let directory = empty_directory("source")?;
         let scratch = tempfile::tempdir()?;
-        let tree = scratch.path().join(format!("hns-rs-{VERSION}"));
+        let tree = scratch.path().join(TOP);
         let tarball = directory.join(format!("hns-rs-{VERSION}.tar.xz"));
         tarball::write(&tree, &tarball)?;
 
@@ -119,9 +120,9 @@ impl Source {
     pub fn binary_tarball(&self, arch: Arch) -> Result<PathBuf> {
         let output = empty_directory(&format!("tarball-{}", arch.name()))?;
         let scratch = tempfile::tempdir()?;
-        let tree = scratch.path().join(format!("hns-rs-{VERSION}"));
-        Portable::build(arch)?.install(&tree)?;
-        portable::add_companions(&self.tree(), &tree)?;
+        let tree = scratch.path().join(TOP);
+        portable::build(arch, &tree)?;
+        portable::add_companions(&self.unpacked.path().join(TOP), &tree)?;
         let name = format!("hns-rs-{VERSION}-linux-{}.tar.xz", arch.machine());
         tarball::pack(&tree, &output.join(name))?;
         Ok(output)
@@ -131,7 +132,7 @@ impl Source {
     pub fn rpms(&self, arch: Arch) -> Result<PathBuf> {
         let output = empty_directory(&format!("rpm-{}", arch.name()))?;
         let scratch = tempfile::tempdir()?;
-        Portable::build(arch)?.install(&scratch.path().join("prebuilt"))?;
+        portable::build(arch, &scratch.path().join("prebuilt"))?;
         let root = Root::new(Suite::Trixie)
             .with(&self.packages)
             .with(scratch.path());
@@ -141,10 +142,6 @@ impl Source {
             &output,
         )?;
         Ok(output)
-    }
-
-    fn tree(&self) -> PathBuf {
-        self.unpacked.path().join(format!("hns-rs-{VERSION}"))
     }
 }
 

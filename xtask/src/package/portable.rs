@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -10,49 +10,33 @@ use debian_archive::Arch;
 
 use super::VERSION;
 use crate::cross::Toolchain;
-use crate::dist::install;
+use crate::dist::{self, install};
 use crate::shell::Run;
 
-/// A build that needs nothing newer than glibc 2.31.
-pub struct Portable {
-    toolchain: Toolchain,
-    provider: PathBuf,
-}
-
-impl Portable {
-    /// Builds the provider, `hnsctl` and the simulator.
-    pub fn build(arch: Arch) -> Result<Self> {
-        let toolchain = Toolchain::fetch_for(arch)?;
-        let mut build = toolchain.cargo("build");
-        build.args(["--release", "-p", "hnsctl", "-p", "hns-sim"]);
-        build.args(["-p", "hns-sim-preload"]).run()?;
-        let provider = toolchain.provider()?;
-        Ok(Self {
-            toolchain,
-            provider,
-        })
+/// Makes `bin` and `lib` under `prefix`. They need nothing newer than glibc 2.31.
+pub fn build(arch: Arch, prefix: &Path) -> Result<()> {
+    const PROVIDER: &str = "lib/libhns.so.1";
+    let toolchain = Toolchain::fetch_for(arch)?;
+    dist::build_programs(
+        toolchain.cargo("build"),
+        &toolchain.output("release"),
+        prefix,
+    )?;
+    install(
+        &toolchain.provider()?.join(PROVIDER),
+        &prefix.join(PROVIDER),
+    )?;
+    for path in dist::PROGRAMS
+        .map(|(_, path)| path)
+        .into_iter()
+        .chain([PROVIDER])
+    {
+        toolchain.linker().strip(&prefix.join(path))?;
     }
-
-    /// Makes `bin` and `lib` under `prefix`.
-    pub fn install(&self, prefix: &Path) -> Result<()> {
-        let release = self.toolchain.output("release");
-        for (from, to) in [
-            (release.join("hnsctl"), "bin/hnsctl"),
-            (release.join("hns-sim"), "bin/hns-sim"),
-            (
-                release.join("libhns_sim_preload.so"),
-                "lib/libhns-sim-preload.so",
-            ),
-            (self.provider.join("lib/libhns.so.1"), "lib/libhns.so.1"),
-        ] {
-            install(&from, &prefix.join(to))?;
-            self.toolchain.linker().strip(&prefix.join(to))?;
-        }
-        // Its soname. Otherwise ldconfig would make this link.
-        let soname = prefix.join("lib/libhns_sim_preload.so");
-        symlink("libhns-sim-preload.so", soname)?;
-        crate::provider::link_names(&prefix.join("lib"))
-    }
+    // Its soname. Otherwise ldconfig would make this link.
+    let soname = prefix.join("lib/libhns_sim_preload.so");
+    symlink("libhns-sim-preload.so", soname)?;
+    crate::provider::link_names(&prefix.join("lib"))
 }
 
 /// Adds the header, the manual and the licences from the release tree `source`.

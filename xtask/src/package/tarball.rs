@@ -7,12 +7,14 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use debian_archive::Arch;
 
+use crate::cross;
 use crate::shell::{self, Run};
 
 /// What `packaging/Makefile` builds.
 const SHIPPED: [&str; 4] = ["hns-provider", "hnsctl", "hns-sim", "hns-sim-preload"];
-const TARGETS: [&str; 2] = ["aarch64-unknown-linux-gnu", "x86_64-unknown-linux-gnu"];
+const TARGETS: [&str; 2] = [cross::target(Arch::Arm64), cross::target(Arch::Amd64)];
 
 /// cargo reads its paths from the directory above this file's.
 const CONFIGURATION: &str = r#"[source.crates-io]
