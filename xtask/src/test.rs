@@ -36,7 +36,8 @@ pub fn run(options: &Options) -> Result<()> {
     })?;
     step("tests", || {
         let mut tests = shell::cargo("test");
-        tests.args(["--workspace", "--no-fail-fast"]);
+        tests.args(["--workspace", "--no-fail-fast", "--"]);
+        tests.args(options.full.then_some("--include-ignored"));
         tests
             .env("HNS_TEST_FULL", if options.full { "1" } else { "0" })
             .run()

@@ -1,5 +1,7 @@
 //! What the device can do to its host: DMA and interrupts.
 
+use crate::Device;
+
 /// A run of consecutive bus addresses. It may cross page boundaries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -34,6 +36,9 @@ impl Vector {
     }
 }
 
+/// Gets another card, that card's bus and the caller's own. It returns true to end the round.
+pub type Visit<'a> = &'a mut dyn FnMut(&mut Device, &mut dyn Bus, &mut dyn Bus) -> bool;
+
 /// The host's side of the PCI link.
 ///
 /// The lengths of a list's spans add up to the length of the buffer. Writes must become visible in
@@ -47,4 +52,7 @@ pub trait Bus {
 
     /// Sends a message-signalled interrupt. The handler must run after the device's call returns.
     fn interrupt(&mut self, vector: Vector);
+
+    /// Lends each other card on the wire to `visit`. By default there is none.
+    fn visit_peers(&mut self, _visit: Visit<'_>) {}
 }

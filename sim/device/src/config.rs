@@ -58,6 +58,8 @@ impl Default for Hops {
 pub struct Config {
     /// The generation of the chip.
     pub chip: Chip,
+    /// Its place among the cards on the wire, from 0. Its MAC address follows from that.
+    pub card: u8,
     /// Its optional capabilities.
     pub features: Features,
     /// The depths of its tables.
@@ -83,6 +85,7 @@ impl Config {
         let hip09 = chip == Chip::Hip09;
         Self {
             chip,
+            card: 0,
             features: Features {
                 direct_wqe: hip09,
                 owner_mode: false,
@@ -100,6 +103,11 @@ impl Config {
             root_slots: 64,
             late_flush: false,
         }
+    }
+
+    /// The port's address, a locally administered one.
+    pub const fn mac(&self) -> [u8; 6] {
+        [0x02, 0x68, 0x6e, 0x73, self.card, 0x01]
     }
 
     /// The number of interrupt vectors of the RoCE engine.

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use hns_hw::context::Qpc;
+use hns_hw::context::{QpState, Qpc};
+use hns_hw::event::EventType;
 
 use crate::engine::{Engine, Harness, State};
+use crate::memory::Stored;
+use crate::queue::QpFields;
 use crate::registers::Registers;
-use crate::{Bus, Complaint, Config, FaultHook, Inspector, trace};
+use crate::{Bus, Complaint, Config, FaultHook, Inspector, ReasonSink, trace};
 
 /// The NIC's registers begin here.
 const REGISTERS_END: u64 = 0x2_0000;
@@ -20,7 +23,7 @@ pub enum Bar {
     DirectWqe,
 }
 
-/// The RoCE engine of one physical function, with its port looped back to itself.
+/// The RoCE engine of one physical function, with its port on a wire that also leads back to it.
 pub struct Device {
     config: Config,
     registers: Registers,
@@ -86,6 +89,7 @@ impl Device {
             config,
             state,
             harness,
+            sender: None,
         };
         let outcome = match bar {
             Bar::Registers => registers.write(&mut engine, offset, data),
@@ -113,6 +117,23 @@ impl Device {
     /// Takes the link up or down. While it is down, packets are lost.
     pub fn set_link(&mut self, up: bool) {
         self.harness.link_down = !up;
+    }
+
+    /// Has the wire lose the next message that QP `qpn` sends. Returns whether that QP is in use.
+    pub fn drop_next(&mut self, bus: &mut dyn Bus, qpn: u32) -> bool {
+        let in_use = self.engine(bus).qp_in_use(qpn).is_some();
+        self.harness.doomed.extend(in_use.then_some(qpn));
+        in_use
+    }
+
+    /// Stops QP `qpn` with the fatal event. Returns whether it is in use.
+    pub fn fail_qp(&mut self, bus: &mut dyn Bus, qpn: u32) -> bool {
+        let mut engine = self.engine(bus);
+        let Some(mut qp) = engine.qp_in_use(qpn) else {
+            return false;
+        };
+        let outcome = engine.enter_error(&mut qp, Some(EventType::WQ_CATAS_ERROR));
+        engine.settle(outcome).is_some()
     }
 
     /// A function reset: stops all DMA and forgets every address.
@@ -169,6 +190,11 @@ impl Device {
         self.harness.trace = sink;
     }
 
+    /// Tells `sink` why each message is lost or refused. The trace has the same as comments.
+    pub fn set_reasons(&mut self, sink: Option<ReasonSink>) {
+        self.harness.reasons.sink = sink;
+    }
+
     /// Asks `hook` whether each command shall fail. A mailbox that an earlier fault left busy
     /// becomes free.
     pub fn set_faults(&mut self, hook: Option<FaultHook>) {
@@ -181,7 +207,7 @@ impl Device {
         Inspector(self.engine(bus))
     }
 
-    fn engine<'a>(&'a mut self, bus: &'a mut dyn Bus) -> Engine<'a> {
+    pub(crate) fn engine<'a>(&'a mut self, bus: &'a mut dyn Bus) -> Engine<'a> {
         let Self {
             config,
             state,
@@ -193,6 +219,14 @@ impl Device {
             config,
             state,
             harness,
+            sender: None,
         }
+    }
+}
+
+impl Engine<'_> {
+    fn qp_in_use(&mut self, qpn: u32) -> Option<Stored<Qpc>> {
+        let qp = self.find::<Qpc>(qpn).ok()??;
+        (qp.state() != QpState::RST).then_some(qp)
     }
 }

@@ -3,6 +3,7 @@
 //! Contexts live in host memory and are read again for each use, so [`State`] holds only what the
 //! card keeps on chip. The other modules each add their part of the work to [`Engine`].
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::complaint::Abort;
@@ -10,8 +11,10 @@ use crate::firmware::{FaultHook, Firmware};
 use crate::memory::ContextTables;
 use crate::port::Port;
 use crate::queue::{DirectWqes, EventQueues, Loans};
+use crate::reasons::Reasons;
 use crate::trace::{Record, Sink};
 use crate::transport::Scheduler;
+use crate::wire::Sender;
 use crate::{Bus, Complaint, Config};
 
 /// A runaway driver must not exhaust the host's memory; its first mistakes tell the most.
@@ -34,6 +37,9 @@ pub(crate) struct State {
 pub(crate) struct Harness {
     pub now: Duration,
     pub link_down: bool,
+    /// The QPs whose next message the wire loses.
+    pub doomed: BTreeSet<u32>,
+    pub reasons: Reasons,
     pub held: bool,
     pub late_doorbells: bool,
     pub complaints: Vec<Complaint>,
@@ -59,6 +65,8 @@ pub(crate) struct Engine<'a> {
     pub config: &'a Config,
     pub state: &'a mut State,
     pub harness: &'a mut Harness,
+    /// Present while it receives from another card.
+    pub sender: Option<Sender<'a>>,
 }
 
 impl Engine<'_> {

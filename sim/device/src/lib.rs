@@ -21,14 +21,17 @@ mod nic;
 pub mod pci;
 mod port;
 mod queue;
+mod reasons;
 mod registers;
 pub mod trace;
 mod transport;
+mod wire;
 
-pub use bus::{Bus, BusError, Span, Vector};
+pub use bus::{Bus, BusError, Span, Vector, Visit};
 pub use complaint::{Complaint, ComplaintKind};
 pub use config::{Config, Features, Hops};
 pub use device::{Bar, Device};
 pub use firmware::{Command, Fault, FaultHook};
 pub use hns_hw::Chip;
 pub use inspect::{Inspector, RingPages};
+pub use reasons::ReasonSink;

@@ -7,6 +7,6 @@ mod protection;
 mod walk;
 
 pub(crate) use contexts::{Context, ContextTables, Geometry, Stored, Table};
-pub(crate) use dma::Payload;
+pub(crate) use dma::{Payload, Side};
 pub(crate) use protection::{Accessor, Right, mpt_index};
 pub(crate) use walk::{Ring, Translation};

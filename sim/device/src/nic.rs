@@ -20,9 +20,6 @@ pub(crate) const VECTORS: u16 = 2;
 pub(crate) const ROCE_VECTORS: u16 = 65;
 const RING_VECTOR: MsixVector = MsixVector(1);
 
-/// The port's address, a locally administered one.
-const MAC: [u8; 6] = [0x02, 0x68, 0x6e, 0x73, 0x00, 0x01];
-
 const RING_VECTOR_ENABLE: u64 = 0x2_0000;
 const GLOBAL_RESET: u64 = 0x2_0a00;
 const FUNCTION_RESETTING: u64 = 0x2_0c00;

@@ -8,7 +8,7 @@ mod config_space;
 use std::time::Duration;
 
 use crate::nic::{self, Nic};
-use crate::{Bar, Bus, BusError, Complaint, ComplaintKind, Config, Device, Span, Vector};
+use crate::{Bar, Bus, BusError, Complaint, ComplaintKind, Config, Device, Span, Vector, Visit};
 use config_space::ConfigSpace;
 
 /// An index into the function's MSI-X table. The NIC's vectors come before the RoCE engine's.
@@ -25,7 +25,14 @@ pub trait RootComplex {
 
     /// Sends an interrupt.
     fn interrupt(&mut self, vector: MsixVector);
+
+    /// As [`Bus::visit_peers`].
+    fn visit_peers(&mut self, _visit: VisitFunction<'_>) {}
 }
+
+/// As [`Visit`].
+pub type VisitFunction<'a> =
+    &'a mut dyn FnMut(&mut Function, &mut dyn RootComplex, &mut dyn RootComplex) -> bool;
 
 /// The address spaces that the function answers in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -232,5 +239,13 @@ impl Bus for Link<'_> {
 
     fn interrupt(&mut self, vector: Vector) {
         self.signal(MsixVector(nic::VECTORS + vector.0));
+    }
+
+    fn visit_peers(&mut self, visit: Visit<'_>) {
+        let bus_master = self.bus_master;
+        self.host.visit_peers(&mut |peer, theirs, host| {
+            let theirs = &mut peer.link(theirs);
+            visit(&mut peer.roce, theirs, &mut Link { host, bus_master })
+        });
     }
 }

@@ -1,12 +1,12 @@
-//! The port's addresses and counters. The wire leads back to the port, and nowhere else.
+//! The port's addresses and counters.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::net::Ipv6Addr;
 
 use hns_hw::command::GidType;
 use hns_hw::context::{Qpc, Transport};
 use hns_hw::wqe::UdWqe;
-
-use crate::engine::Engine;
 
 /// A GID's two halves, each with its bytes in memory order.
 pub(crate) type Gid = [u64; 2];
@@ -43,6 +43,13 @@ impl Port {
         self.addresses.get(&index).copied()
     }
 
+    /// Whether a packet that is sent along `path` from `source` is for this port.
+    pub fn takes(&self, path: &Path, source: &Address) -> bool {
+        self.addresses.values().any(|ours| {
+            ours.gid == path.gid && ours.kind == source.kind && self.mac_of(ours) == path.mac
+        })
+    }
+
     pub fn mac_of(&self, address: &Address) -> u64 {
         address.mac.unwrap_or(self.mac)
     }
@@ -77,17 +84,10 @@ impl Path {
     }
 }
 
-impl Engine<'_> {
-    /// Whether a packet sent along `path` comes back to this port.
-    pub fn arrives(&self, path: &Path) -> bool {
-        let port = &self.state.port;
-        let is_ours = |source: Address| {
-            port.addresses.values().any(|ours| {
-                ours.gid == path.gid && ours.kind == source.kind && port.mac_of(ours) == path.mac
-            })
-        };
-        path.loopback
-            || !self.harness.link_down && port.address(path.source_index).is_some_and(is_ours)
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [first, last] = self.gid.map(|half| u128::from(half.swap_bytes()));
+        Ipv6Addr::from_bits(first << 64 | last).fmt(f)
     }
 }
 

@@ -9,6 +9,7 @@
 //! | `doorbell:KIND` | a doorbell or a direct WQE |
 //! | `wqe:OPCODE`, then `sge` or `inline` | a WQE, when it is first fetched |
 //! | `cqe`, `event` | what the device writes back |
+//! | `# TEXT` | why a message was lost or refused; parsing leaves these out |
 
 mod compare;
 pub(crate) mod describe;
@@ -29,6 +30,13 @@ pub struct Record {
 }
 
 impl Record {
+    pub(crate) fn comment(text: &str) -> Self {
+        Self {
+            kind: format!("# {text}"),
+            fields: Vec::new(),
+        }
+    }
+
     /// The value of a field.
     pub fn get(&self, name: &str) -> Option<u64> {
         self.fields
@@ -92,7 +100,7 @@ impl FromStr for Record {
 /// Reads a trace file, which has a record on each line.
 pub fn parse(text: &str) -> Result<Vec<Record>, ParseError> {
     text.lines()
-        .filter(|line| !line.trim().is_empty())
+        .filter(|line| !line.trim().is_empty() && !line.starts_with('#'))
         .map(str::parse)
         .collect()
 }

@@ -1,17 +1,22 @@
 //! Runs a command with a modelled hns RoCE device.
 //!
 //! A [`machine::Machine`] is the real driver on the [`platform`] of a process, bound to the model.
-//! `uverbs` puts ib_core's interface on it, and `session` offers that to a command's processes
+//! `uverbs` puts ib_core's interface on it, `cm` is the connection manager, and `session` offers both to a command's processes
 //! through the preload library. [`vfio`] offers the bare model to QEMU instead.
 
+mod cm;
+mod log;
 pub mod machine;
 mod options;
+mod pipes;
 pub mod platform;
 pub mod port;
+mod program;
 mod session;
 mod task;
 mod uverbs;
 pub mod vfio;
+mod wire;
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -23,10 +28,11 @@ pub const FAILURE: u8 = 125;
 
 /// Does what `options` say, and returns the exit status.
 pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
-    let model = options.model()?;
-    match &options.vfio_user {
-        Some(socket) => vfio::serve(socket, model).map(|()| ExitCode::SUCCESS),
-        None => session::run(options, model),
+    match (&options.vfio_user, &options.serve, &options.attach) {
+        (Some(socket), ..) => vfio::serve(socket, options.models()?).map(|()| ExitCode::SUCCESS),
+        (_, Some(place), _) => session::serve(options, place),
+        (.., Some(place)) => session::attach(options, place),
+        _ => session::run(options),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The driver, bound to the model: a computer with one card in it.
+//! The driver, bound to the model: one card of a computer.
 //!
 //! Nothing here starts a thread. Whoever calls into the driver or rings a doorbell then calls
 //! [`Machine::settle`], which runs interrupt handlers and deferred work on that thread, as a CPU
@@ -35,6 +35,13 @@ impl Machine {
         Self::probe(Arc::new(Card::new(model)), Arc::default(), settings)
     }
 
+    /// The same for several cards on one wire. They share a ledger.
+    pub fn boot_all(models: Vec<hns_device::Device>, settings: &Settings) -> Result<Vec<Self>> {
+        let ledger = Arc::<Ledger>::default();
+        let probe = |card| Self::probe(Arc::new(card), Arc::clone(&ledger), settings.clone());
+        Card::wired(models).map(probe).collect()
+    }
+
     /// [`Self::boot`], for a caller that wants the card and the ledger even if the probe fails.
     /// The calling thread [enters](Ledger::enter) the ledger.
     pub fn probe(card: Arc<Card>, ledger: Arc<Ledger>, settings: Settings) -> Result<Self> {
@@ -45,11 +52,11 @@ impl Machine {
             device_id: config.chip.pci_device(),
             revision: config.chip.pci_revision(),
             vectors: config.vectors().into(),
-            mac: port::MAC,
+            mac: config.mac(),
         };
         let platform = Native::new(Arc::clone(&card), Arc::clone(&ledger), settings);
         let driver = Device::probe(platform, function)?;
-        for (index, entry) in (0..).zip(&port::GIDS) {
+        for (index, entry) in (0..).zip(&port::gids(config.card)) {
             driver.set_gid(index, Some(entry))?;
         }
         let (interrupts, work_due) = Default::default();

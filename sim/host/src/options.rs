@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{LineWriter, Write};
@@ -9,15 +10,18 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum};
 use hns_device::{Config, Device, trace};
 
+use hns_sim_protocol::MOST_CARDS;
+
 use crate::platform::{Scatter, Settings};
 use crate::uverbs::Dialect;
+use crate::{log, port};
 
 const QPS: u32 = 1 << 17;
 
 /// Runs COMMAND with a modelled HiSilicon RoCE card, `hns_0`, and exits with its status.
 ///
-/// Port 1 is looped back to itself, and its GID 3 is 127.0.0.1. Every process that COMMAND starts
-/// shares the card.
+/// Its GID 3 is 127.0.0.1, which is also its address for librdmacm. Every process that COMMAND
+/// starts shares the card.
 #[derive(Debug, Parser)]
 #[command(name = "hns-sim", version)]
 pub struct Options {
@@ -25,9 +29,13 @@ pub struct Options {
     #[arg(long, value_enum, ignore_case = true, default_value_t = Chip::Hip09)]
     pub(crate) chip: Chip,
 
-    /// The libhns that takes the device
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Provider::Rust)]
-    pub(crate) provider: Provider,
+    /// The number of cards, all on one wire. hns_1 is 127.0.0.2, and so on
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=i64::from(MOST_CARDS)))]
+    pub(crate) cards: u8,
+
+    /// The libhns that takes the device [default: system if HNS_PROVIDER says so, or else rust]
+    #[arg(long, value_enum, ignore_case = true)]
+    provider: Option<Provider>,
 
     /// Switch capabilities on
     #[arg(
@@ -74,8 +82,18 @@ pub struct Options {
     #[arg(long, value_name = "SOCKET", conflicts_with_all = ["command", "provider", "memlock", "plain_doorbells"])]
     pub(crate) vfio_user: Option<PathBuf>,
 
+    /// Keep running until SIGINT or SIGTERM, for commands that join with --attach DIR
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["command", "provider", "vfio_user"])]
+    pub(crate) serve: Option<PathBuf>,
+
+    /// Run COMMAND on the cards of `hns-sim --serve DIR`
+    #[arg(long, value_name = "DIR", conflicts_with_all = [
+        "chip", "cards", "enable", "disable", "hops", "qps", "memlock", "trace", "plain_doorbells", "vfio_user", "serve",
+    ])]
+    pub(crate) attach: Option<PathBuf>,
+
     /// The program to run, and its arguments
-    #[arg(required_unless_present = "vfio_user", trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["vfio_user", "serve"], trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,
 }
 
@@ -115,6 +133,8 @@ pub(crate) enum Capability {
     OwnerMode,
     /// It does so, every millisecond
     Prefetch,
+    /// Requests run some milliseconds after their post
+    Deferred,
     /// The kernel may flush a QP that it has just destroyed, as Linux 6.1 does
     LateFlush,
     /// The kernel offers memory windows (on)
@@ -134,10 +154,11 @@ pub(crate) enum Capability {
 }
 
 /// The capabilities of the system around the card, which under QEMU are the guest's affair.
-const OF_THE_SYSTEM: [Capability; 8] = {
+const OF_THE_SYSTEM: [Capability; 9] = {
     use Capability::*;
     [
         Prefetch,
+        Deferred,
         MemoryWindows,
         Ioctl,
         ExtSge,
@@ -198,6 +219,15 @@ fn parse_limit(text: &str) -> Result<Limit> {
     )?)))
 }
 
+/// `path` for the first card, `path.1` for the second, and so on.
+pub(crate) fn path_for_card(path: &Path, card: u8) -> PathBuf {
+    let mut path = path.as_os_str().to_owned();
+    if card > 0 {
+        path.push(format!(".{card}"));
+    }
+    path.into()
+}
+
 /// Writes each record as it comes, so that a run that is killed leaves a whole trace.
 fn trace_to(path: &Path) -> Result<trace::Sink> {
     let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
@@ -228,9 +258,7 @@ impl Options {
             QPS
         });
         let features = &mut config.features;
-        // The C provider overruns the window on any processor but Arm.
-        let c_would_crash = self.provider == Provider::System && !cfg!(target_arch = "aarch64");
-        features.direct_wqe &= !c_would_crash && !self.plain_doorbells;
+        features.direct_wqe &= !self.plain_doorbells;
         for (capability, feature) in [
             (DirectWqe, &mut features.direct_wqe),
             (Xrc, &mut features.xrc),
@@ -258,8 +286,17 @@ impl Options {
         Ok(config)
     }
 
-    /// The card that was asked for.
-    pub(crate) fn model(&self) -> Result<Device> {
+    pub(crate) fn provider(&self) -> Provider {
+        match env::var_os("HNS_PROVIDER") {
+            Some(name) if name.to_string_lossy().trim().eq_ignore_ascii_case("system") => {
+                self.provider.unwrap_or(Provider::System)
+            }
+            _ => self.provider.unwrap_or(Provider::Rust),
+        }
+    }
+
+    /// The cards that were asked for.
+    pub(crate) fn models(&self) -> Result<Vec<Device>> {
         for capability in self.enable.iter().chain(&self.disable) {
             let name = name_of(capability);
             let both = self.enable.contains(capability) && self.disable.contains(capability);
@@ -270,9 +307,23 @@ impl Options {
         let config = self.config()?;
         let idle_prefetch = self.has(Capability::Prefetch, false) && !config.features.owner_mode;
         ensure!(!idle_prefetch, "prefetch needs owner-mode");
-        let mut model = Device::new(config);
-        model.set_trace(self.trace.as_deref().map(trace_to).transpose()?);
-        Ok(model)
+        let model = |card| {
+            let mut model = Device::new(Config {
+                card,
+                ..config.clone()
+            });
+            let trace = self
+                .trace
+                .as_deref()
+                .map(|path| trace_to(&path_for_card(path, card)));
+            model.set_trace(trace.transpose()?);
+            let name = port::device_name(card);
+            model.set_reasons(Some(Box::new(move |reason| {
+                log::explain(format_args!("{name}: {reason}"))
+            })));
+            Ok(model)
+        };
+        (0..self.cards).map(model).collect()
     }
 
     pub(crate) fn settings(&self, page_size: u64) -> Settings {
@@ -296,6 +347,7 @@ impl Options {
     pub(crate) fn dialect(&self) -> Dialect {
         Dialect {
             ioctl: self.has(Capability::Ioctl, true),
+            windows_for_all: self.has(Capability::DirectWqe, false),
             ext_sge: self.has(Capability::ExtSge, true),
             memory_windows: self.has(Capability::MemoryWindows, true),
             early_dca_ids: self.has(Capability::EarlyDcaIds, false),

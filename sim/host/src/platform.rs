@@ -3,7 +3,7 @@
 //! It is stricter than Linux: sleeping under a spin lock or in an interrupt handler panics, bus
 //! addresses are scattered and never reused, and whatever the driver holds is counted.
 //!
-//! Lock order: the driver's locks, the [`Card`], the bus's table.
+//! Lock order: the driver's locks, the wire of [`Card`]s, the bus's table.
 
 mod bus;
 mod card;
@@ -200,8 +200,9 @@ impl Platform for Native {
     }
 
     fn log(&self, level: Level, message: fmt::Arguments<'_>) {
-        if level == Level::Error || std::env::var_os("VERBS_LOG_LEVEL").is_some() {
-            eprintln!("hns-sim: driver: {message}");
+        match level {
+            Level::Error => crate::log::say(format_args!("driver: {message}")),
+            _ => crate::log::explain(format_args!("driver: {message}")),
         }
     }
 }

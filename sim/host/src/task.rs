@@ -1,129 +1,30 @@
 //! A thread of a program, seen from its connection: what `current` is to the kernel.
 
 use std::fs;
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Once};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use hns_core::{Errno, Result};
 use hns_sim_protocol::{EMPTY_PACKET, FileId, Reply, Request};
 use nix::libc;
 use nix::sys::socket::{ControlMessage, MsgFlags, recv, sendmsg};
-use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
-use nix::unistd::Pid;
 
-use crate::platform::{Caller, Extent, Gone, Process, UserMemory};
+use crate::platform::{Caller, Extent, Process};
+use crate::program::Program;
 
 const EBADF: Errno = Errno(libc::EBADF);
-/// The most extents that one system call takes.
-const EXTENTS_PER_CALL: usize = libc::UIO_MAXIOV as usize;
-
-/// Another process's memory.
-struct Remote {
-    pid: Pid,
-    /// The id may be another process's by now, or another program's.
-    ended: AtomicBool,
-}
-
-impl Remote {
-    /// Calls `transfer` with each piece of the list, and the part of the buffer that goes with it.
-    fn in_pieces(
-        &self,
-        extents: &[Extent],
-        mut transfer: impl FnMut(&[RemoteIoVec], std::ops::Range<usize>) -> nix::Result<usize>,
-    ) -> Result<(), Gone> {
-        let mut done = 0;
-        for piece in extents.chunks(EXTENTS_PER_CALL) {
-            if self.ended.load(Relaxed) {
-                return Err(Gone);
-            }
-            let remote = |extent: &Extent| RemoteIoVec {
-                base: extent.address as usize,
-                len: extent.len,
-            };
-            let len: usize = piece.iter().map(|extent| extent.len).sum();
-            match transfer(
-                &piece.iter().map(remote).collect::<Vec<_>>(),
-                done..done + len,
-            ) {
-                Ok(transferred) if transferred == len => done += len,
-                Err(error @ (nix::Error::EPERM | nix::Error::ENOSYS)) => {
-                    return Err(self.refused(error));
-                }
-                _ => return Err(Gone),
-            }
-        }
-        Ok(())
-    }
-
-    fn refused(&self, error: nix::Error) -> Gone {
-        static SAID: Once = Once::new();
-        SAID.call_once(|| {
-            eprintln!(
-                "hns-sim: cannot reach the memory of process {} ({}): process_vm_readv must be \
-                 allowed by seccomp, and kernel.yama.ptrace_scope be 0 or 1",
-                self.pid,
-                error.desc()
-            );
-        });
-        Gone
-    }
-}
-
-impl UserMemory for Remote {
-    fn read(&self, extents: &[Extent], buffer: &mut [u8]) -> Result<(), Gone> {
-        self.in_pieces(extents, |remote, part| {
-            process_vm_readv(self.pid, &mut [IoSliceMut::new(&mut buffer[part])], remote)
-        })
-    }
-
-    fn write(&self, extents: &[Extent], data: &[u8]) -> Result<(), Gone> {
-        self.in_pieces(extents, |remote, part| {
-            process_vm_writev(self.pid, &[IoSlice::new(&data[part])], remote)
-        })
-    }
-}
-
-/// A process that has connections to us. It has exited, or started another program, when the last of
-/// them closes, and then no DMA goes to its id any more.
-pub struct Program {
-    memory: Arc<Remote>,
-    process: Arc<Process>,
-}
-
-impl Program {
-    pub fn new(pid: Pid, memlock: Option<u64>) -> Self {
-        let memory = Arc::new(Remote {
-            pid,
-            ended: AtomicBool::new(false),
-        });
-        Self {
-            process: Process::new(Arc::clone(&memory) as _, memlock),
-            memory,
-        }
-    }
-
-    pub fn limit_locked_memory(&self, bytes: u64) {
-        self.process.limit(bytes);
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        self.memory.ended.store(true, Relaxed);
-    }
-}
 
 /// The other end of one connection.
 pub struct Task {
-    program: Arc<Program>,
+    program: Program,
     socket: OwnedFd,
 }
 
 impl Task {
-    pub fn new(program: Arc<Program>, socket: OwnedFd) -> Self {
+    pub fn new(program: Program, socket: OwnedFd) -> Self {
         Self { program, socket }
     }
 
@@ -171,8 +72,8 @@ impl Task {
             .map(|number| number as RawFd)
     }
 
-    fn path_of(&self, descriptor: RawFd) -> String {
-        format!("/proc/{}/fd/{descriptor}", self.program.memory.pid)
+    fn path_of(&self, descriptor: RawFd) -> PathBuf {
+        self.program.directory().join(format!("fd/{descriptor}"))
     }
 
     /// The file behind one of the program's descriptors.
@@ -195,8 +96,8 @@ impl Task {
     pub fn read(&self, address: u64, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
         if len > 0 {
-            self.program
-                .memory
+            self.process()
+                .memory()
                 .read(&[Extent { address, len }], &mut bytes)
                 .map_err(|_| Errno::EFAULT)?;
         }
@@ -208,8 +109,8 @@ impl Task {
         match bytes.len() {
             0 => Ok(()),
             len => self
-                .program
-                .memory
+                .process()
+                .memory()
                 .write(&[Extent { address, len }], bytes)
                 .map_err(|_| Errno::EFAULT),
         }

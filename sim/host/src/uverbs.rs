@@ -9,7 +9,6 @@ mod handles;
 mod ioctl;
 mod methods;
 mod mmap;
-mod pipes;
 mod verbs;
 mod write;
 
@@ -21,15 +20,19 @@ use std::sync::{Arc, OnceLock};
 use hns_core::{Errno, Result};
 use hns_sim_protocol::FileId;
 use nix::libc;
+use nix::poll::PollTimeout;
+use parking_lot::{Mutex, RwLock};
 
+use crate::log::Interest;
 use crate::machine::Machine;
+use crate::pipes::{Change, Pipes};
 use crate::platform::Native;
 use crate::task::Task;
 use call::Call;
 use events::{EventFile, Listeners};
 use handles::Handles;
 pub use mmap::Mapping;
-use pipes::{Endpoint, Pipes};
+pub use verbs::device::port_capabilities;
 
 const ENOENT: Errno = Errno(libc::ENOENT);
 const EBADF: Errno = Errno(libc::EBADF);
@@ -42,11 +45,40 @@ fn ensure(condition: bool, otherwise: Errno) -> Result {
     condition.then_some(()).ok_or(otherwise)
 }
 
+/// How often to look whether a closed file is still mapped.
+const LINGER_MILLISECONDS: u8 = 100;
+
+/// The major and minor numbers of a card's node, as under Linux.
+pub fn device_number(card: u8) -> (u64, u64) {
+    (231, 192 + u64::from(card))
+}
+
+/// What a pipe stands for.
+#[derive(Clone)]
+enum Endpoint {
+    Device(Arc<File>),
+    Events(Arc<EventFile>),
+}
+
+impl From<Arc<File>> for Endpoint {
+    fn from(file: Arc<File>) -> Self {
+        Self::Device(file)
+    }
+}
+
+impl From<Arc<EventFile>> for Endpoint {
+    fn from(file: Arc<EventFile>) -> Self {
+        Self::Events(file)
+    }
+}
+
 /// Which kernel to be.
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {
     /// It has the ioctl form. Without that, libibverbs writes every command, and there is no DCA.
     pub ioctl: bool,
+    /// It offers direct WQE even to a provider that overruns the window.
+    pub windows_for_all: bool,
     /// It knows that the extended SGE ring can be sized for inline data.
     pub ext_sge: bool,
     /// It offers memory windows.
@@ -59,7 +91,9 @@ pub struct Dialect {
 
 /// The verbs interface of one device.
 pub struct Uverbs {
-    pipes: Pipes,
+    pipes: Pipes<Endpoint>,
+    /// The files that have no descriptor left, but are still mapped.
+    lingering: Mutex<Vec<Arc<File>>>,
     listeners: Arc<Listeners>,
     domains: verbs::SharedDomains,
     openeuler: Option<verbs::openeuler::Imitation>,
@@ -79,6 +113,11 @@ struct File {
     /// Where asynchronous events go unless an object names another file.
     async_events: OnceLock<Arc<EventFile>>,
     windows: Arc<mmap::Windows>,
+    offers_windows: bool,
+    mappings: mmap::Mappings,
+    /// False after the fatal event. It is held for reading during each command and doorbell.
+    alive: RwLock<bool>,
+    _interest: Option<Interest>,
 }
 
 /// How much is open, and how much has been asked.
@@ -103,6 +142,7 @@ impl Uverbs {
             .deliver_to(Box::new(move |cookie, event| sink.deliver(cookie, event)));
         Ok(Self {
             pipes: Pipes::new()?,
+            lingering: Mutex::default(),
             listeners,
             domains: verbs::SharedDomains::default(),
             openeuler: dialect.openeuler_dca.then(Default::default),
@@ -113,24 +153,62 @@ impl Uverbs {
         })
     }
 
-    /// Opens the device for `task`, and returns its new descriptor.
-    pub fn open(&self, task: &Task) -> Result<RawFd> {
+    /// Opens the device for `task`, which may want reasons, and may overrun a direct-WQE window.
+    /// Returns its new descriptor.
+    pub fn open(&self, task: &Task, verbose: bool, overruns: bool) -> Result<RawFd> {
         let (descriptor, _) = self.pipes.open(task, |id, _| {
-            let (handles, context, async_events, windows) = Default::default();
+            let (handles, context, async_events, windows, mappings) = Default::default();
             Arc::new(File {
                 id,
                 handles,
                 context,
                 async_events,
                 windows,
+                offers_windows: !overruns || self.dialect.windows_for_all,
+                mappings,
+                alive: RwLock::new(true),
+                _interest: verbose.then(Interest::take),
             })
         })?;
         Ok(descriptor)
     }
 
+    fn device_files(&self) -> Vec<Arc<File>> {
+        let device_file = |(_, endpoint)| match endpoint {
+            Endpoint::Device(file) => Some(file),
+            Endpoint::Events(_) => None,
+        };
+        let mut files: Vec<_> = self
+            .pipes
+            .all()
+            .into_iter()
+            .filter_map(device_file)
+            .collect();
+        files.extend_from_slice(&self.lingering.lock());
+        files
+    }
+
+    fn file(&self, id: FileId) -> Result<Arc<File>> {
+        match self.pipes.find(id) {
+            Some(Endpoint::Device(file)) => Ok(file),
+            _ => self
+                .lingering
+                .lock()
+                .iter()
+                .find(|file| file.id == id)
+                .cloned()
+                .ok_or(EBADF),
+        }
+    }
+
+    /// Whether `id` is a file of this device.
+    pub fn has(&self, id: FileId) -> bool {
+        self.file(id).is_ok()
+    }
+
     /// The device's open files.
     pub fn files(&self) -> impl Iterator<Item = FileId> {
-        self.pipes.device_files().into_iter().map(|file| file.id)
+        self.device_files().into_iter().map(|file| file.id)
     }
 
     fn run<T>(
@@ -140,9 +218,9 @@ impl Uverbs {
         verb: impl FnOnce(&mut Call) -> Result<T>,
     ) -> Result<T> {
         self.commands.fetch_add(1, Relaxed);
-        let Some(Endpoint::Device(file)) = self.pipes.find(id) else {
-            return Err(EBADF);
-        };
+        let file = self.file(id)?;
+        let alive = file.alive.read_recursive();
+        ensure(*alive, Errno::EIO)?;
         Call::run(self, &file, task, verb)
     }
 
@@ -170,20 +248,63 @@ impl Uverbs {
         register: hns_sim_protocol::Register,
         store: impl FnOnce(),
     ) {
-        match self.pipes.find(file) {
-            Some(Endpoint::Device(open)) if open.windows.reach(register) => store(),
-            _ => {}
+        if let Ok(file) = self.file(file) {
+            let alive = file.alive.read_recursive();
+            if *alive && file.windows.reach(register) {
+                store();
+            }
         }
     }
 
-    /// Waits until [`Self::tend_files`] has something to do.
+    /// Keeps `file` from being released while `task` has the page at `address`.
+    pub fn note_mapping(&self, task: &Task, file: FileId, address: u64) -> Result {
+        self.file(file)?.mappings.add(task, address)
+    }
+
+    /// Waits until [`Self::tend_files`] may have something to do.
     pub fn wait_for_files(&self) {
-        self.pipes.wait();
+        let lingers = !self.lingering.lock().is_empty();
+        // Another thread may tend a file into lingering while this one waits.
+        let timeout = if lingers {
+            LINGER_MILLISECONDS.into()
+        } else {
+            PollTimeout::from(1000_u16)
+        };
+        self.pipes.wait(timeout);
     }
 
     /// Frees what belonged to files that have been closed, and feeds event files that have room.
     pub fn tend_files(&self) {
-        self.pipes.tend();
+        let changed = |_, endpoint, change| match (endpoint, change) {
+            (Endpoint::Events(file), Change::Read) => file.flush(),
+            (Endpoint::Device(file), Change::Closed) => self.lingering.lock().push(file),
+            _ => {}
+        };
+        self.pipes.tend(changed, || {
+            // The files are released when this is dropped, with the list unlocked.
+            let files = self.lingering.lock().clone();
+            for file in files.iter().filter(|file| !file.mappings.any_is_left()) {
+                self.lingering.lock().retain(|other| other.id != file.id);
+            }
+        });
+    }
+
+    /// Does to every context what the device's removal or reset does. New ones work.
+    pub fn end_contexts(&self) {
+        for file in self.device_files() {
+            let mut alive = file.alive.write();
+            if std::mem::take(&mut *alive) {
+                file.handles.clear();
+                file.async_events
+                    .get()
+                    .inspect(|events| events.device_failed());
+            }
+        }
+        for (id, endpoint) in self.pipes.all() {
+            if matches!(endpoint, Endpoint::Events(file) if file.is_completion_channel()) {
+                self.pipes.remove(id);
+            }
+        }
     }
 
     /// Does what the kernel's own timers are due to do.
@@ -197,7 +318,7 @@ impl Uverbs {
     pub fn set_link(&self, up: bool) {
         self.machine.card.with(|model, _| model.set_link(up));
         if self.link_up.swap(up, Relaxed) != up {
-            let files = self.pipes.device_files();
+            let files = self.device_files();
             files
                 .iter()
                 .filter_map(|file| file.async_events.get())
@@ -207,7 +328,7 @@ impl Uverbs {
 
     /// How much is open now.
     pub fn usage(&self) -> Usage {
-        let files = self.pipes.device_files();
+        let files = self.device_files();
         Usage {
             files: files.len(),
             objects: files.iter().map(|file| file.handles.len()).sum(),

@@ -1,6 +1,6 @@
-//! Serves the whole PCI function to a virtual machine, over vfio-user.
+//! Serves each card's whole PCI function to a virtual machine, over vfio-user.
 //!
-//! Three threads share the machine under one lock: one answers QEMU, one reads `link up` and
+//! The threads share the machine under one lock: one for each card answers QEMU, one reads `link up` and
 //! `link down` from standard input, and the caller's serves the device's timers.
 
 mod backend;
@@ -13,30 +13,37 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use hns_device::Device;
-use hns_device::pci::Function;
+use hns_device::pci::{Function, MsixVector, RootComplex, VisitFunction};
+use hns_device::{BusError, Device};
 
+use crate::options::path_for_card;
+use crate::port;
+use crate::wire::Wired;
 use backend::Backend;
 use guest::Guest;
 
-/// Listens at `socket`, and serves `device` to one client until that disconnects.
+/// Serves each of `devices` to one client, until a client disconnects. The first listens at `socket`,
+/// the second at `socket.1`, and so on. The first is the last to listen.
 ///
 /// # Errors
 /// The model's first complaints end the service, since a guest that went on would only hang.
-pub fn serve(socket: &Path, device: Device) -> Result<()> {
-    let function = Function::new(device);
-    let server = Arc::new(
-        backend::listen(socket, &function)
-            .with_context(|| format!("cannot listen at {}", socket.display()))?,
-    );
-    let shared = Arc::new(Shared::new(function));
-
-    let mut backend = Backend(Arc::clone(&shared));
-    let listening = Arc::clone(&server);
-    thread::spawn(move || {
-        let outcome = listening.run(&mut backend).or_else(backend::unless_hang_up);
-        backend.0.finish(outcome.context("vfio-user failed"));
-    });
+pub fn serve(socket: &Path, devices: Vec<Device>) -> Result<()> {
+    let sockets: Vec<_> = (0..devices.len() as u8)
+        .map(|card| path_for_card(socket, card))
+        .collect();
+    let shared = Arc::new(Shared::new(devices));
+    for (card, socket) in sockets.iter().enumerate().rev() {
+        let server = backend::listen(socket, &shared.lock().cards[card].0)
+            .with_context(|| format!("cannot listen at {}", socket.display()))?;
+        let mut backend = Backend {
+            shared: Arc::clone(&shared),
+            card,
+        };
+        thread::spawn(move || {
+            let outcome = server.run(&mut backend).or_else(backend::unless_hang_up);
+            backend.shared.finish(outcome.context("vfio-user failed"));
+        });
+    }
     let controlled = Arc::clone(&shared);
     thread::spawn(move || {
         if let Err(error) = obey_standard_input(&controlled) {
@@ -45,41 +52,80 @@ pub fn serve(socket: &Path, device: Device) -> Result<()> {
     });
 
     let outcome = shared.serve_timers();
-    // The server would do this when dropped, but its thread may still be waiting for the client.
-    let _ = std::fs::remove_file(socket);
+    // A server would do this when dropped, but its thread may still be waiting for the client.
+    sockets
+        .iter()
+        .for_each(|socket| _ = std::fs::remove_file(socket));
     outcome
 }
 
 fn obey_standard_input(shared: &Shared) -> Result<()> {
     for line in stdin().lines() {
-        let up = match line?.split_whitespace().collect::<Vec<_>>()[..] {
-            [] => continue,
-            ["link", "up"] => true,
-            ["link", "down"] => false,
-            ref other => bail!(
-                "expected `link up` or `link down`, not `{}`",
-                other.join(" ")
+        let (line, cards) = (line?, shared.lock().cards.len());
+        let words: Vec<_> = line.split_whitespace().collect();
+        let named =
+            (0..cards).find(|&card| words.first() == Some(&&*port::device_name(card as u8)));
+        let up = match words[usize::from(named.is_some())..] {
+            [] if named.is_none() => continue,
+            ["link", state @ ("up" | "down")] => state == "up",
+            _ => bail!(
+                "expected `link up` or `link down`, after a card's name or none, not `{}`",
+                words.join(" ")
             ),
         };
-        shared.drive(|function, _| function.set_link(up));
+        shared.drive(named.unwrap_or(0), |function, _| function.set_link(up));
     }
     Ok(())
 }
 
 struct Machine {
-    function: Function,
-    guest: Guest,
+    cards: Vec<(Function, Guest)>,
     /// When the timer thread will wake by itself.
     alarm: Option<Duration>,
     /// Set once, when the service is over.
     outcome: Option<Result<()>>,
 }
 
+impl RootComplex for Wired<'_, Function, Guest> {
+    fn read(&mut self, address: u64, buffer: &mut [u8]) -> Result<(), BusError> {
+        self.bus.read(address, buffer)
+    }
+
+    fn write(&mut self, address: u64, data: &[u8]) -> Result<(), BusError> {
+        self.bus.write(address, data)
+    }
+
+    fn interrupt(&mut self, vector: MsixVector) {
+        self.bus.interrupt(vector);
+    }
+
+    fn visit_peers(&mut self, visit: VisitFunction<'_>) {
+        self.visit(|function, theirs, ours| visit(function, theirs, ours));
+    }
+}
+
 impl Machine {
-    fn drive(&mut self, now: Duration, action: impl FnOnce(&mut Function, &mut Guest)) {
-        self.function.advance(&mut self.guest, now);
-        action(&mut self.function, &mut self.guest);
-        let complaints = self.function.take_complaints();
+    fn next_deadline(&self) -> Option<Duration> {
+        self.cards
+            .iter()
+            .filter_map(|(function, _)| function.next_deadline())
+            .min()
+    }
+
+    fn drive(
+        &mut self,
+        card: usize,
+        now: Duration,
+        action: impl FnOnce(&mut Function, &mut dyn RootComplex),
+    ) {
+        let (function, mut guest) = Wired::pick(&mut self.cards, card);
+        function.advance(&mut guest, now);
+        action(function, &mut guest);
+        let complaints: Vec<_> = self
+            .cards
+            .iter_mut()
+            .flat_map(|(function, _)| function.take_complaints())
+            .collect();
         if !complaints.is_empty() {
             let lines: Vec<_> = complaints.iter().map(ToString::to_string).collect();
             let error = anyhow!("the model complains: {}", lines.join("; "));
@@ -96,11 +142,15 @@ struct Shared {
 }
 
 impl Shared {
-    fn new(function: Function) -> Self {
+    fn new(devices: Vec<Device>) -> Self {
+        let plug_in = |device| {
+            let function = Function::new(device);
+            let guest = Guest::new(function.vectors());
+            (function, guest)
+        };
         Self {
             machine: Mutex::new(Machine {
-                guest: Guest::new(function.vectors()),
-                function,
+                cards: devices.into_iter().map(plug_in).collect(),
                 alarm: None,
                 outcome: None,
             }),
@@ -114,10 +164,10 @@ impl Shared {
     }
 
     /// Lets `action` at the device, once its clock is up to date.
-    fn drive(&self, action: impl FnOnce(&mut Function, &mut Guest)) {
+    fn drive(&self, card: usize, action: impl FnOnce(&mut Function, &mut dyn RootComplex)) {
         let mut machine = self.lock();
-        machine.drive(self.epoch.elapsed(), action);
-        let due = machine.function.next_deadline();
+        machine.drive(card, self.epoch.elapsed(), action);
+        let due = machine.next_deadline();
         let is_earlier = due.is_some_and(|due| machine.alarm.is_none_or(|alarm| due < alarm));
         if is_earlier || machine.outcome.is_some() {
             self.changed.notify_one();
@@ -135,10 +185,13 @@ impl Shared {
         let mut machine = self.lock();
         loop {
             if let Some(outcome) = machine.outcome.take() {
-                machine.function.close_trace();
+                machine
+                    .cards
+                    .iter_mut()
+                    .for_each(|(function, _)| function.close_trace());
                 return outcome;
             }
-            machine.alarm = machine.function.next_deadline();
+            machine.alarm = machine.next_deadline();
             let sleep = machine.alarm.map_or(Duration::MAX, |alarm| {
                 alarm.saturating_sub(self.epoch.elapsed())
             });
@@ -147,7 +200,8 @@ impl Shared {
                 .wait_timeout(machine, sleep.max(SHORTEST_SLEEP));
             machine = woken.unwrap_or_else(PoisonError::into_inner).0;
             if machine.outcome.is_none() {
-                machine.drive(self.epoch.elapsed(), |_, _| ());
+                (0..machine.cards.len())
+                    .for_each(|card| machine.drive(card, self.epoch.elapsed(), |_, _| ()));
             }
         }
     }

@@ -2,12 +2,12 @@
 //!
 //! Each conversation has a connection to itself, as each system call has a thread. Connections are
 //! kept in a lock-free pool, which a signal handler can use in the middle of another conversation.
-//! They close at `exec` and in a forked child, so `hns-sim` knows that an address space has ended
-//! when its last connection does.
+//! They close at `exec` and in a forked child, so that an address space never has another's.
 
 use std::ffi::c_int;
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::*};
+use std::time::{Duration, Instant};
 
 use hns_sim_protocol::{EMPTY_PACKET, Reply, Request, SOCKET};
 
@@ -17,6 +17,9 @@ use crate::system::{self, Errno, Result, check};
 const NO_SOCKET: c_int = -1;
 /// Threads beyond this many in conversation at once wait for their turn.
 const POOL_SIZE: usize = 256;
+
+/// How long to wait for a connection. Only a signal handler that waits for its own thread's needs it.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Connection {
     busy: AtomicBool,
@@ -38,6 +41,31 @@ impl Connection {
         loop {
             if let Some(connection) = POOL.iter().find(|one| !one.busy.swap(true, Acquire)) {
                 return connection;
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// Waits for a connection that is open already.
+    fn take_open() -> Option<(&'static Self, c_int)> {
+        let start = Instant::now();
+        loop {
+            let mut any_busy = false;
+            for connection in POOL
+                .iter()
+                .filter(|one| one.socket.load(Relaxed) != NO_SOCKET)
+            {
+                if connection.busy.swap(true, Acquire) {
+                    any_busy = true;
+                } else if let Some(socket) = connection.open_socket() {
+                    return Some((connection, socket));
+                } else {
+                    connection.socket.store(NO_SOCKET, Relaxed);
+                    connection.busy.store(false, Release);
+                }
+            }
+            if !any_busy || start.elapsed() > PATIENCE {
+                return None;
             }
             std::thread::yield_now();
         }
@@ -179,10 +207,16 @@ fn converse_on(socket: c_int, request: &Request) -> Result<(Reply, Option<c_int>
 /// Sends `request`, and returns the final reply with the descriptor that came with it.
 pub fn converse(request: &Request) -> Result<(Reply, Option<c_int>)> {
     system::keeping_errno(|| {
-        let connection = Connection::take();
-        let result = connection
-            .socket()
-            .and_then(|socket| converse_on(socket, request));
+        let free = Connection::take();
+        let (connection, socket) = match free.socket() {
+            Ok(socket) => (free, socket),
+            // There may be no descriptor left, or the process may have become another user.
+            Err(errno) => {
+                free.busy.store(false, Release);
+                Connection::take_open().ok_or(errno)?
+            }
+        };
+        let result = converse_on(socket, request);
         connection.busy.store(false, Release);
         result
     })

@@ -7,10 +7,10 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_long, c_void};
 
-use hns_sim_protocol::{FileId, Register, Request, STORE_WORDS};
+use hns_sim_protocol::{DEVICE_PAGE_MAGIC as MAGIC, FileId, Register, Request, STORE_WORDS};
 
 use crate::store::{self, Store};
-use crate::system::{self, Result, check};
+use crate::system::{self, Errno, Result, check};
 use crate::{channel, memory, signals};
 
 #[repr(C)]
@@ -22,7 +22,8 @@ struct Label {
     register: u64,
 }
 
-const MAGIC: u32 = u32::from_be_bytes(*b"hnsD");
+/// The exit status with which `hns-sim` fails.
+const FAILURE: c_int = 125;
 
 /// Set in the first word of a direct WQE, and clear in a doorbell that is rung at the same address.
 const DIRECT_WQE_FLAG: u64 = 1 << 31;
@@ -81,13 +82,26 @@ thread_local! {
 fn send(file: FileId, register: Register, stored: &[u64]) {
     let mut words = [0; STORE_WORDS];
     words[..stored.len()].copy_from_slice(stored);
-    // A store cannot fail. If `hns-sim` is gone, it is lost as it would be on a dead card.
-    _ = channel::call(&Request::Store {
+    let store = Request::Store {
         file,
         register,
         count: stored.len() as u64,
         words,
-    });
+    };
+    // A store cannot fail, and the program would wait for its work for ever.
+    if let Err(Errno(errno)) = channel::call(&store) {
+        system::complain(match errno {
+            libc::EMFILE | libc::ENFILE => {
+                "hns-sim: a doorbell is lost, since no descriptor is left to reach the simulator\n"
+            }
+            libc::EACCES => {
+                "hns-sim: a doorbell is lost, since this user may not reach the simulator\n"
+            }
+            _ => "hns-sim: a doorbell is lost, since the simulator has gone\n",
+        });
+        // SAFETY: takes no pointer.
+        unsafe { libc::_exit(FAILURE) }
+    }
 }
 
 fn deliver(label: &Label, offset: usize, stored: &[u64]) {

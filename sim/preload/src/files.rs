@@ -1,17 +1,18 @@
-//! The device node and the system calls on it.
+//! Open device files, and the system calls on them.
 //!
-//! An open device file is the reading end of a pipe whose other end `hns-sim` holds and never
-//! writes. So `hns-sim` learns when the last copy is closed, however that happens. The pipe is set to
-//! send SIGKILL when it hangs up, which ends a program that outlives a killed `hns-sim` instead of
-//! leaving it to poll for ever. That setting is also how a device file is recognised: there is no
-//! table to keep up with `dup` and `fork`.
+//! One is the reading end of a pipe whose other end `hns-sim` holds. So `hns-sim` learns when the last
+//! copy is closed, however that happens. A card's pipe is never written, and is set to send SIGKILL
+//! when it hangs up, which ends a program that outlives a killed `hns-sim` instead of leaving it to
+//! poll for ever. The connection manager's holds a byte while there is an event, and sends nothing.
+//! The signal that a pipe is set to is also how it is recognised: there is no table to keep up with
+//! `dup` and `fork`.
 //!
 //! Every exported function has the contract of the C function that it hides.
 
-use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
+use std::ffi::{c_int, c_long, c_ulong, c_void};
 
 use hns_kernel_abi::uverbs::ioctl::RDMA_VERBS_IOCTL;
-use hns_sim_protocol::{DEVICE_NODE, DEVICE_NUMBER, FileId, Reply, Request};
+use hns_sim_protocol::{FileId, LOG_VARIABLE, Register, Reply, Request, is_raised};
 use libc::{off_t, size_t, ssize_t};
 
 use crate::system::{self, Errno, Result, check, keeping_errno, next, report};
@@ -19,30 +20,37 @@ use crate::{channel, doorbell};
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;
+const CARD_MARK: c_int = libc::SIGKILL;
+const MANAGER_MARK: c_int = libc::SIGSTOP;
 
-/// Paths that begin so lead into `hns-sim`'s directory. libibverbs itself follows `SYSFS_PATH`, but
-/// programs such as UCX spell these out.
-const REDIRECTED: [&[u8]; 2] = [b"/dev/infiniband", b"/sys/class/infiniband"];
-const REDIRECTED_PATH_MAX: usize = 512;
-
-fn device_file(fd: c_int) -> Option<FileId> {
+/// The file behind `fd`, and its mark.
+fn marked_file(fd: c_int) -> Option<(FileId, c_int)> {
     system::directory()?;
     keeping_errno(|| {
         // SAFETY: takes no pointer.
-        let signal = unsafe { libc::fcntl(fd, F_GETSIG) };
-        if signal == libc::SIGKILL {
-            system::inode(fd).ok().map(FileId)
-        } else {
-            None
+        match unsafe { libc::fcntl(fd, F_GETSIG) } {
+            mark @ (CARD_MARK | MANAGER_MARK) => Some((FileId(system::inode(fd).ok()?), mark)),
+            _ => None,
         }
     })
 }
 
-fn open_device() -> Result<c_int> {
-    let fd = channel::call(&Request::Open)? as c_int;
+fn device_file(fd: c_int) -> Option<FileId> {
+    marked_file(fd).map(|(file, _)| file)
+}
+
+pub fn open_card(card: u8) -> Result<c_int> {
+    let fd = channel::call(&Request::Open {
+        card,
+        verbose: system::variable(LOG_VARIABLE).is_some_and(is_raised),
+        // The C provider does, on any processor but Arm.
+        overruns: !cfg!(target_arch = "aarch64")
+            && system::variable(c"HNS_PROVIDER")
+                .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"system")),
+    })? as c_int;
     // SAFETY: these take no pointer.
     unsafe {
-        check(libc::fcntl(fd, F_SETSIG, libc::SIGKILL))
+        check(libc::fcntl(fd, F_SETSIG, CARD_MARK))
             .and_then(|_| check(libc::fcntl(fd, libc::F_SETOWN, libc::getpid())))
             .and_then(|_| check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)))
             .inspect_err(|_| system::close(fd))?;
@@ -50,32 +58,33 @@ fn open_device() -> Result<c_int> {
     Ok(fd)
 }
 
-/// Calls `call` with the path that `path` stands for.
-///
-/// # Safety
-/// `path` is null or a C string.
-unsafe fn redirect<T>(path: *const c_char, call: impl FnOnce(*const c_char) -> T) -> T {
-    let Some(directory) = system::directory().filter(|_| !path.is_null()) else {
-        return call(path);
-    };
-    // SAFETY: the caller's promise.
-    let name = unsafe { CStr::from_ptr(path) }.to_bytes();
-    if !REDIRECTED.iter().any(|prefix| name.starts_with(prefix)) {
-        return call(path);
-    }
-    let mut buffer = [0; REDIRECTED_PATH_MAX];
-    call(system::join(&mut buffer, &[directory, name]).map_or(path, CStr::as_ptr))
+pub fn open_manager() -> Result<c_int> {
+    let fd = channel::call(&Request::OpenManager)? as c_int;
+    // SAFETY: takes no pointer.
+    check(unsafe { libc::fcntl(fd, F_SETSIG, MANAGER_MARK) }).inspect_err(|_| system::close(fd))?;
+    Ok(fd)
 }
 
-/// # Safety
-/// `path` is null or a C string.
-unsafe fn open_path(path: *const c_char, open: impl FnOnce(*const c_char) -> c_int) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if system::directory().is_some() && !path.is_null() && CStr::from_ptr(path) == DEVICE_NODE {
-            return report(open_device());
+unsafe extern "C-unwind" {
+    /// Declared so that cancelling a thread may unwind out of it.
+    fn read(fd: c_int, buffer: *mut c_void, length: size_t) -> ssize_t;
+}
+
+/// Sends a `write` to the connection manager, and again for as long as it has no event. Reading the
+/// pipe blocks, fails, restarts and is cancelled just as that call would be.
+fn write_to_manager(fd: c_int, request: &Request) -> Result<i64> {
+    loop {
+        match channel::call(request) {
+            Err(Errno(libc::EAGAIN)) => {
+                let mut byte = 0u8;
+                // SAFETY: there is room for one byte.
+                if check(unsafe { read(fd, (&raw mut byte).cast(), 1) })? == 0 {
+                    system::complain("hns-sim: the simulator has gone\n");
+                    return Err(Errno(libc::ENODEV));
+                }
+            }
+            result => return result,
         }
-        redirect(path, open)
     }
 }
 
@@ -98,8 +107,17 @@ unsafe fn map_device(
         length: length as u64,
     };
     Some(channel::converse(&request).and_then(|reply| match reply {
-        // SAFETY: the caller's promise.
-        (Reply::Trap(register), _) => unsafe { doorbell::map(hint, length, flags, file, register) },
+        (Reply::Trap(register), _) => {
+            // SAFETY: the caller's promise.
+            unsafe { doorbell::map(hint, length, flags, file, register) }.inspect(|&page| {
+                if let Register::Doorbell(_) = register {
+                    _ = channel::call(&Request::Mapped {
+                        file,
+                        address: page as u64,
+                    });
+                }
+            })
+        }
         (Reply::Memory, Some(memory)) => {
             // SAFETY: the caller's promise.
             let mapped = unsafe { system::map(hint, length, protection, flags, memory) };
@@ -118,9 +136,13 @@ unsafe fn disguise(fd: c_int, status: *mut libc::stat, result: c_int) -> c_int {
     if result == 0 {
         // SAFETY: the caller's promise.
         let status = unsafe { &mut *status };
-        if status.st_mode & libc::S_IFMT == libc::S_IFIFO && device_file(fd).is_some() {
+        let file = (status.st_mode & libc::S_IFMT == libc::S_IFIFO).then(|| device_file(fd));
+        if let Some(Ok(number)) = file
+            .flatten()
+            .map(|file| channel::call(&Request::Identify { file }))
+        {
             status.st_mode = libc::S_IFCHR | (status.st_mode & !libc::S_IFMT);
-            status.st_rdev = libc::makedev(DEVICE_NUMBER.0, DEVICE_NUMBER.1);
+            status.st_rdev = number as libc::dev_t;
         }
     }
     result
@@ -148,30 +170,6 @@ macro_rules! hide {
 pub(crate) use hide;
 
 hide! {
-    fn open | open64: (path: *const c_char, flags: c_int, mode: c_uint) -> c_int, real {
-        open_path(path, |path| real(path, flags, mode))
-    }
-
-    fn __open_2 | __open64_2: (path: *const c_char, flags: c_int) -> c_int, real {
-        open_path(path, |path| real(path, flags))
-    }
-
-    fn fopen | fopen64: (path: *const c_char, mode: *const c_char) -> *mut libc::FILE, real {
-        redirect(path, |path| real(path, mode))
-    }
-
-    fn opendir: (path: *const c_char) -> *mut libc::DIR, real {
-        redirect(path, |path| real(path))
-    }
-
-    fn access: (path: *const c_char, mode: c_int) -> c_int, real {
-        redirect(path, |path| real(path, mode))
-    }
-
-    fn stat | stat64: (path: *const c_char, status: *mut libc::stat) -> c_int, real {
-        redirect(path, |path| real(path, status))
-    }
-
     fn fstat | fstat64: (fd: c_int, status: *mut libc::stat) -> c_int, real {
         disguise(fd, status, real(fd, status))
     }
@@ -180,9 +178,9 @@ hide! {
         // Writing to the reading end of a pipe fails, so other files pay nothing for the question.
         let written = real(fd, buffer, length);
         let refused = written == -1 && Errno::last() == Errno(libc::EBADF);
-        let Some(file) = refused.then(|| device_file(fd)).flatten() else { return written };
+        let Some((file, mark)) = refused.then(|| marked_file(fd)).flatten() else { return written };
         let request = Request::Write { file, address: buffer as u64, length: length as u64 };
-        report(channel::call(&request)) as ssize_t
+        report(if mark == MANAGER_MARK { write_to_manager(fd, &request) } else { channel::call(&request) }) as ssize_t
     }
 
     fn ioctl: (fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, real {
@@ -242,10 +240,9 @@ macro_rules! versioned_stat {
     )+)*};
 }
 
+pub(crate) use versioned_stat;
+
 versioned_stat! {
-    __xstat | __xstat64: (path: *const c_char, status) {
-        redirect(path, |path| libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path, status, 0)) as c_int
-    }
     __fxstat | __fxstat64: (fd: c_int, status) {
         disguise(fd, status, libc::syscall(libc::SYS_fstat, fd, status) as c_int)
     }

@@ -1,9 +1,10 @@
 //! The C library underneath this one: its errno, its environment, and the functions that we hide.
 
-use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use hns_sim_protocol::DIRECTORY_VARIABLE;
+use hns_sim_protocol::{DIRECTORY_VARIABLE, SERVER_VARIABLE};
 
 /// The definition of a C function that this library hides. The caller vouches for its type.
 ///
@@ -139,13 +140,7 @@ const DIRECTORY_MAX: usize = 108;
 pub fn directory() -> Option<&'static [u8]> {
     static DIRECTORY: OnceLock<([u8; DIRECTORY_MAX], usize)> = OnceLock::new();
     if DIRECTORY.get().is_none() {
-        // SAFETY: the name is a C string.
-        let value = unsafe { libc::getenv(DIRECTORY_VARIABLE.as_ptr()) };
-        if value.is_null() {
-            return None;
-        }
-        // SAFETY: `getenv` returned a C string.
-        let value = unsafe { CStr::from_ptr(value) }.to_bytes();
+        let value = variable(DIRECTORY_VARIABLE)?;
         let mut copy = [0; DIRECTORY_MAX];
         copy.get_mut(..value.len())?.copy_from_slice(value);
         DIRECTORY.get_or_init(|| (copy, value.len()));
@@ -166,8 +161,35 @@ pub fn join<'a>(buffer: &'a mut [u8], parts: &[&[u8]]) -> Option<&'a CStr> {
     CStr::from_bytes_until_nul(buffer).ok()
 }
 
-extern "C" fn start() {
+/// An environment variable, until the program next changes it.
+pub fn variable(name: &CStr) -> Option<&'static [u8]> {
+    // SAFETY: the name is a C string, and so is the value if there is one.
+    unsafe {
+        let value = libc::getenv(name.as_ptr());
+        (!value.is_null()).then(|| CStr::from_ptr(value).to_bytes())
+    }
+}
+
+/// The process that must be let at our memory, if any.
+static SERVER: AtomicI32 = AtomicI32::new(0);
+
+/// Yama lets only ancestors in, unless told. A kernel without it refuses the call.
+fn admit_server() {
+    if let server @ 1.. = SERVER.load(Relaxed) {
+        // SAFETY: takes no pointer.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, server as libc::c_ulong) };
+    }
+}
+
+/// glibc gives a constructor the program's arguments.
+unsafe extern "C" fn start(count: c_int, arguments: *const *const c_char) {
     if directory().is_some() {
+        // SAFETY: those are as `main` gets them.
+        keeping_errno(|| unsafe { crate::tools::prepare_debugger(count as usize, arguments) });
+        let server =
+            variable(SERVER_VARIABLE).and_then(|pid| std::str::from_utf8(pid).ok()?.parse().ok());
+        SERVER.store(server.unwrap_or(0), Relaxed);
+        keeping_errno(admit_server);
         crate::signals::start();
         // SAFETY: the handler stays loaded, and makes only calls that are allowed after `fork`.
         unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
@@ -176,8 +198,9 @@ extern "C" fn start() {
 
 unsafe extern "C" fn in_forked_child() {
     keeping_errno(crate::channel::forget_all);
+    keeping_errno(admit_server);
     crate::signals::unlock_in_forked_child();
 }
 
 #[cfg_attr(not(test), used, unsafe(link_section = ".init_array"))]
-static START: extern "C" fn() = start;
+static START: unsafe extern "C" fn(c_int, *const *const c_char) = start;

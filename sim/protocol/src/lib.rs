@@ -9,17 +9,26 @@
 #![no_std]
 
 use core::ffi::CStr;
+use core::net::Ipv4Addr;
 
 /// The environment variable that names the directory of the running `hns-sim`.
 pub const DIRECTORY_VARIABLE: &CStr = c"HNS_SIM_DIR";
 /// The socket in that directory on which requests arrive.
 pub const SOCKET: &str = "kernel";
-/// The device node that libibverbs opens.
-pub const DEVICE_NODE: &CStr = c"/dev/infiniband/uverbs0";
-/// Its major and minor numbers, as under Linux.
-pub const DEVICE_NUMBER: (u32, u32) = (231, 192);
-/// The MAC address of the port, a locally administered one.
-pub const PORT_MAC: [u8; 6] = [0x02, 0x68, 0x6e, 0x73, 0x00, 0x01];
+/// Set for the programs of an `hns-sim` that is not their ancestor: its process id.
+pub const SERVER_VARIABLE: &CStr = c"HNS_SIM_SERVER";
+/// The variable by which a program asks libibverbs, the provider and `hns-sim` for reasons.
+pub const LOG_VARIABLE: &CStr = c"VERBS_LOG_LEVEL";
+/// The file in the directory that teaches gdb about doorbells.
+pub const GDB_SCRIPT: &str = "gdbinit";
+/// The first word of each page that stands for device memory.
+pub const DEVICE_PAGE_MAGIC: u32 = u32::from_be_bytes(*b"hnsD");
+/// The most cards on one wire.
+pub const MOST_CARDS: u8 = 8;
+/// The device nodes that libibverbs opens are this and their card's digit.
+pub const VERBS_NODE: &str = "/dev/infiniband/uverbs";
+/// The node that librdmacm opens.
+pub const MANAGER_NODE: &str = "/dev/infiniband/rdma_cm";
 /// The 64-bit words of a direct WQE, which is the longest store.
 pub const STORE_WORDS: usize = 8;
 
@@ -29,6 +38,21 @@ const WORDS: usize = 4 + STORE_WORDS;
 pub type Packet = [u8; WORDS * 8];
 /// A buffer to receive into.
 pub const EMPTY_PACKET: Packet = [0; WORDS * 8];
+
+/// A card's MAC address, as the model's firmware gives it.
+pub const fn mac(card: u8) -> [u8; 6] {
+    [0x02, 0x68, 0x6e, 0x73, card, 0x01]
+}
+
+/// A card's IP address. Linux takes all of 127/8 for its own, so sockets work there too.
+pub const fn address(card: u8) -> Ipv4Addr {
+    Ipv4Addr::new(127, 0, 0, card + 1)
+}
+
+/// Whether a value of [`LOG_VARIABLE`] asks for reasons.
+pub fn is_raised(level: &[u8]) -> bool {
+    !matches!(level, b"" | b"0")
+}
 
 /// An open device file, named by the inode of the pipe that stands for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,8 +101,18 @@ impl Register {
     reason = "the fields are the arguments of the system calls"
 )]
 pub enum Request {
-    /// `open` of the device node.
-    Open,
+    /// `open` of a card's node, by a program that may want reasons, and may overrun a direct-WQE window.
+    Open {
+        card: u8,
+        verbose: bool,
+        overruns: bool,
+    },
+    /// `open` of the connection manager's node.
+    OpenManager,
+    /// `fstat`. The value is the node's device number.
+    Identify { file: FileId },
+    /// Follows an `mmap` of the doorbell page, which keeps its file open as a descriptor does.
+    Mapped { file: FileId, address: u64 },
     /// Follows a `close` of a device file, so that its objects are gone when `close` returns.
     Closed,
     /// `write`.
@@ -142,7 +176,14 @@ impl Request {
     /// The message to send.
     pub fn encode(&self) -> Packet {
         match *self {
-            Self::Open => pack(&[1], &[]),
+            Self::Open {
+                card,
+                verbose,
+                overruns,
+            } => pack(&[1], &[card.into(), verbose.into(), overruns.into()]),
+            Self::OpenManager => pack(&[8], &[]),
+            Self::Identify { file } => pack(&[9], &[file.0]),
+            Self::Mapped { file, address } => pack(&[10], &[file.0, address]),
             Self::Closed => pack(&[2], &[]),
             Self::Write {
                 file,
@@ -168,7 +209,17 @@ impl Request {
     /// What a message means, if anything.
     pub fn decode(packet: &Packet) -> Option<Self> {
         Some(match unpack(packet) {
-            [1, ..] => Self::Open,
+            [1, card, verbose, overruns, ..] => Self::Open {
+                card: card.try_into().ok()?,
+                verbose: verbose != 0,
+                overruns: overruns != 0,
+            },
+            [8, ..] => Self::OpenManager,
+            [9, file, ..] => Self::Identify { file: FileId(file) },
+            [10, file, address, ..] => Self::Mapped {
+                file: FileId(file),
+                address,
+            },
             [2, ..] => Self::Closed,
             [3, file, address, length, ..] => Self::Write {
                 file: FileId(file),
@@ -238,7 +289,14 @@ mod tests {
         let file = FileId(9);
         let words = [1, 2, 3, 4, 5, 6, 7, u64::MAX];
         for request in [
-            Request::Open,
+            Request::Open {
+                card: 3,
+                verbose: true,
+                overruns: false,
+            },
+            Request::OpenManager,
+            Request::Identify { file },
+            Request::Mapped { file, address: 6 },
             Request::Closed,
             Request::Write {
                 file,

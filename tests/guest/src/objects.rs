@@ -111,6 +111,7 @@ fn connections(rig: &Rig) {
         rnr_retries: 3,
         sl: 5,
         traffic_class: 0x6a,
+        destination: None,
     };
     for spec in shapes {
         for path in [Path::default(), other_path] {

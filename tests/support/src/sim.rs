@@ -1,6 +1,7 @@
 //! The command line of `hns-sim`.
 
 use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// The chip to model.
@@ -55,6 +56,7 @@ pub struct Sim {
     /// The provider.
     pub provider: Provider,
     options: Vec<OsString>,
+    served: Option<PathBuf>,
 }
 
 impl Sim {
@@ -64,6 +66,7 @@ impl Sim {
             chip,
             provider,
             options: Vec::new(),
+            served: None,
         }
     }
 
@@ -93,14 +96,35 @@ impl Sim {
         self
     }
 
-    /// `hns-sim … -- program`. Arguments and environment added to it reach `program`.
-    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+    /// `hns-sim … --serve directory`.
+    pub fn server(&self, directory: &Path) -> Command {
         let mut command = Command::new(crate::dist("bin/hns-sim"));
         command
             .args(["--chip", self.chip.name()])
-            .args(["--provider", self.provider.name()])
-            .args(&self.options)
-            .arg("--")
+            .args(&self.options);
+        command.arg("--serve").arg(directory);
+        command
+    }
+
+    /// The same provider, on the cards that are served in `directory`.
+    pub fn attached(&self, directory: &Path) -> Self {
+        Self {
+            served: Some(directory.to_owned()),
+            ..self.clone()
+        }
+    }
+
+    /// `hns-sim … -- program`. Arguments and environment added to it reach `program`.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(crate::dist("bin/hns-sim"));
+        match &self.served {
+            Some(directory) => command.arg("--attach").arg(directory),
+            None => command
+                .args(["--chip", self.chip.name()])
+                .args(&self.options),
+        };
+        command
+            .args(["--provider", self.provider.name(), "--"])
             .arg(program);
         command
     }

@@ -25,6 +25,8 @@ pub struct Rig {
     pub context: Context,
     /// The domain of everything that the rig makes.
     pub pd: Pd,
+    /// Where the second end of each pair is made, if on another card.
+    pub other_card: Option<Box<Self>>,
 }
 
 /// One end of a connection.
@@ -49,7 +51,16 @@ impl Rig {
     /// Allocates the domain.
     pub fn new(context: Context) -> Self {
         let pd = context.alloc_pd().expect("ibv_alloc_pd");
-        Self { context, pd }
+        Self {
+            context,
+            pd,
+            other_card: None,
+        }
+    }
+
+    /// The rig of each pair's second end.
+    pub fn far(&self) -> &Self {
+        self.other_card.as_deref().unwrap_or(self)
     }
 
     /// The same context and domain, making queues for other interfaces.
@@ -96,19 +107,20 @@ impl Rig {
         }
     }
 
-    /// Two like QPs, connected to each other.
+    /// Two like QPs, connected to each other. An SRQ is for the second alone if that is on another card.
     pub fn pair(&self, spec: &QpSpec) -> (End, End) {
         self.pair_over(spec, &Path::default())
     }
 
     /// [`Rig::pair`] with other connection attributes.
     pub fn pair_over(&self, spec: &QpSpec, path: &Path) -> (End, End) {
-        let (a, b) = (self.end(spec), self.end(spec));
+        let srq = spec.srq.filter(|_| self.other_card.is_none());
+        let (a, b) = (self.end(&QpSpec { srq, ..*spec }), self.far().end(spec));
         a.qp.join(&b.qp, path);
         (a, b)
     }
 
-    /// A new default QP, connected with `end`.
+    /// A new default QP of this rig's, connected with `end`.
     pub fn peer_of(&self, end: &End) -> End {
         let peer = self.end(&QpSpec::default());
         peer.qp.join(&end.qp, &Path::default());

@@ -14,6 +14,8 @@ pub enum Tag {
     Slow,
     /// Only with `--full`, or when a filter names it: few configurations bear on it.
     OnRequest,
+    /// Not with `--two-cards`: both ends use one object.
+    OneCard,
     /// Only on the C provider, to confirm what other cases take for granted about it.
     AboutC,
     /// The C provider does not claim to do this.
@@ -55,6 +57,7 @@ pub struct Setup {
     pub api: Api,
     pub provider: Provider,
     pub full: bool,
+    pub two_cards: bool,
 }
 
 static SETUP: OnceLock<Setup> = OnceLock::new();
@@ -76,7 +79,13 @@ pub fn open() -> Rig {
 
 /// [`open`] for a case that is about one interface.
 pub fn open_with(api: Api) -> Rig {
-    adopt(Context::open(api).expect("an hns device"))
+    let other_card = setup()
+        .two_cards
+        .then(|| Context::open_second(api).expect("a second hns device"));
+    Rig {
+        other_card: other_card.map(adopt).map(Box::new),
+        ..adopt(Context::open(api).expect("an hns device"))
+    }
 }
 
 /// [`open`] for a context that the case made itself.

@@ -61,6 +61,24 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
     subjects.into_iter().flatten()
 }
 
+/// Whether a case is of a subject that runs between two cards.
+pub fn is_about_traffic(case: &Case) -> bool {
+    let subjects = [
+        data::CASES,
+        protection::CASES,
+        send_queue::CASES,
+        inline::CASES,
+        atomics::CASES,
+        receive::CASES,
+        datagrams::CASES,
+        flush::CASES,
+    ];
+    subjects
+        .into_iter()
+        .flatten()
+        .any(|other| other.path == case.path)
+}
+
 /// What nearly every case uses.
 mod prelude {
     pub use hns_verbs::*;

@@ -125,8 +125,8 @@ pub fn reconnect_after_refusal(a: &End, b: &End) {
 pub fn under_a_thread_domain(rig: &Rig) -> Rig {
     let td = rig.context.alloc_td(0).unwrap();
     Rig {
-        context: rig.context.clone(),
         pd: rig.pd.parent_domain(Some(&td)).unwrap(),
+        ..rig.clone()
     }
 }
 
@@ -166,7 +166,10 @@ impl Datagrams {
     pub fn new(rig: &Rig, spec: &QpSpec) -> Self {
         let kind = QpType::UD;
         let (a, b) = rig.pair(&QpSpec { kind, ..*spec });
-        let ah = rig.pd.create_ah(rig.context.own_address()).unwrap();
+        let ah = rig
+            .pd
+            .create_ah(rig.context.address_of(&rig.far().context))
+            .unwrap();
         Self { a, b, ah }
     }
 

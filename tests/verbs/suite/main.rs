@@ -68,6 +68,7 @@ fn main() -> ExitCode {
     let setup = Setup {
         api: Api::CLASSIC,
         full: options.selection.full,
+        two_cards: options.selection.two_cards,
         provider: match options.provider {
             ProviderName::Rust => Provider::Rust,
             ProviderName::System => Provider::System,

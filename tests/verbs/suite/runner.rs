@@ -46,6 +46,9 @@ pub struct Selection {
     /// Add the slow cases, the long repeat counts and the mixed interfaces
     #[arg(long)]
     pub full: bool,
+    /// Run only the traffic cases, with the two ends of each connection on two cards
+    #[arg(long, global = true)]
+    pub two_cards: bool,
     /// Run only the cases that aim at a defect of the C provider, which it is otherwise spared
     #[arg(long)]
     c_defects: bool,
@@ -62,7 +65,8 @@ impl Selection {
             !(has(Tag::CDefect) || has(Tag::BeyondC))
         };
         let unasked = has(Tag::OnRequest) && self.filters.is_empty();
-        suits && (self.full || !(has(Tag::Slow) || unasked))
+        let crosses = !self.two_cards || cases::is_about_traffic(case) && !has(Tag::OneCard);
+        suits && crosses && (self.full || !(has(Tag::Slow) || unasked))
     }
 
     fn matches(&self, name: &str) -> bool {

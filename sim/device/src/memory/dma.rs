@@ -4,7 +4,7 @@ use hns_hw::{Field, Layout};
 
 use crate::complaint::{Abort, Outcome};
 use crate::engine::Engine;
-use crate::{BusError, Span};
+use crate::{Bus, BusError, Span};
 
 /// Large enough to spread the cost of a bus call, small enough to stay in the cache.
 const BOUNCE_BYTES: usize = 256 << 10;
@@ -17,23 +17,20 @@ pub(crate) enum Payload {
     Memory(Vec<Span>),
 }
 
+/// Whose memory a list of spans lies in. The two differ only for a message from another card.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Own,
+    Sender,
+}
+
 impl Engine<'_> {
     pub fn gather(&mut self, spans: &[Span], buffer: &mut [u8]) -> Outcome {
-        if buffer.is_empty() {
-            return Ok(());
-        }
-        self.bus
-            .read(spans, buffer)
-            .map_err(|error| abort("read from", error))
+        self.gather_from(Side::Own, spans, buffer)
     }
 
     pub fn scatter(&mut self, spans: &[Span], data: &[u8]) -> Outcome {
-        if data.is_empty() {
-            return Ok(());
-        }
-        self.bus
-            .write(spans, data)
-            .map_err(|error| abort("write to", error))
+        self.scatter_to(Side::Own, spans, data)
     }
 
     pub fn read_bytes<const N: usize>(&mut self, address: u64) -> Outcome<[u8; N]> {
@@ -93,13 +90,36 @@ impl Engine<'_> {
         self.scatter(&spans, entry)
     }
 
+    fn bus_of(&mut self, side: Side) -> &mut dyn Bus {
+        match (side, &mut self.sender) {
+            (Side::Sender, Some(sender)) => sender.bus,
+            _ => self.bus,
+        }
+    }
+
+    fn gather_from(&mut self, side: Side, spans: &[Span], buffer: &mut [u8]) -> Outcome {
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        let read = self.bus_of(side).read(spans, buffer);
+        read.map_err(|error| abort("read from", error))
+    }
+
+    pub fn scatter_to(&mut self, side: Side, spans: &[Span], data: &[u8]) -> Outcome {
+        if data.is_empty() {
+            return Ok(());
+        }
+        let written = self.bus_of(side).write(spans, data);
+        written.map_err(|error| abort("write to", error))
+    }
+
     /// Fetches a payload of `len` bytes.
     pub fn collect(&mut self, payload: &Payload, len: usize) -> Outcome<Vec<u8>> {
         match payload {
             Payload::Bytes(bytes) => Ok(bytes.clone()),
             Payload::Memory(spans) => {
                 let mut bytes = vec![0; len];
-                self.gather(spans, &mut bytes)?;
+                self.gather_from(Side::Sender, spans, &mut bytes)?;
                 Ok(bytes)
             }
         }
@@ -109,20 +129,30 @@ impl Engine<'_> {
     pub fn deliver(&mut self, payload: &Payload, target: &[Span]) -> Outcome {
         match payload {
             Payload::Bytes(bytes) => self.scatter(target, bytes),
-            Payload::Memory(source) => self.copy(source, target),
+            Payload::Memory(source) => {
+                self.copy_between((Side::Sender, source), (Side::Own, target))
+            }
         }
     }
 
     /// Copies between two lists of the same length.
     pub fn copy(&mut self, source: &[Span], target: &[Span]) -> Outcome {
+        self.copy_between((Side::Own, source), (Side::Own, target))
+    }
+
+    pub fn copy_between(
+        &mut self,
+        (from, source): (Side, &[Span]),
+        (to, target): (Side, &[Span]),
+    ) -> Outcome {
         let mut left: usize = source.iter().map(|span| span.len).sum();
         let (mut source, mut target) = (Cursor::new(source), Cursor::new(target));
         let mut bounce = std::mem::take(&mut self.harness.bounce);
         bounce.resize(BOUNCE_BYTES, 0);
         while left > 0 {
             let piece = &mut bounce[..left.min(BOUNCE_BYTES)];
-            self.gather(&source.take(piece.len()), piece)?;
-            self.scatter(&target.take(piece.len()), piece)?;
+            self.gather_from(from, &source.take(piece.len()), piece)?;
+            self.scatter_to(to, &target.take(piece.len()), piece)?;
             left -= piece.len();
         }
         self.harness.bounce = bounce;

@@ -1,5 +1,7 @@
 //! Access to memory by key.
 
+use std::fmt;
+
 use hns_hw::Field;
 use hns_hw::context::{Mpt, MptState};
 use hns_hw::wqe::Sge;
@@ -40,6 +42,18 @@ impl Right {
     }
 }
 
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LocalRead => "local read",
+            Self::LocalWrite => "local write",
+            Self::RemoteRead => "remote read",
+            Self::RemoteWrite => "remote write",
+            Self::RemoteAtomic => "remote atomic",
+        })
+    }
+}
+
 /// On whose behalf memory is accessed.
 #[derive(Clone, Copy)]
 pub(crate) struct Accessor {
@@ -65,6 +79,63 @@ impl Engine<'_> {
         }))
     }
 
+    /// The entry of `range`'s key, if it allows the access.
+    fn admitting_entry(
+        &mut self,
+        who: Accessor,
+        right: Right,
+        range: Sge,
+    ) -> Outcome<Option<Stored<Mpt>>> {
+        let (key, address, len) = (
+            range.get(Sge::LKEY),
+            range.get(Sge::ADDR),
+            range.get(Sge::LEN),
+        );
+        let entry = self.find::<Mpt>(mpt_index(key as u32))?;
+        let why = match entry.filter(|mpt| mpt.get(Mpt::ST) == MptState::VALID.bits()) {
+            None => "no region has that key".to_owned(),
+            Some(mpt) if mpt.get(Mpt::LKEY) != key => {
+                format!(
+                    "no region has that key, though one has {:#x}",
+                    mpt.get(Mpt::LKEY)
+                )
+            }
+            Some(mpt) if mpt.get(Mpt::PD) != who.pd => {
+                format!("the region is in PD {}, not {}", mpt.get(Mpt::PD), who.pd)
+            }
+            Some(mpt) if !covers(&mpt, address, len) => {
+                format!(
+                    "the region is the {} bytes at {:#x}",
+                    mpt.get(Mpt::LEN),
+                    mpt.get(Mpt::VA)
+                )
+            }
+            Some(mpt) if right.field().is_some_and(|field| !mpt.is_set(field)) => {
+                "the region was not registered for that".to_owned()
+            }
+            Some(mpt) if mpt.is_set(Mpt::MR_MW) => {
+                let other_qp = mpt.is_set(Mpt::BQP) && mpt.get(Mpt::MW_BIND_QPN) != who.qpn.into();
+                let region = self.valid_entry(mpt.get(Mpt::BOUND_LKEY) as u32, who.pd)?;
+                let usable = |region: &Stored<Mpt>| {
+                    let writable = right == Right::RemoteRead || region.is_set(Mpt::LW_EN);
+                    region.is_set(Mpt::BIND_EN) && writable && covers(region, address, len)
+                };
+                match region.filter(usable) {
+                    _ if right.is_local() => "a window's key is for remote use".to_owned(),
+                    _ if other_qp => "the window is bound to another QP".to_owned(),
+                    None => "the window's region no longer allows it".to_owned(),
+                    region => return Ok(region),
+                }
+            }
+            region => return Ok(region),
+        };
+        let qpn = who.qpn;
+        self.explain(format_args!(
+            "QP {qpn:#x} refuses a {right} of {len} bytes at {address:#x} with key {key:#x}: {why}"
+        ));
+        Ok(None)
+    }
+
     /// Where the bytes that `range` names lie, or `None` if the key does not allow the access.
     /// An empty range needs no key.
     pub fn resolve(
@@ -73,39 +144,11 @@ impl Engine<'_> {
         right: Right,
         range: Sge,
     ) -> Outcome<Option<Vec<Span>>> {
-        let (key, address, len) = (
-            range.get(Sge::LKEY) as u32,
-            range.get(Sge::ADDR),
-            range.get(Sge::LEN),
-        );
-        if len == 0 {
-            return Ok(Some(Vec::new()));
-        }
-        let allowed = |mpt: &Stored<Mpt>| {
-            covers(mpt, address, len) && right.field().is_none_or(|field| mpt.is_set(field))
-        };
-        let Some(mut mpt) = self.valid_entry(key, who.pd)?.filter(allowed) else {
-            return Ok(None);
-        };
-        if mpt.is_set(Mpt::MR_MW) {
-            let other_qp = mpt.is_set(Mpt::BQP) && mpt.get(Mpt::MW_BIND_QPN) != who.qpn.into();
-            let region = self.valid_entry(mpt.get(Mpt::BOUND_LKEY) as u32, who.pd)?;
-            let usable = |region: &Stored<Mpt>| {
-                let writable = right == Right::RemoteRead || region.is_set(Mpt::LW_EN);
-                region.is_set(Mpt::BIND_EN) && writable && covers(region, address, len)
-            };
-            match region.filter(usable) {
-                Some(region) if !right.is_local() && !other_qp => mpt = region,
-                _ => return Ok(None),
-            }
-        }
-        let spans = self.region_spans(&mpt, address, len);
-        spans
-            .map(Some)
-            .map_err(|abort| abort.during(format_args!("key {key:#x}")))
+        self.resolve_list(who, right, &[range], range.get(Sge::LEN))
     }
 
     /// Where the first `len` bytes of a list lie, or `None` if a key does not allow the access.
+    /// Like the card, it checks the whole of each SGE that it uses.
     pub fn resolve_list(
         &mut self,
         who: Accessor,
@@ -114,12 +157,17 @@ impl Engine<'_> {
         mut len: u64,
     ) -> Outcome<Option<Vec<Span>>> {
         let mut spans = Vec::new();
-        for sge in list {
+        for &sge in list {
             let used = len.min(sge.get(Sge::LEN));
-            match self.resolve(who, right, sge.with(Sge::LEN, used))? {
-                Some(more) => spans.extend(more),
-                None => return Ok(None),
+            if used == 0 {
+                continue;
             }
+            let Some(mpt) = self.admitting_entry(who, right, sge)? else {
+                return Ok(None);
+            };
+            let more = self.region_spans(&mpt, sge.get(Sge::ADDR), used);
+            let key = sge.get(Sge::LKEY);
+            spans.extend(more.map_err(|abort| abort.during(format_args!("key {key:#x}")))?);
             len -= used;
         }
         Ok(Some(spans))

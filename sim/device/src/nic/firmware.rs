@@ -4,7 +4,7 @@
 //! buffers, shapers, filters, RSS. They succeed and read as zeros. The rest are here.
 
 use super::command_queue::Command;
-use super::{MAC, ROCE_VECTORS, VECTORS};
+use super::{ROCE_VECTORS, VECTORS};
 use crate::{Chip, Config};
 
 const QUERY_VERSION: u16 = 0x0001;
@@ -50,12 +50,14 @@ pub(super) enum Effect {
 pub(super) struct Firmware {
     pub(super) link_up: bool,
     speed: u8,
+    mac: [u8; 6],
 }
 
 impl Firmware {
     pub(super) fn new(config: &Config) -> Self {
         Self {
             link_up: true,
+            mac: config.mac(),
             speed: match config.chip {
                 Chip::Hip08 => SPEED_25G,
                 Chip::Hip09 => SPEED_100G,
@@ -90,7 +92,7 @@ impl Firmware {
                 put(10, &RING_DEPTH.to_le_bytes());
                 put(13, &[MEDIA_FIBRE]);
                 put(14, &RX_BUFFER_SIZE.to_le_bytes());
-                put(16, &MAC);
+                put(16, &self.mac);
                 put(22, &[self.speed]);
                 // The most queues that RSS may spread over.
                 put(23, &[QUEUES as u8]);

@@ -41,24 +41,40 @@ impl Engine<'_> {
         }
         self.state.port.counters.count_sent(Transport::UD, 1);
         let path = Path::of_datagram(&datagram);
-        if let Some(source) = self
-            .state
-            .port
-            .address(path.source_index)
-            .filter(|_| self.arrives(&path))
-        {
-            let mut packet = network_header(&source, path.gid, wqe).to_vec();
-            packet.extend(self.collect(payload, wqe.len() as usize)?);
-            let listener = self.listener(datagram.get(UdWqe::DQPN) as u32, Transport::UD)?;
-            if let Some(mut receiver) = listener
-                .filter(|receiver| receiver.get(Qpc::QKEY_XRCD) == datagram.get(UdWqe::QKEY))
-            {
-                let received =
-                    self.receive_datagram(&mut receiver, qp.number, &source, wqe, packet);
-                self.blame(&mut receiver, received)?;
-            }
-        }
+        let Some(mut source) = self.state.port.address(path.source_index) else {
+            return Ok(Reply::Done { packets: 1 });
+        };
+        source.mac = Some(self.state.port.mac_of(&source));
+        let mut packet = network_header(&source, path.gid, wqe).to_vec();
+        packet.extend(self.collect(payload, wqe.len() as usize)?);
+        let take = |card: &mut Engine| card.take_datagram(qp.number, &source, wqe, packet);
+        self.carry(qp.number, &path, take).transpose()?;
         Ok(Reply::Done { packets: 1 })
+    }
+
+    fn take_datagram(
+        &mut self,
+        from: u32,
+        source: &Address,
+        wqe: &SendWqe,
+        packet: Vec<u8>,
+    ) -> Outcome {
+        let (qpn, qkey) = (
+            wqe.datagram().get(UdWqe::DQPN) as u32,
+            wqe.datagram().get(UdWqe::QKEY),
+        );
+        let Some(mut receiver) = self.listener(from, qpn, Transport::UD)? else {
+            return Ok(());
+        };
+        let expected = receiver.get(Qpc::QKEY_XRCD);
+        if qkey != expected {
+            self.explain(format_args!(
+                "QP {from:#x} sends Q_Key {qkey:#x} to QP {qpn:#x}, which has {expected:#x}"
+            ));
+            return Ok(());
+        }
+        let received = self.receive_datagram(&mut receiver, from, source, wqe, packet);
+        self.blame(&mut receiver, received).map(drop)
     }
 
     fn receive_datagram(
@@ -72,6 +88,10 @@ impl Engine<'_> {
         let datagram = wqe.datagram();
         self.state.port.counters.count_received(Transport::UD, 1);
         let Some(receive) = self.next_receive(qp, None)? else {
+            let qpn = qp.number;
+            self.explain(format_args!(
+                "QP {source_qpn:#x} sends to QP {qpn:#x}, which has no receive posted"
+            ));
             return Ok(());
         };
         let (opcode, immediate) = match wqe.opcode() {

@@ -16,7 +16,11 @@ impl Engine<'_> {
         receive: &Receive,
         len: u32,
     ) -> Outcome<Result<Vec<Span>, CqeStatus>> {
-        if u64::from(len) > receive.capacity() {
+        let (qpn, room) = (receive.owner.qpn, receive.capacity());
+        if u64::from(len) > room {
+            self.explain(format_args!(
+                "QP {qpn:#x} got {len} bytes for a receive of {room}"
+            ));
             return Ok(Err(CqeStatus::LOCAL_LENGTH_ERR));
         }
         let target =

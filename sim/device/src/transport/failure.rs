@@ -96,7 +96,7 @@ impl Engine<'_> {
     }
 
     /// Stops a QP. Without a completion to tell the story, there is an `event`.
-    pub(super) fn enter_error(
+    pub(crate) fn enter_error(
         &mut self,
         qp: &mut Stored<Qpc>,
         event: Option<EventType>,

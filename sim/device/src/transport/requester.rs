@@ -51,8 +51,15 @@ impl Engine<'_> {
         }
         let (wqe, source) = self.fetch(&qp)?;
         let reply = match self.transmit(&qp, &wqe, source) {
-            Err(Abort::Gone) if wqe.transport == Transport::UD => Reply::Done { packets: 1 },
-            Err(Abort::Gone) => Reply::Silence,
+            Err(Abort::Gone) => {
+                self.explain(format_args!(
+                    "QP {qpn:#x} has lost a message: its memory at one end is unmapped, or that process has ended"
+                ));
+                match wqe.transport {
+                    Transport::UD => Reply::Done { packets: 1 },
+                    _ => Reply::Silence,
+                }
+            }
             reply => reply?,
         };
 
@@ -134,10 +141,9 @@ impl Engine<'_> {
             .port
             .counters
             .count_sent(wqe.transport, request.packets());
-        if !self.arrives(&Path::of_connection(qp)) {
-            return Ok(Reply::Silence);
-        }
-        self.respond(qp.get(Qpc::DQPN) as u32, &request)
+        let (path, peer) = (Path::of_connection(qp), qp.get(Qpc::DQPN) as u32);
+        self.carry(qp.number, &path, |card| card.respond(peer, &request))
+            .unwrap_or(Ok(Reply::Silence))
     }
 
     fn succeed(&mut self, qp: &mut Stored<Qpc>, wqe: &SendWqe, packets: u32) -> Outcome {

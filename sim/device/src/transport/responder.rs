@@ -10,7 +10,7 @@ use super::requester::Reply;
 use crate::Span;
 use crate::complaint::Outcome;
 use crate::engine::Engine;
-use crate::memory::{Accessor, Payload, Right, Stored};
+use crate::memory::{Accessor, Payload, Right, Side, Stored};
 use crate::port::Path;
 use crate::queue::QpFields;
 
@@ -76,27 +76,47 @@ impl Request<'_> {
 }
 
 impl Engine<'_> {
-    /// The QP `qpn`, if it takes packets of `transport`.
+    /// The QP `qpn`, if it takes the packets of `transport` that QP `from` sends it.
     pub(super) fn listener(
         &mut self,
+        from: u32,
         qpn: u32,
         transport: Transport,
     ) -> Outcome<Option<Stored<Qpc>>> {
-        Ok(self.find::<Qpc>(qpn)?.filter(|qp| {
-            let is_initiator = transport == Transport::XRC && !qp.is_set(Qpc::XRC_QP_TYPE);
-            matches!(qp.state(), QpState::RTR | QpState::RTS)
-                && qp.transport() == transport
-                && !is_initiator
-        }))
+        let why = match self
+            .find::<Qpc>(qpn)?
+            .filter(|qp| qp.state() != QpState::RST)
+        {
+            None => "which does not exist or is in RESET".to_owned(),
+            Some(qp) if !matches!(qp.state(), QpState::RTR | QpState::RTS) => {
+                format!("which is in {:?}", qp.state())
+            }
+            Some(qp) if qp.transport() != transport => {
+                format!("which is {:?}, not {transport:?}", qp.transport())
+            }
+            Some(qp) if transport == Transport::XRC && !qp.is_set(Qpc::XRC_QP_TYPE) => {
+                "which is no XRC target".to_owned()
+            }
+            listener => return Ok(listener),
+        };
+        self.explain(format_args!("QP {from:#x} sends to QP {qpn:#x}, {why}"));
+        Ok(None)
     }
 
     pub(super) fn respond(&mut self, qpn: u32, request: &Request) -> Outcome<Reply> {
-        // Messages move whole, so any other sequence number comes from a stranger or a repetition.
-        // The answer to it falls outside the requester's window.
-        let listener = self.listener(qpn, request.wqe.transport)?;
-        let Some(mut qp) = listener.filter(|qp| qp.get(Qpc::RX_REQ_EPSN) == request.psn) else {
+        let (from, psn) = (request.source_qpn, request.psn);
+        let Some(mut qp) = self.listener(from, qpn, request.wqe.transport)? else {
             return Ok(Reply::Silence);
         };
+        // Messages move whole, so any other sequence number comes from a stranger or a repetition.
+        // The answer to it falls outside the requester's window.
+        let expected = qp.get(Qpc::RX_REQ_EPSN);
+        if psn != expected {
+            self.explain(format_args!(
+                "QP {from:#x} sends PSN {psn:#x} to QP {qpn:#x}, which expects {expected:#x}"
+            ));
+            return Ok(Reply::Silence);
+        }
         self.state
             .port
             .counters
@@ -115,15 +135,25 @@ impl Engine<'_> {
             qp.set_wrapping(Qpc::RX_REQ_EPSN, request.psn + u64::from(packets));
         }
         self.store(&qp)?;
-        let heard = qp.get(Qpc::DQPN) == request.source_qpn.into()
-            && self.arrives(&Path::of_connection(&qp));
-        Ok(if heard { reply } else { Reply::Silence })
+        let (peer, path) = (qp.get(Qpc::DQPN), Path::of_connection(&qp));
+        if peer != from.into() || !self.reaches_sender(&qp) {
+            self.explain(format_args!(
+                "QP {from:#x} gets no answer: QP {qpn:#x} is connected to QP {peer:#x} at {path}"
+            ));
+            return Ok(Reply::Silence);
+        }
+        if let Reply::NotReady(_) = reply {
+            self.explain(format_args!(
+                "QP {from:#x} sends to QP {qpn:#x}, which has no receive posted"
+            ));
+        }
+        Ok(reply)
     }
 
     fn serve(&mut self, qp: &mut Stored<Qpc>, request: &Request) -> Outcome<Reply> {
-        let opcode = request.wqe.opcode();
+        let (qpn, opcode) = (qp.number, request.wqe.opcode());
         let mut who = Accessor {
-            qpn: qp.number,
+            qpn,
             pd: qp.get(Qpc::PD),
         };
         let mut srq = None;
@@ -141,6 +171,10 @@ impl Engine<'_> {
 
         // Where the two ends disagree on the MTU, full packets have the wrong size.
         if request.mtu != qp.mtu() && request.wqe.len() > request.mtu.min(qp.mtu()) {
+            let (own, theirs) = (qp.mtu(), request.mtu);
+            self.explain(format_args!(
+                "QP {qpn:#x} has an MTU of {own}, and its peer of {theirs}"
+            ));
             return match opcode {
                 SendOpcode::RDMA_READ => Ok(Reply::Failed(CqeStatus::BAD_RESP_ERR)),
                 _ => self.refuse(qp, EventType::INV_REQ_LOCAL_WQ_ERROR),
@@ -155,9 +189,14 @@ impl Engine<'_> {
             _ => return self.serve_send(qp, srq, request),
         };
         let range = request.remote_range();
-        if !qp.is_set(enable)
-            || right == Right::RemoteAtomic && range.get(Sge::ADDR) % ATOMIC_BYTES != 0
-        {
+        let misaligned = right == Right::RemoteAtomic && range.get(Sge::ADDR) % ATOMIC_BYTES != 0;
+        if !qp.is_set(enable) || misaligned {
+            let why = if misaligned {
+                "its address is not a multiple of 8"
+            } else {
+                "its qp_access_flags lack that"
+            };
+            self.explain(format_args!("QP {qpn:#x} refuses a {right}: {why}"));
             return self.refuse(qp, EventType::INV_REQ_LOCAL_WQ_ERROR);
         }
         let target = self.resolve(who, right, range)?;
@@ -167,7 +206,10 @@ impl Engine<'_> {
         match (target, right) {
             (None, _) => return self.refuse(qp, EventType::LOCAL_WQ_ACCESS_ERROR),
             (Some(target), Right::RemoteWrite) => self.deliver(&request.payload, &target)?,
-            (Some(target), Right::RemoteRead) => self.copy(&target, request.response_room())?,
+            (Some(target), Right::RemoteRead) => self.copy_between(
+                (Side::Own, &target),
+                (Side::Sender, request.response_room()),
+            )?,
             (Some(target), _) => self.serve_atomic(request, &target)?,
         }
         Ok(request.done())
@@ -239,7 +281,7 @@ impl Engine<'_> {
         if let Some(new) = new {
             self.scatter(target, &new.to_le_bytes())?;
         }
-        self.scatter(request.response_room(), &original)
+        self.scatter_to(Side::Sender, request.response_room(), &original)
     }
 
     /// Ends the connection over a request that no receive WQE can be blamed for.

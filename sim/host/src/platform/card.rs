@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use hns_core::platform::Health;
-use hns_device::{Bar, Bus, BusError, Complaint, Span, Vector};
+use hns_device::{Bar, Bus, BusError, Complaint, Span, Vector, Visit};
 use parking_lot::{Condvar, Mutex};
 
 use super::bus::Iommu;
+use crate::wire::Wired;
 
 /// Wakes one thread at the earliest of the times that others ask for.
 #[derive(Default)]
@@ -60,9 +61,29 @@ impl Bus for Slot {
     }
 }
 
+impl Bus for Wired<'_, hns_device::Device, Slot> {
+    fn read(&mut self, spans: &[Span], buffer: &mut [u8]) -> Result<(), BusError> {
+        self.bus.read(spans, buffer)
+    }
+
+    fn write(&mut self, spans: &[Span], data: &[u8]) -> Result<(), BusError> {
+        self.bus.write(spans, data)
+    }
+
+    fn interrupt(&mut self, vector: Vector) {
+        self.bus.interrupt(vector);
+    }
+
+    fn visit_peers(&mut self, visit: Visit<'_>) {
+        self.visit(|model, theirs, ours| visit(model, theirs, ours));
+    }
+}
+
 /// The model, usable from any thread.
 pub struct Card {
-    model: Mutex<(hns_device::Device, Slot)>,
+    wire: Arc<Mutex<Vec<(hns_device::Device, Slot)>>>,
+    position: usize,
+    cards: usize,
     iommu: Arc<Iommu>,
     health: Mutex<Health>,
     started: Instant,
@@ -71,21 +92,41 @@ pub struct Card {
 }
 
 impl Card {
-    /// Powers `model` up.
+    /// Powers `model` up, alone on its wire.
     pub fn new(model: hns_device::Device) -> Self {
-        let iommu = Arc::new(Iommu::default());
-        let slot = Slot {
-            iommu: Arc::clone(&iommu),
+        Self::wired(vec![model]).next().expect("one card")
+    }
+
+    /// Powers `models` up, on one wire.
+    pub fn wired(models: Vec<hns_device::Device>) -> impl Iterator<Item = Self> {
+        let slot = || Slot {
+            iommu: Arc::default(),
             raised: BTreeSet::new(),
         };
-        Self {
-            model: Mutex::new((model, slot)),
-            iommu,
+        let cards = models.len();
+        let wire = Arc::new(Mutex::new(Vec::from_iter(
+            models.into_iter().map(|model| (model, slot())),
+        )));
+        (0..cards).map(move |position| Self {
+            wire: Arc::clone(&wire),
+            position,
+            cards,
+            iommu: Arc::clone(&wire.lock()[position].1.iommu),
             health: Mutex::new(Health::Running),
             started: Instant::now(),
             skipped_nanoseconds: AtomicU64::new(0),
             alarm: Alarm::default(),
-        }
+        })
+    }
+
+    /// Its place on the wire, from 0.
+    pub fn position(&self) -> u8 {
+        self.position as u8
+    }
+
+    /// The number of cards on its wire.
+    pub fn cards(&self) -> u8 {
+        self.cards as u8
     }
 
     pub(super) fn bus(&self) -> &Arc<Iommu> {
@@ -94,9 +135,10 @@ impl Card {
 
     /// Brings the model's clock up to date, and lends it to `work` with its bus.
     pub fn with<T>(&self, work: impl FnOnce(&mut hns_device::Device, &mut dyn Bus) -> T) -> T {
-        let (model, slot) = &mut *self.model.lock();
-        model.advance(slot, self.now());
-        let value = work(model, slot);
+        let mut wire = self.wire.lock();
+        let (model, mut bus) = Wired::pick(&mut wire, self.position);
+        model.advance(&mut bus, self.now());
+        let value = work(model, &mut bus);
         if let Some(deadline) = model.next_deadline() {
             self.alarm.set(deadline);
         }
@@ -110,12 +152,12 @@ impl Card {
 
     /// Takes one of the interrupts that the model has raised.
     pub fn take_interrupt(&self) -> Option<Vector> {
-        self.model.lock().1.raised.pop_first()
+        self.wire.lock()[self.position].1.raised.pop_first()
     }
 
     /// Takes the model's complaints since the last call.
     pub fn take_complaints(&self) -> Vec<Complaint> {
-        self.model.lock().0.take_complaints()
+        self.wire.lock()[self.position].0.take_complaints()
     }
 
     /// The time since power-up, including what was skipped.

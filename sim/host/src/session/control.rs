@@ -1,24 +1,30 @@
 //! The control channel, with which a test steers the model and the driver: a line in, a line out.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::unistd::Pid;
 
-use super::DEVICE;
-use super::server::Server;
+use super::server::{Server, Station};
 use crate::platform::Fault;
+use crate::{log, port};
 
-const SOCKET: &str = "control";
+pub const SOCKET: &str = "control";
 const LONGEST_LINE: u64 = 256;
+const LINES: &str = "hold, step [N], release, link up|down, qp N fail|drop, fatal, later SECONDS, \
+    fail KIND N, fail none, memlock BYTES, ring, files, counts, listeners, complaints or log";
+
+type Values = Vec<(String, u64)>;
 
 pub fn start(server: &Arc<Server>, directory: &Path) -> Result<()> {
     let path = directory.join(SOCKET);
@@ -37,7 +43,7 @@ fn serve(server: &Server, connection: OwnedFd) {
             .take(LONGEST_LINE)
             .read_until(b'\n', &mut line)
         else {
-            return;
+            break;
         };
         let result = if length as u64 == LONGEST_LINE && !line.ends_with(b"\n") {
             _ = reader.skip_until(b'\n');
@@ -56,75 +62,131 @@ fn serve(server: &Server, connection: OwnedFd) {
             .write_all(format!("{answer}\n").as_bytes())
             .is_err()
         {
-            return;
+            break;
         }
     }
+    // The log may have a copy.
+    _ = stream.shutdown(Shutdown::Both);
 }
 
+/// A number as programs print it, in decimal or in hexadecimal.
 fn count(text: &str) -> Result<u64> {
-    text.parse()
-        .ok()
-        .filter(|count| *count > 0)
-        .with_context(|| format!("expected a number from 1 up, not `{text}`"))
+    let number = match text.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let number = number.ok().filter(|count| *count > 0);
+    number.with_context(|| format!("expected a number from 1 up, not `{text}`"))
 }
 
-fn obey(server: &Server, asker: &UnixStream, line: &str) -> Result<Vec<(&'static str, u64)>> {
-    let machine = &server.uverbs.machine;
-    let step = |most: u64| {
-        let done = machine
-            .card
-            .with(|model, bus| (0..most).take_while(|_| model.step(bus)).count());
-        vec![("steps", done as u64)]
-    };
+fn one(name: &str, value: u64) -> Result<Values> {
+    Ok(vec![(name.to_owned(), value)])
+}
+
+fn obey(server: &Server, asker: &UnixStream, line: &str) -> Result<Values> {
     match line.split_whitespace().collect::<Vec<_>>()[..] {
-        ["hold"] => machine.card.with(|model, _| model.hold()),
-        ["step"] => return Ok(step(1)),
-        ["step", most] => return Ok(step(count(most)?)),
-        ["release"] => machine.card.with(|model, bus| model.release(bus)),
-        ["link", "up"] => server.uverbs.set_link(true),
-        ["link", "down"] => server.uverbs.set_link(false),
-        ["fail", "none"] => {
-            machine.card.with(|model, _| model.set_faults(None));
-            return Ok(vec![("fired", machine.ledger.disarm().into())]);
-        }
-        ["fail", kind, nth] => {
-            let kind = Fault::from_str(kind, true)
-                .map_err(|_| anyhow!("what can fail is alloc, dma, pin, command or timeout"))?;
-            machine.ledger.fail(kind, count(nth)? - 1);
-            machine
-                .card
-                .with(|model, _| model.set_faults(Some(machine.ledger.command_faults())));
-        }
+        ["later", seconds] => server
+            .manager
+            .skip(Duration::from_secs(count(seconds)?.min(u32::MAX.into()))),
         ["memlock", bytes] => {
             let pid = Pid::from_raw(getsockopt(asker, PeerCredentials)?.pid());
-            let program = server
-                .running_program(pid)
-                .context("this process has not opened the device")?;
-            program.limit_locked_memory(count(bytes)?);
+            let program = server.programs.running(pid);
+            program
+                .context("this process has not opened the device")?
+                .limit_locked_memory(count(bytes)?);
         }
         ["ring"] => server.ring_plain_doorbells()?,
         ["files"] => {
             server.tend_files();
-            return Ok(server.uverbs.files().map(|file| (DEVICE, file.0)).collect());
+            let files = |(station, card): (&Station, u8)| {
+                station
+                    .uverbs
+                    .files()
+                    .map(move |file| (port::device_name(card), file.0))
+                    .collect::<Values>()
+            };
+            return Ok(server.stations.iter().zip(0..).flat_map(files).collect());
         }
         ["counts"] => return Ok(counts(server)),
-        _ => bail!(
-            "expected hold, step [N], release, link up|down, fail KIND N, fail none, memlock BYTES, ring, files or counts"
-        ),
+        ["listeners"] => return one("listeners", server.manager.listeners() as u64),
+        ["complaints"] => return one("complaints", server.finish()),
+        ["log"] => log::add_listener(asker.try_clone()?)?,
+        [name, ref rest @ ..] if name.starts_with("hns_") => {
+            let card =
+                (0..server.stations.len() as u8).find(|&card| port::device_name(card) == name);
+            return obey_for_card(
+                server,
+                card.with_context(|| format!("there is no {name}"))?,
+                rest,
+            );
+        }
+        ref words => return obey_for_card(server, 0, words),
     }
     Ok(Vec::new())
 }
 
-fn counts(server: &Server) -> Vec<(&'static str, u64)> {
+fn obey_for_card(server: &Server, index: u8, words: &[&str]) -> Result<Values> {
+    let Station { uverbs, pace, .. } = &server.stations[usize::from(index)];
+    let (card, ledger) = (&uverbs.machine.card, &uverbs.machine.ledger);
+    let step = |most: u64| {
+        let done = card.with(|model, bus| (0..most).take_while(|_| model.step(bus)).count());
+        one("steps", done as u64)
+    };
+    match *words {
+        ["hold"] => pace.hold(card, true),
+        ["step"] => return step(1),
+        ["step", most] => return step(count(most)?),
+        ["release"] => pace.hold(card, false),
+        ["link", state @ ("up" | "down")] => server.set_link(index, state == "up")?,
+        ["qp", number, action @ ("fail" | "drop")] => {
+            let qpn = count(number)?.try_into().unwrap_or(u32::MAX);
+            let in_use = card.with(|model, bus| match action {
+                "fail" => model.fail_qp(bus, qpn),
+                _ => model.drop_next(bus, qpn),
+            });
+            ensure!(in_use, "QP {number} does not exist or is in RESET");
+        }
+        ["fatal"] => {
+            server.manager.remove_card(index);
+            uverbs.end_contexts();
+        }
+        ["fail", "none"] => {
+            card.with(|model, _| model.set_faults(None));
+            return one("fired", ledger.disarm().into());
+        }
+        ["fail", kind, nth] => {
+            let kind = Fault::from_str(kind, true)
+                .map_err(|_| anyhow!("what can fail is alloc, dma, pin, command or timeout"))?;
+            ledger.fail(kind, count(nth)? - 1);
+            card.with(|model, _| model.set_faults(Some(ledger.command_faults())));
+        }
+        _ => bail!("expected {LINES}"),
+    }
+    Ok(Vec::new())
+}
+
+fn counts(server: &Server) -> Values {
     server.tend_files();
-    let (held, usage) = (server.uverbs.machine.ledger.counts(), server.uverbs.usage());
-    vec![
+    let held = server.ledger().counts();
+    let usages: Vec<_> = server
+        .stations
+        .iter()
+        .map(|station| station.uverbs.usage())
+        .collect();
+    let counts = [
         ("dma_bytes", held.dma_bytes),
         ("pinned_pages", held.pinned_pages),
         ("heap_bytes", held.heap_bytes),
-        ("contexts", usage.files as u64),
-        ("objects", usage.objects as u64),
-        ("syscalls", usage.commands),
+        (
+            "contexts",
+            usages.iter().map(|usage| usage.files as u64).sum(),
+        ),
+        (
+            "objects",
+            usages.iter().map(|usage| usage.objects as u64).sum(),
+        ),
+        ("syscalls", usages.iter().map(|usage| usage.commands).sum()),
         ("doorbells", server.doorbells.load(Relaxed)),
-    ]
+    ];
+    counts.map(|(name, value)| (name.to_owned(), value)).into()
 }

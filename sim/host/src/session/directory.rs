@@ -1,26 +1,21 @@
 //! The session's private directory: its sockets, and what Linux would show in `/sys` and `/dev`.
 
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::{env, fs, io};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
-use hns_core::verbs::GidType;
-use hns_kernel_abi::uverbs::ABI_VERSION;
-use hns_sim_protocol::{DEVICE_NODE, DEVICE_NUMBER};
+use hns_sim_protocol::{DEVICE_PAGE_MAGIC, GDB_SCRIPT};
 use tempfile::TempDir;
 
-use super::DEVICE;
 use super::environment::suits_a_list;
+use super::sysfs;
 use crate::machine::Machine;
-use crate::port;
 
 /// A longer parent would not leave room in a socket's address.
 const LONGEST_PARENT: usize = 64;
-/// The version of hns-abi, which has never changed.
-const DRIVER_ABI_VERSION: u32 = 1;
 
 pub struct Directory {
     directory: TempDir,
@@ -29,7 +24,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn create(machine: &Machine) -> Result<Self> {
+    pub fn create(machines: &[Machine], page_size: u64) -> Result<Self> {
         let wanted = env::temp_dir();
         let usable = wanted.is_absolute()
             && wanted.as_os_str().len() <= LONGEST_PARENT
@@ -50,7 +45,8 @@ impl Directory {
             .process_group(0)
             .spawn()
             .context("cannot run /bin/sh")?;
-        populate(directory.path(), machine)
+        sysfs::populate(directory.path(), machines)
+            .and_then(|()| fs::write(directory.path().join(GDB_SCRIPT), gdb_script(page_size)))
             .with_context(|| format!("cannot fill {}", directory.path().display()))?;
         Ok(Self {
             directory,
@@ -63,89 +59,19 @@ impl Directory {
     }
 }
 
-/// Groups of four hexadecimal digits, as sysfs prints GUIDs and GIDs.
-fn in_groups(bytes: &[u8]) -> String {
-    let groups = bytes
-        .chunks(2)
-        .map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
-    groups.collect::<Vec<_>>().join(":")
-}
-
-fn populate(root: &Path, machine: &Machine) -> io::Result<()> {
-    let attr = machine.driver.attr();
-    let (vendor, part) = (attr.vendor_id, attr.vendor_part_id);
-    let classes = root.join("sys/class");
-    let put = |directory: &str, files: &[(&str, &dyn std::fmt::Display)]| {
-        let directory = classes.join(directory);
-        fs::create_dir_all(&directory)?;
-        files
-            .iter()
-            .try_for_each(|(name, value)| fs::write(directory.join(name), format!("{value}\n")))
+/// A doorbell is a SIGSEGV on a page that starts with a known word. gdb is to stop at every other.
+fn gdb_script(page_size: u64) -> String {
+    const SEGV_ACCERR: u8 = 2;
+    // The condition is read before gdb has a program, and so would have i386's types.
+    const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") {
+        "aarch64"
+    } else {
+        "i386:x86-64"
     };
-
-    put("infiniband_verbs", &[("abi_version", &ABI_VERSION)])?;
-    let number = format!("{}:{}", DEVICE_NUMBER.0, DEVICE_NUMBER.1);
-    put(
-        "infiniband_verbs/uverbs0",
-        &[
-            ("ibdev", &DEVICE),
-            ("dev", &number),
-            ("abi_version", &DRIVER_ABI_VERSION),
-        ],
-    )?;
-
-    let (device, guid) = (format!("infiniband/{DEVICE}"), in_groups(&port::GUID));
-    put(
-        &device,
-        &[
-            ("node_type", &"1: CA"),
-            ("node_guid", &guid),
-            ("sys_image_guid", &guid),
-        ],
-    )?;
-    let modalias = format!("pci:v{vendor:08X}d{part:08X}sv{vendor:08X}sd00000000bc02sc00i00");
-    let ids = [vendor, part].map(|id| format!("{id:#06x}"));
-    put(
-        &format!("{device}/device"),
-        &[
-            ("modalias", &modalias),
-            ("vendor", &ids[0]),
-            ("device", &ids[1]),
-        ],
-    )?;
-
-    let port = format!("{device}/ports/{}", port::NUMBER);
-    put(&port, &[("link_layer", &"Ethernet")])?;
-    put(&format!("{port}/pkeys"), &[("0", &"0xffff")])?;
-    // The first unused entry stands for all of them: hundreds of files would slow every start.
-    let unused = port::GIDS.len();
-    for index in 0..=unused {
-        let (name, entry) = (index.to_string(), port::GIDS.get(index));
-        let gid = entry.map_or([0; 16], |entry| entry.gid);
-        let is_v2 = entry.is_some_and(|entry| entry.kind == GidType::RoceV2);
-        put(&format!("{port}/gids"), &[(&name, &in_groups(&gid))])?;
-        put(
-            &format!("{port}/gid_attrs/types"),
-            &[(&name, &if is_v2 { "RoCE v2" } else { "IB/RoCE v1" })],
-        )?;
-        if entry.is_some() {
-            put(
-                &format!("{port}/gid_attrs/ndevs"),
-                &[(&name, &port::NETWORK_DEVICE)],
-            )?;
-        }
-    }
-    for table in ["gids", "gid_attrs/types"].map(|table| classes.join(&port).join(table)) {
-        for index in unused + 1..attr.gid_tbl_len as usize {
-            fs::hard_link(
-                table.join(unused.to_string()),
-                table.join(index.to_string()),
-            )?;
-        }
-    }
-
-    // Programs look at the node before they open it. Opening it is the preload library's affair.
-    let node = root.join(DEVICE_NODE.to_string_lossy().trim_start_matches('/'));
-    fs::create_dir_all(node.parent().unwrap_or(root))?;
-    symlink("/dev/null", node)
+    let page = format!("(long)$_siginfo._sifields._sigfault.si_addr & -{page_size}");
+    format!(
+        "catch signal SIGSEGV\n\
+         with architecture {ARCHITECTURE} -- condition $bpnum \
+         $_siginfo.si_code != {SEGV_ACCERR} || *(unsigned int *)({page}) != {DEVICE_PAGE_MAGIC}\n"
+    )
 }

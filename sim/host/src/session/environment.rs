@@ -14,6 +14,8 @@ use crate::options::Provider;
 
 const PRELOAD: &str = "libhns-sim-preload.so";
 const PROVIDER: &str = "libhns.so.1";
+/// The preload library makes this the default, but a program may have defaults of its own.
+const ASAN_OPTION: &str = "verify_asan_link_order=0";
 
 /// Whether a path can be an item of `LD_PRELOAD` and its like, which have no way to quote.
 pub fn suits_a_list(path: &Path) -> bool {
@@ -38,7 +40,8 @@ fn libraries(session: &Path, needed: &[&str]) -> Result<PathBuf> {
     if suits_a_list(&libraries) {
         return Ok(libraries);
     }
-    let link = session.join("lib");
+    // Several commands may have attached, from several installations.
+    let link = session.join(format!("lib.{}", std::process::id()));
     symlink(libraries, &link).with_context(|| format!("cannot make {}", link.display()))?;
     Ok(link)
 }
@@ -59,7 +62,7 @@ pub fn prepare(command: &mut Command, session: &Path, provider: Provider) -> Res
         &[PRELOAD]
     };
     let libraries = libraries(session, needed)?;
-    // Ours comes last, since it stands for the kernel, and a sanitizer insists on being first.
+    // Ours comes last, since it stands for the kernel.
     let preload = join([
         env::var_os("LD_PRELOAD"),
         Some(libraries.join(PRELOAD).into()),
@@ -67,6 +70,10 @@ pub fn prepare(command: &mut Command, session: &Path, provider: Provider) -> Res
     command
         .env(OsStr::from_bytes(DIRECTORY_VARIABLE.to_bytes()), session)
         .env("SYSFS_PATH", session.join("sys"))
+        .env(
+            "ASAN_OPTIONS",
+            join([Some(ASAN_OPTION.into()), env::var_os("ASAN_OPTIONS")]),
+        )
         .env("LD_PRELOAD", preload);
     match provider {
         // The search path is for programs that are linked with -lhns.

@@ -85,6 +85,21 @@ impl Family {
         outcome
     }
 
+    /// Waits for a signal that would have ended a process with no handlers.
+    pub fn wait_for_the_end(&self) -> Result<()> {
+        // SAFETY: installs no handler. The signal is blocked, so this only asks about `nohup`.
+        let hang_ups_count =
+            unsafe { signal(Signal::SIGHUP, SigHandler::SigDfl) }? != SigHandler::SigIgn;
+        loop {
+            let received = self.signals.read_signal()?;
+            match received.map(|received| received.ssi_signo as i32) {
+                Some(libc::SIGHUP) if !hang_ups_count => {}
+                Some(libc::SIGCHLD) | None => {}
+                Some(_) => return Ok(()),
+            }
+        }
+    }
+
     fn wait_for(&self, child: Pid) -> Result<Outcome> {
         loop {
             while let Some((pid, outcome)) = reap(libc::WNOHANG) {

@@ -1,84 +1,108 @@
-//! The threads that stand for the kernel: one for each connection, one for timers, one for files.
+//! The threads that stand for the kernel: one for each connection, and some for timers and files.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result};
 use hns_core::Errno;
-use hns_device::{Bar, Config};
-use hns_hw::Layout;
-use hns_hw::doorbell::Doorbell;
-use hns_hw::registers::DOORBELL;
-use hns_hw::wqe::SEND_WQE_BYTES;
-use hns_sim_protocol::{Register, Reply, Request, SOCKET};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use hns_device::Bar;
+use hns_sim_protocol::{FileId, Register, Reply, Request, SOCKET};
+use nix::libc;
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+use nix::sys::stat::makedev;
 use nix::unistd::Pid;
-use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
+use super::pace::Pace;
+use super::plain::PlainDoorbells;
+use super::sysfs;
+use crate::machine::Machine;
 use crate::options::{Capability, Options};
-use crate::task::{Program, Task};
-use crate::uverbs::{Mapping, Uverbs};
+use crate::platform::Ledger;
+use crate::program::Programs;
+use crate::task::Task;
+use crate::uverbs::{self, Mapping, Uverbs};
+use crate::{cm, log};
 
 const PREFETCH_INTERVAL: Duration = Duration::from_millis(1);
 /// One mistake can draw a complaint for each request that follows it.
 const COMPLAINTS_SHOWN: u64 = 20;
+const EBADF: Errno = Errno(libc::EBADF);
+
+/// One card, as programs have it.
+pub struct Station {
+    pub uverbs: Uverbs,
+    pub pace: Pace,
+    plain: Option<PlainDoorbells>,
+}
 
 pub struct Server {
-    pub uverbs: Uverbs,
+    pub stations: Vec<Station>,
+    pub manager: cm::Manager,
+    pub programs: Programs,
     pub doorbells: AtomicU64,
-    /// With `--plain-doorbells`, the memory that stands for the doorbell page.
-    plain_page: Option<File>,
-    /// Likewise for each direct-WQE window, by its place in the BAR.
-    plain_windows: Mutex<HashMap<u64, File>>,
+    directory: PathBuf,
     prefetch: bool,
-    memlock: Option<u64>,
-    programs: Mutex<HashMap<Pid, Weak<Program>>>,
     complaints: AtomicU64,
 }
 
-/// Memory as large as the largest mapping of the device.
-fn plain_memory() -> io::Result<File> {
-    let memory = File::from(memfd_create(c"hns-sim-doorbell", MFdFlags::MFD_CLOEXEC)?);
-    memory
-        .set_len(Config::DIRECT_WQE_PAGE_SIZE)
-        .map(|()| memory)
-}
-
 impl Server {
-    pub fn new(uverbs: Uverbs, options: &Options) -> Result<Self> {
+    pub fn new(machines: Vec<Machine>, options: &Options, directory: &Path) -> Result<Self> {
+        let manager = cm::Manager::new(machines.len(), machines[0].driver.attr().max_mtu)?;
+        let station = |machine: Machine| {
+            Ok(Station {
+                pace: Pace::new(&machine.card, options.has(Capability::Deferred, false)),
+                plain: options
+                    .plain_doorbells
+                    .then(PlainDoorbells::new)
+                    .transpose()?,
+                uverbs: Uverbs::new(machine, options.dialect())?,
+            })
+        };
         Ok(Self {
-            uverbs,
+            stations: machines
+                .into_iter()
+                .map(station)
+                .collect::<io::Result<_>>()?,
+            manager,
+            programs: Programs::new(options.memlock.0),
             doorbells: AtomicU64::new(0),
-            plain_page: options.plain_doorbells.then(plain_memory).transpose()?,
-            plain_windows: Mutex::default(),
+            directory: directory.to_owned(),
             prefetch: options.has(Capability::Prefetch, false),
-            memlock: options.memlock.0,
-            programs: Mutex::default(),
             complaints: AtomicU64::new(0),
         })
     }
 
+    /// What the driver holds, for all the cards.
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.stations[0].uverbs.machine.ledger
+    }
+
     /// Runs `work` on a thread that may call the driver. It ends with the process at the latest.
-    pub fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce(&Arc<Self>) + Send + 'static) {
+    fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce(&Arc<Self>) + Send + 'static) {
         let server = Arc::clone(self);
         let started = thread::Builder::new().name(name.into()).spawn(move || {
-            server.uverbs.machine.ledger.enter();
+            server.ledger().enter();
             work(&server);
         });
         if let Err(error) = started {
             crate::abandon(format_args!("cannot start a thread: {error}"));
         }
+    }
+
+    fn repeat(self: &Arc<Self>, name: &str, work: impl Fn(&Self) + Send + 'static) {
+        self.spawn(name, move |server| {
+            loop {
+                work(server);
+            }
+        });
     }
 
     /// Gives each connection to `listener` a thread that runs `serve`.
@@ -101,48 +125,51 @@ impl Server {
         });
     }
 
-    pub fn start(self: &Arc<Self>, directory: &Path) -> Result<()> {
-        let path = directory.join(SOCKET);
+    pub fn start(self: &Arc<Self>) -> Result<()> {
+        let path = self.directory.join(SOCKET);
         let listener =
             listen(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
         self.accept("task", listener.into(), Self::serve);
-        self.spawn("files", |server| {
-            loop {
-                server.uverbs.wait_for_files();
+        self.repeat("manager files", |server| server.manager.await_files());
+        self.repeat("manager timers", |server| server.manager.await_timers());
+        for index in 0..self.stations.len() {
+            self.repeat("files", move |server| {
+                server.stations[index].uverbs.wait_for_files();
                 server.tend_files();
-            }
-        });
-        self.spawn("timers", |server| {
-            let card = &server.uverbs.machine.card;
-            loop {
+            });
+            self.repeat("timers", move |server| {
+                let Station { uverbs, pace, .. } = &server.stations[index];
+                let card = &uverbs.machine.card;
                 card.with(|model, bus| server.prefetch.then(|| model.prefetch(bus)));
-                server.uverbs.serve_timers();
+                pace.serve(card);
+                uverbs.serve_timers();
                 server.settle();
                 if server.prefetch {
                     card.alarm().set(card.now() + PREFETCH_INTERVAL);
                 }
                 card.alarm().wait(|| card.now());
-            }
-        });
+            });
+        }
         Ok(())
     }
 
-    /// Lets the driver catch up with the card, and reports what the model objects to.
+    /// Lets the driver catch up with the cards, and reports what the model objects to.
     pub fn settle(&self) {
-        self.uverbs.machine.settle();
-        for complaint in self.uverbs.machine.card.take_complaints() {
-            if self.complaints.fetch_add(1, Relaxed) < COMPLAINTS_SHOWN {
-                eprintln!("hns-sim: the model complains: {complaint}");
+        for machine in self.stations.iter().map(|station| &station.uverbs.machine) {
+            machine.settle();
+            for complaint in machine.card.take_complaints() {
+                if self.complaints.fetch_add(1, Relaxed) < COMPLAINTS_SHOWN {
+                    log::say(format_args!("the model complains: {complaint}"));
+                }
             }
         }
     }
 
-    pub fn running_program(&self, pid: Pid) -> Option<Arc<Program>> {
-        self.programs.lock().get(&pid)?.upgrade()
-    }
-
     pub fn tend_files(&self) {
-        self.uverbs.tend_files();
+        self.stations
+            .iter()
+            .for_each(|station| station.uverbs.tend_files());
+        self.manager.tend_files();
         self.settle();
     }
 
@@ -152,62 +179,37 @@ impl Server {
         self.complaints.load(Relaxed)
     }
 
-    /// Hands the model what was stored last in the plain page, and in each plain window.
-    pub fn ring_plain_doorbells(&self) -> Result<()> {
-        let page = self
-            .plain_page
-            .as_ref()
-            .context("doorbells ring by themselves without --plain-doorbells")?;
-        self.hand_over(page, DOORBELL, Register::Doorbell(DOORBELL))?;
-        for (&offset, window) in &*self.plain_windows.lock() {
-            self.hand_over(window, 0, Register::DirectWqe(offset))?;
-        }
+    pub fn set_link(&self, card: u8, up: bool) -> io::Result<()> {
+        sysfs::show_link(&self.directory, card, up)?;
+        self.manager.set_link(card, up);
+        self.stations[usize::from(card)].uverbs.set_link(up);
         Ok(())
     }
 
-    /// Moves any doorbell or direct WQE from `offset` in `memory` to `register`.
-    fn hand_over(&self, memory: &File, offset: u64, register: Register) -> io::Result<()> {
-        let mut bytes = [0; SEND_WQE_BYTES];
-        memory.read_exact_at(&mut bytes, offset)?;
-        let stored = match Doorbell::from_bytes(&bytes) {
-            Doorbell::ZERO => return Ok(()),
-            doorbell if doorbell.is_set(Doorbell::FLAG) => &bytes[..],
-            _ => &bytes[..Doorbell::BYTES],
-        };
-        self.store(register, stored);
-        memory.write_all_at(&[0; Doorbell::BYTES], offset)
+    pub fn ring_plain_doorbells(&self) -> Result<()> {
+        self.stations.iter().try_for_each(|station| {
+            let plain = station.plain.as_ref();
+            let plain = plain.context("doorbells ring by themselves without --plain-doorbells")?;
+            Ok(plain.ring(|register, data| self.store(station, register, data))?)
+        })
     }
 
-    fn store(&self, register: Register, data: &[u8]) {
+    fn store(&self, station: &Station, register: Register, data: &[u8]) {
         self.doorbells.fetch_add(1, Relaxed);
+        let card = &station.uverbs.machine.card;
+        station.pace.note_call(card);
         match register {
-            Register::Doorbell(offset) => {
-                self.uverbs.machine.card.store(Bar::Registers, offset, data)
-            }
-            Register::DirectWqe(offset) => {
-                self.uverbs.machine.card.store(Bar::DirectWqe, offset, data)
-            }
+            Register::Doorbell(offset) => card.store(Bar::Registers, offset, data),
+            Register::DirectWqe(offset) => card.store(Bar::DirectWqe, offset, data),
         }
-    }
-
-    fn program(&self, pid: Pid) -> Arc<Program> {
-        let mut programs = self.programs.lock();
-        programs
-            .get(&pid)
-            .and_then(Weak::upgrade)
-            .unwrap_or_else(|| {
-                let program = Arc::new(Program::new(pid, self.memlock));
-                programs.retain(|_, program| program.strong_count() > 0);
-                programs.insert(pid, Arc::downgrade(&program));
-                program
-            })
+        station.pace.note_return(card);
     }
 
     fn serve(&self, connection: OwnedFd) {
         let Ok(peer) = socket::getsockopt(&connection, PeerCredentials) else {
             return;
         };
-        let task = Task::new(self.program(Pid::from_raw(peer.pid())), connection);
+        let task = Task::new(self.programs.connect(Pid::from_raw(peer.pid())), connection);
         while let Some(request) = task.receive() {
             let answer = self.answer(&task, request);
             // So a program finds the events that its call caused as soon as the call returns.
@@ -219,58 +221,90 @@ impl Server {
         }
     }
 
+    /// The card that `file` was opened on.
+    fn station_of(&self, file: FileId) -> hns_core::Result<&Station> {
+        self.stations
+            .iter()
+            .find(|station| station.uverbs.has(file))
+            .ok_or(EBADF)
+    }
+
     fn answer(&self, task: &Task, request: Request) -> hns_core::Result<(Reply, Option<File>)> {
         let mut value = 0;
         match request {
-            Request::Open => value = self.uverbs.open(task)?.into(),
-            Request::Closed => self.uverbs.tend_files(),
+            Request::Open {
+                card,
+                verbose,
+                overruns,
+            } => {
+                let station = self
+                    .stations
+                    .get(usize::from(card))
+                    .ok_or(Errno(libc::ENOENT))?;
+                value = station.uverbs.open(task, verbose, overruns)?.into();
+            }
+            Request::OpenManager => value = self.manager.open(task)?.into(),
+            Request::Identify { file } => {
+                let card = self
+                    .station_of(file)
+                    .map(|station| station.uverbs.machine.card.position());
+                let (major, minor) = card.map_or(cm::DEVICE_NUMBER, uverbs::device_number);
+                value = makedev(major, minor) as i64;
+            }
+            Request::Closed => self.tend_files(),
             Request::Write {
                 file,
                 address,
                 length,
             } => {
-                self.uverbs.write(task, file, address, length)?;
+                match self.station_of(file) {
+                    Ok(station) => station.uverbs.write(task, file, address, length)?,
+                    Err(_) => self.manager.write(task, file, address, length)?,
+                }
                 value = length as i64;
             }
-            Request::Ioctl { file, address } => self.uverbs.ioctl(task, file, address)?,
+            Request::Ioctl { file, address } => {
+                self.station_of(file)?.uverbs.ioctl(task, file, address)?
+            }
             Request::Map {
                 file,
                 offset,
                 length,
             } => {
-                return self
-                    .map(self.uverbs.map(task, file, offset, length)?)
-                    .map_err(|_| Errno::ENOMEM);
+                let station = self.station_of(file)?;
+                let memory = match (
+                    station.uverbs.map(task, file, offset, length)?,
+                    &station.plain,
+                ) {
+                    (Mapping::Device(register), None) => return Ok((Reply::Trap(register), None)),
+                    (Mapping::Device(register), Some(plain)) => {
+                        plain.memory(register).map_err(|_| Errno::ENOMEM)?
+                    }
+                    (Mapping::Memory(memory), _) => memory,
+                };
+                return Ok((Reply::Memory, Some(memory)));
             }
+            Request::Mapped { file, address } => self
+                .station_of(file)?
+                .uverbs
+                .note_mapping(task, file, address)?,
             Request::Store {
                 file,
                 register,
                 count,
                 words,
             } => {
-                let data = words[..count as usize].as_bytes();
-                self.uverbs
-                    .while_open(file, register, || self.store(register, data));
+                // A killed program's last doorbell can arrive after its file has gone.
+                if let Ok(station) = self.station_of(file) {
+                    let data = words[..count as usize].as_bytes();
+                    station
+                        .uverbs
+                        .while_open(file, register, || self.store(station, register, data));
+                }
             }
             Request::Answer(_) => return Err(Errno::EINVAL),
         }
         Ok((Reply::Done(value), None))
-    }
-
-    fn map(&self, mapping: Mapping) -> io::Result<(Reply, Option<File>)> {
-        let memory = match (mapping, &self.plain_page) {
-            (Mapping::Device(register), None) => return Ok((Reply::Trap(register), None)),
-            (Mapping::Device(Register::Doorbell(_)), Some(page)) => page.try_clone()?,
-            (Mapping::Device(Register::DirectWqe(offset)), Some(_)) => {
-                let window = plain_memory()?;
-                self.plain_windows
-                    .lock()
-                    .insert(offset, window.try_clone()?);
-                window
-            }
-            (Mapping::Memory(memory), _) => memory,
-        };
-        Ok((Reply::Memory, Some(memory)))
     }
 }
 

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::handles::Handles;
 use super::{File, Uverbs, ensure};
-use crate::platform::Native;
+use crate::platform::{Card, Native};
 use crate::task::Task;
 
 /// Room in the caller's memory for a result.
@@ -61,6 +61,10 @@ impl<'a> Call<'a> {
 
     pub fn driver(&self) -> &'a Device<Native> {
         &self.uverbs.machine.driver
+    }
+
+    pub fn card(&self) -> &'a Card {
+        &self.uverbs.machine.card
     }
 
     pub fn handles(&self) -> &'a Handles {

@@ -5,9 +5,8 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
-use std::io::{Read, Write};
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::Write;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
@@ -18,11 +17,11 @@ use hns_sim_protocol::FileId;
 use parking_lot::Mutex;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::pipes::Endpoint;
-use super::{Call, EBADF};
-use crate::port;
+use super::{Call, EBADF, Endpoint};
+use crate::{pipes, port};
 
 /// Of `enum ib_event_type`.
+const DEVICE_FATAL: u32 = 8;
 const PORT_ACTIVE: u32 = 9;
 const PORT_ERROR: u32 = 10;
 
@@ -86,6 +85,14 @@ impl EventFile {
         self.flush();
     }
 
+    pub fn is_completion_channel(&self) -> bool {
+        self.kind == Kind::Completion
+    }
+
+    pub fn device_failed(&self) {
+        self.push(0, DEVICE_FATAL);
+    }
+
     pub fn port_changed(&self, up: bool) {
         self.push(
             port::NUMBER.into(),
@@ -108,14 +115,7 @@ impl EventFile {
     /// Takes back the unread events of `element`, and returns their number.
     fn withdraw(&self, element: u64) -> u32 {
         let mut backlog = self.backlog.lock();
-        let mut unread = Vec::new();
-        // A reading end that we kept open would hide the program's `close`.
-        let path = format!("/proc/self/fd/{}", self.pipe.as_raw_fd());
-        let reader = fs::File::options()
-            .read(true)
-            .custom_flags(nix::libc::O_NONBLOCK)
-            .open(path);
-        _ = reader.and_then(|mut reader| reader.read_to_end(&mut unread));
+        let unread = pipes::take_back(&self.pipe);
         for record in unread.rchunks_exact(self.record_size()) {
             let mut event = AsyncEventDesc::new_zeroed();
             event.as_mut_bytes()[..record.len()].copy_from_slice(record);

@@ -85,13 +85,17 @@ impl Handles {
         let removed = self.0.lock().objects.try_remove(handle as usize);
         drop(removed);
     }
+
+    /// Destroys the newest first, as ib_core does: a QP usually stops before its memory goes.
+    pub fn clear(&self) {
+        let mut objects: Vec<_> = self.0.lock().objects.drain().collect();
+        objects.sort_unstable_by_key(|(_, made)| std::cmp::Reverse(*made));
+    }
 }
 
 impl Drop for Handles {
-    /// Destroys the newest first, as ib_core does: a QP usually stops before its memory goes.
     fn drop(&mut self) {
-        let mut objects: Vec<_> = self.0.get_mut().objects.drain().collect();
-        objects.sort_unstable_by_key(|(_, made)| std::cmp::Reverse(*made));
+        self.clear();
     }
 }
 

@@ -106,7 +106,7 @@ fn list_gids(call: &mut Call, attributes: &mut Attributes) -> Result {
         usize::from(attributes.constant::<u16>(ENTRY_SIZE)?),
         attributes.output(RESP_ENTRIES)?,
     );
-    let count = crate::port::GIDS.len();
+    let count = crate::port::GID_COUNT;
     let fits = size > 0 && output.len % size == 0 && output.len / size >= count;
     ensure(fits && attributes.flags(FLAGS)? == 0, Errno::EINVAL)?;
     let mut table = Vec::new();

@@ -11,6 +11,8 @@ use hns_sim_protocol::Register;
 use parking_lot::Mutex;
 
 use super::{Call, ensure};
+use crate::platform::{Caller, Extent, Process};
+use crate::task::Task;
 
 const DOORBELL_KEY: u64 = 0;
 /// Keys are multiples of the largest page size.
@@ -41,6 +43,37 @@ impl Windows {
                 self.0.lock().contains(&window)
             }
         }
+    }
+}
+
+/// The start of a doorbell page in a process, which has bytes that no other page has.
+struct Label {
+    process: Arc<Process>,
+    place: Extent,
+    bytes: Vec<u8>,
+}
+
+/// The doorbell pages that processes have mapped through a file. Nothing tells us of an unmapping.
+#[derive(Default)]
+pub struct Mappings(Mutex<Vec<Label>>);
+
+impl Mappings {
+    pub fn add(&self, task: &Task, address: u64) -> Result {
+        let place = Extent { address, len: 32 };
+        let label = Label {
+            process: Arc::clone(task.process()),
+            bytes: task.read(address, place.len)?,
+            place,
+        };
+        self.0.lock().push(label);
+        Ok(())
+    }
+
+    pub fn any_is_left(&self) -> bool {
+        self.0.lock().iter().any(|label| {
+            let (memory, mut found) = (label.process.memory(), vec![0; label.place.len]);
+            memory.read(&[label.place], &mut found).is_ok() && found == label.bytes
+        })
     }
 }
 

@@ -63,20 +63,24 @@ fn region(index: u32) -> io::Result<Region> {
     }
 }
 
-pub(super) struct Backend(pub(super) Arc<Shared>);
+pub(super) struct Backend {
+    pub(super) shared: Arc<Shared>,
+    pub(super) card: usize,
+}
 
 impl ServerBackend for Backend {
     fn region_read(&mut self, index: u32, offset: u64, data: &mut [u8]) -> io::Result<()> {
         let region = region(index)?;
-        self.0
-            .drive(|function, _| function.read(region, offset, data));
+        self.shared
+            .drive(self.card, |function, _| function.read(region, offset, data));
         Ok(())
     }
 
     fn region_write(&mut self, index: u32, offset: u64, data: &[u8]) -> io::Result<()> {
         let region = region(index)?;
-        self.0
-            .drive(|function, guest| function.write(guest, region, offset, data));
+        self.shared.drive(self.card, |function, guest| {
+            function.write(guest, region, offset, data)
+        });
         Ok(())
     }
 
@@ -91,7 +95,7 @@ impl ServerBackend for Backend {
         // Firmware and other devices' memory come without a file. No driver points DMA at them.
         let Some(file) = file else { return Ok(()) };
         let writable = flags.contains(DmaMapFlags::WRITE);
-        let guest = &mut self.0.lock().guest;
+        let guest = &mut self.shared.lock().cards[self.card].1;
         guest.map(address, size, file, offset, writable)
     }
 
@@ -101,12 +105,12 @@ impl ServerBackend for Backend {
         } else {
             address..address.saturating_add(size)
         };
-        self.0.lock().guest.unmap(addresses);
+        self.shared.lock().cards[self.card].1.unmap(addresses);
         Ok(())
     }
 
     fn reset(&mut self) -> io::Result<()> {
-        self.0.drive(|function, _| function.reset());
+        self.shared.drive(self.card, |function, _| function.reset());
         Ok(())
     }
 
@@ -121,7 +125,7 @@ impl ServerBackend for Backend {
         if index != VFIO_PCI_MSIX_IRQ_INDEX || flags & VFIO_IRQ_SET_ACTION_TRIGGER == 0 {
             return Ok(());
         }
-        let guest = &mut self.0.lock().guest;
+        let guest = &mut self.shared.lock().cards[self.card].1;
         guest.route_interrupts(start as usize, count as usize, events)
     }
 }
@@ -129,7 +133,7 @@ impl ServerBackend for Backend {
 impl Drop for Backend {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.0.finish(Err(anyhow!("the model has crashed")));
+            self.shared.finish(Err(anyhow!("the model has crashed")));
         }
     }
 }

@@ -221,14 +221,14 @@ fn alloc_xrcd() {
 #[test]
 fn set_gid() {
     sweep(&both(), |rig, trial| {
-        trial.reports(|| rig.driver().set_gid(9, Some(&port::GIDS[0])))
+        trial.reports(|| rig.driver().set_gid(9, Some(&port::gids(0)[0])))
     });
 }
 
 #[test]
 fn set_mac() {
     sweep(&both()[..1], |rig, trial| {
-        trial.reports(|| rig.driver().set_mac(port::MAC))
+        trial.reports(|| rig.driver().set_mac(port::mac(0)))
     });
 }
 

@@ -43,7 +43,7 @@ impl Bench {
             device_id: 0,
             revision,
             vectors,
-            mac: port::MAC,
+            mac: port::mac(0),
         };
         let (card, ledger) = (
             Arc::new(Card::new(hns_device::Device::new(config))),
@@ -63,7 +63,7 @@ impl Bench {
             function,
         )
         .unwrap();
-        for (index, entry) in (0..).zip(&port::GIDS) {
+        for (index, entry) in (0..).zip(&port::gids(0)) {
             driver.set_gid(index, Some(entry)).unwrap();
         }
         let program = Program::new(None);

@@ -2,8 +2,11 @@
 
 mod arm64;
 mod examples;
+mod habits;
+mod manager;
 mod middleware;
 mod perftest;
 mod pyverbs;
 mod releases;
+mod served;
 mod stage;

@@ -1,8 +1,9 @@
-//! UCX and Open MPI, which install their own SIGSEGV handlers and block signals in their threads.
+//! UCX, Open MPI and MPICH, which install their own SIGSEGV handlers and block signals in their threads.
 
-use hns_test_support::{Provider, Sim};
+use hns_test_support::{Chip, Provider, Sim};
 
-use crate::stage::{Stage, every_hip09};
+use crate::served::Served;
+use crate::stage::{Stage, compile, every_hip09, from_conda_forge};
 
 fn for_ucx(sim: &Sim, stage: Stage) -> Stage {
     // UCX reads a datagram's packet type from `wc.sl`, where libhns 44 does not put it.
@@ -50,5 +51,38 @@ fn two_mpi_ranks_exchange_checked_data_over_ucx() {
             "{output}"
         );
         assert!(!text.contains("failed"), "{output}");
+    }
+}
+
+/// With the settings that the manual gives.
+#[test]
+#[ignore = "long: it installs MPICH"]
+fn a_current_mpich_passes_over_libfabric_and_over_ucx() {
+    let prefix = from_conda_forge("mpich");
+    let options = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lmpi"]
+        .map(|option| option.replace("{}", prefix.to_str().unwrap()));
+    let program = compile("ranks.c", &options.each_ref().map(String::as_str));
+    for chip in Chip::ALL {
+        let served = Served::start(&Sim::new(chip, Provider::Rust));
+        for network in ["ofi", "ucx"] {
+            let before = served.doorbells();
+            let mut stage = for_ucx(
+                &served.sim,
+                Stage::new(&served.sim, prefix.join("bin/mpiexec"), 2),
+            )
+            .with("-localhost 127.0.0.1 -n 2")
+            .env("MPIR_CVAR_NOLOCAL", "1")
+            .env("MPIR_CVAR_CH4_NETMOD", network)
+            .env("FI_PROVIDER", "verbs;ofi_rxm")
+            .env("UCX_NET_DEVICES", "hns_0:1,lo");
+            if chip == Chip::Hip08 {
+                stage = stage.env("UCX_TLS", "rc_verbs,tcp");
+            }
+            stage.command.arg(&program);
+            let output = stage.run();
+            assert_eq!(output.stdout.matches("all arrived").count(), 2, "{output}");
+            assert!(served.doorbells() > before + 7, "{output}");
+        }
+        served.stop();
     }
 }

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use debian_archive::{Arch, Packages, Suite, Tree};
 use hns_test_support::{Chip, Output, Provider, Sim, full};
 
+use crate::served::Served;
 use crate::stage::{Stage, every_hip09, every_sim};
 
 /// `-a` runs every power of two from 2 bytes to 8 MiB.
@@ -149,4 +150,23 @@ fn attaches(log: &str) -> u64 {
         .lines()
         .filter_map(|line| line.split_once(", attaches ")?.1.split(',').next());
     counts.map(|count| count.parse::<u64>().unwrap()).sum()
+}
+
+#[test]
+fn it_passes_between_two_cards() {
+    for sim in every_hip09() {
+        let served = Served::start(&sim.option("--cards", "2"));
+        for program in [
+            "ib_write_bw",
+            "ib_read_lat",
+            "ib_atomic_bw",
+            "ib_send_bw -c UD -s 512",
+        ] {
+            let [server, client] =
+                [0, 1].map(|card| format!("{program} -d hns_{card} -x 3 -F -n 20 -p PORT"));
+            let [_, output] = served.pair(&server, &format!("{client} 127.0.0.1"));
+            assert!(output.stdout.contains("127:00:00:02"), "{output}");
+        }
+        served.stop();
+    }
 }

@@ -1,13 +1,12 @@
 //! One provider binary under each layout of libibverbs's private interface.
 
 use std::path::Path;
-use std::process::Command;
 
 use debian_archive::{Arch, Packages, Suite};
-use hns_test_support::{Chip, Provider, Run, Sim, full};
+use hns_test_support::{Chip, Provider, Sim, full};
 
 use crate::examples;
-use crate::stage::{Stage, witnessed};
+use crate::stage::{Stage, from_conda_forge, witnessed};
 
 /// A full run adds these, for the layouts that Debian lacks.
 const CONDA_FORGE: [&str; 7] = ["53", "57", "59", "61", "63", "64", "65"];
@@ -50,23 +49,7 @@ fn traffic_passes_under_each_release() {
         traffic_passes(tree.root(), &tree.path("usr/bin"));
     }
     for release in CONDA_FORGE.into_iter().filter(|_| full()) {
-        let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("rdma-core-{release}"));
-        if !prefix.join("bin/ibv_rc_pingpong").exists() {
-            let mut install = Command::new("micromamba");
-            install.args([
-                "create",
-                "--yes",
-                "--override-channels",
-                "--channel",
-                "conda-forge",
-                "--prefix",
-            ]);
-            install
-                .arg(&prefix)
-                .arg(format!("rdma-core={release}"))
-                .run()
-                .success();
-        }
+        let prefix = from_conda_forge(&format!("rdma-core={release}"));
         traffic_passes(&prefix, &prefix.join("bin"));
     }
 }

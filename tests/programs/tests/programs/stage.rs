@@ -4,21 +4,14 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use hns_test_support::{Chip, Output, Provider, Run, Sim, dist, free_port};
+use tempfile::{NamedTempFile, TempPath};
 
 static WITNESS: LazyLock<PathBuf> = LazyLock::new(|| {
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let staged = tempfile::NamedTempFile::new_in(directory)
-        .unwrap()
-        .into_temp_path();
-    let mut compiler = Command::new("cc");
-    compiler
-        .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"])
-        .arg(&staged);
-    compiler.arg(source("witness.c")).run().success();
-    let library = directory.join("witness.so");
+    let staged = compile("witness.c", &["-shared", "-fPIC"]);
+    let library = staged.with_file_name("witness.so");
     staged.persist(&library).unwrap();
     library
 });
@@ -39,6 +32,43 @@ pub fn every_sim() -> impl Iterator<Item = Sim> {
 /// HIP09, which alone has UD and XRC, with each provider.
 pub fn every_hip09() -> [Sim; 2] {
     Provider::ALL.map(|provider| Sim::new(Chip::Hip09, provider))
+}
+
+/// Two programs that busy-poll need both of a small machine's processors.
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Builds one of the C programs beside this file.
+pub fn compile(name: &str, options: &[&str]) -> TempPath {
+    let program = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))
+        .unwrap()
+        .into_temp_path();
+    let mut compiler = Command::new("cc");
+    compiler
+        .args(["-g", "-Wall", "-Werror", "-o"])
+        .arg(&program)
+        .arg(source(name));
+    compiler.args(options).run().success();
+    program
+}
+
+/// Installs a package such as `name=version`, unless it is there, and returns its prefix.
+pub fn from_conda_forge(package: &str) -> PathBuf {
+    let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join(package.replace('=', "-"));
+    if !prefix.join("bin").exists() {
+        let mut install = Command::new("micromamba");
+        install.args([
+            "create",
+            "--yes",
+            "--override-channels",
+            "--channel=conda-forge",
+            "--prefix",
+        ]);
+        install.arg(&prefix).arg(package).run().success();
+    }
+    prefix
 }
 
 /// A command under one `hns-sim`.
@@ -85,10 +115,14 @@ impl Stage {
 
     /// Fails unless the command succeeds, with the expected provider in every context.
     #[track_caller]
-    pub fn run(mut self) -> Output {
-        // Two programs that busy-poll need both of a small machine's processors.
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn run(self) -> Output {
+        let _turn = take_turn();
+        self.run_in_turn()
+    }
+
+    /// The same, for a caller that has taken its turn.
+    #[track_caller]
+    pub fn run_in_turn(mut self) -> Output {
         let output = self.command.run().success();
         let ours = fs::canonicalize(dist("lib")).unwrap();
         assert!(witnessed(&output).count() >= self.processes, "{output}");

@@ -1,6 +1,6 @@
 //! The control channel.
 
-use hns_verbs::{Access, Buffer, EventKind, Op, Path, QpSpec, Status, Wr};
+use hns_verbs::{Access, Buffer, Errno, EventKind, Op, Path, QpSpec, Status, Wr};
 
 use crate::inside::{control, counts, held, hip09, rig, under, write_across};
 
@@ -42,6 +42,73 @@ fn a_link_that_is_down_loses_packets_until_it_is_up() {
         let (a, b) = rig.pair(&QpSpec::default());
         write_across(&a, &b, 2);
     });
+}
+
+#[test]
+fn one_qp_can_lose_a_message_or_fail() {
+    under(&hip09(), || {
+        let pair = |retries| {
+            rig().pair_over(
+                &QpSpec::default(),
+                &Path {
+                    timeout: 8,
+                    retries,
+                    ..Path::default()
+                },
+            )
+        };
+        let ((a, b), (c, d)) = (pair(1), pair(0));
+        for end in [&a, &c] {
+            assert_eq!(control(&format!("qp {:#x} drop", end.qp.number())), "ok");
+        }
+        write_across(&a, &b, 1);
+        c.qp.post(&[Wr::new(1, Op::Write(d.mr.at(0)), [])]).unwrap();
+        c.send_cq.ends(1, Status::RETRY_EXC_ERR);
+
+        assert_eq!(control(&format!("hns_0 qp {} fail", a.qp.number())), "ok");
+        a.qp.expect_event(EventKind::QP_FATAL);
+        a.qp.post(&[Wr::new(2, Op::Write(b.mr.at(0)), [])]).unwrap();
+        a.send_cq.ends(2, Status::WR_FLUSH_ERR);
+    });
+}
+
+#[test]
+fn the_fatal_event_ends_every_context_and_a_new_one_works() {
+    under(&hip09(), || {
+        let old = rig();
+        let (a, b) = old.pair(&QpSpec::default());
+        assert_eq!(control("fatal"), "ok");
+        old.context.wait_for(EventKind::DEVICE_FATAL);
+        assert_eq!(old.context.alloc_pd().err(), Some(Errno::EIO));
+        a.qp.post(&[Wr::new(1, Op::Write(b.mr.at(0)), [])]).unwrap();
+        std::mem::forget((old, a, b));
+        let (a, b) = rig().pair(&QpSpec::default());
+        write_across(&a, &b, 2);
+    });
+}
+
+/// How many of a hundred writes carried what was put in their buffer just after the post.
+fn late_reads() -> usize {
+    let (a, b) = rig().pair(&QpSpec::default());
+    let is_late = |&id: &u64| {
+        a.mr.write(0, &[1]);
+        a.qp.post(&[Wr::new(id, Op::Write(b.mr.at(0)), [a.mr.sge(0, 1)])])
+            .unwrap();
+        a.mr.write(0, &[2]);
+        a.send_cq.succeeds(id);
+        b.mr.read(0, 1) == [2]
+    };
+    (0..100).filter(is_late).count()
+}
+
+#[test]
+fn a_deferred_request_shows_a_buffer_that_is_reused_too_early() {
+    under(&hip09().enable("deferred"), || assert_ne!(late_reads(), 0));
+}
+
+#[test]
+fn other_requests_are_done_when_their_post_returns() {
+    under(&hip09(), || assert_eq!(late_reads(), 0));
 }
 
 #[test]
@@ -91,6 +158,9 @@ fn a_bad_line_is_answered_with_its_cause() {
             ("step 0", "from 1 up"),
             ("fail disk 1", "alloc, dma"),
             ("ring", "--plain-doorbells"),
+            ("hns_1 hold", "no hns_1"),
+            ("qp 4000 fail", "does not exist"),
+            ("qp 99999999999 drop", "does not exist"),
             (&"x".repeat(100_000), "at most 256 bytes"),
         ] {
             let answer = control(line);

@@ -1,9 +1,10 @@
 //! Device files and event files behave as the kernel's do.
 
 use std::mem::forget;
+use std::os::unix::net::UnixStream;
 
 use hns_kernel_abi::uverbs::ioctl::{Attr, flag, method, object, query_port};
-use hns_verbs::{Access, Buffer, CqSpec, Errno, Op, QpSpec, Wr, page_size};
+use hns_verbs::{Access, Buffer, CqSpec, Errno, Op, QpSpec, Rig, Wr, eventually, page_size};
 use nix::errno::Errno::{EFAULT, EINVAL, EPROTONOSUPPORT};
 
 use crate::inside::{exchange, held, hip09, open, rig, under, write_across};
@@ -25,18 +26,38 @@ fn a_forked_child_uses_a_context_of_its_own_beside_its_parent() {
 }
 
 #[test]
-fn a_context_lasts_until_its_last_descriptor_closes() {
+fn a_context_lasts_until_its_last_descriptor_and_mapping_have_gone() {
     under(&hip09(), || {
-        let rig = rig();
-        let descriptor = rig.context.command_fd();
-        forget(rig.memory(page_size()));
-        let (child, stream) = raw::fork(|parent| _ = exchange(parent, [0]));
-        nix::unistd::close(descriptor).unwrap();
-        forget(rig);
-        assert_eq!((held()["contexts"], held()["pinned_pages"]), (1, 1));
-        exchange(&stream, [0]);
-        raw::succeeds(child);
-        assert_eq!((held()["contexts"], held()["pinned_pages"]), (0, 0));
+        let hold = |keep: fn(&Rig, &UnixStream)| {
+            raw::fork(|test| {
+                let rig = rig();
+                forget(rig.memory(page_size()));
+                keep(&rig, test);
+                forget(rig);
+            })
+        };
+        fn wait(test: &UnixStream) {
+            (0..2).for_each(|_| _ = exchange(test, [0]));
+        }
+        let is_held_until_the_word = |stream: &UnixStream| {
+            exchange(stream, [0]);
+            assert_eq!((held()["contexts"], held()["pinned_pages"]), (1, 1));
+            exchange(stream, [0]);
+            eventually("the release", || (held()["contexts"] == 0).then_some(()));
+            assert_eq!(held()["pinned_pages"], 0);
+        };
+
+        // The opener ends, and its child has the descriptor.
+        let (opener, stream) = hold(|_, test| _ = raw::fork(|_| wait(test)));
+        raw::succeeds(opener);
+        is_held_until_the_word(&stream);
+
+        let (opener, stream) = hold(|rig, test| {
+            nix::unistd::close(rig.context.command_fd()).unwrap();
+            wait(test);
+        });
+        is_held_until_the_word(&stream);
+        raw::succeeds(opener);
     });
 }
 

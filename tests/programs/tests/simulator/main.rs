@@ -9,4 +9,5 @@ mod killing;
 mod lifetime;
 #[allow(unsafe_code)]
 mod raw;
+mod reasons;
 mod signals;

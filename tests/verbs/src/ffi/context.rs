@@ -107,6 +107,22 @@ impl Context {
         Self::open_by(api, |device| unsafe { ibv_open_device(device) })
     }
 
+    /// Opens the second HiSilicon device.
+    pub fn open_second(api: Api) -> Result<Self> {
+        // SAFETY: both devices are alive: one is this context's, and `open_by` holds the other.
+        unsafe {
+            let first = Self::open(api)?;
+            let is_first = |device| device == (*first.raw()).device;
+            Self::open_by(api, |device| {
+                if is_first(device) {
+                    null_mut()
+                } else {
+                    ibv_open_device(device)
+                }
+            })
+        }
+    }
+
     /// `ibv_get_device_list`, for the libraries that it loads.
     pub fn load_providers() {
         // SAFETY: the count is optional, and the list is freed only if there is one.
@@ -231,6 +247,18 @@ impl Context {
         address.grh.dgid.raw = self.gid.bytes;
         address.grh.sgid_index = self.gid.index;
         address.grh.hop_limit = 1;
+        address
+    }
+
+    /// The port's GID for RoCE v2 over IPv4.
+    pub fn gid(&self) -> [u8; 16] {
+        self.gid.bytes
+    }
+
+    /// The way from this port to that of `other`.
+    pub fn address_of(&self, other: &Self) -> ibv_ah_attr {
+        let mut address = self.own_address();
+        address.grh.dgid.raw = other.gid.bytes;
         address
     }
 

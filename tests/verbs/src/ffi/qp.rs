@@ -103,6 +103,18 @@ pub struct Path {
     pub sl: u8,
     /// The traffic class, whose upper six bits are the DSCP.
     pub traffic_class: u8,
+    /// The peer's GID, unless it is our own.
+    pub destination: Option<[u8; 16]>,
+}
+
+impl Path {
+    /// The same, to the port that `peer` is on.
+    pub fn to(self, peer: &Qp) -> Self {
+        Self {
+            destination: Some(peer.context.gid()),
+            ..self
+        }
+    }
 }
 
 impl Default for Path {
@@ -115,6 +127,7 @@ impl Default for Path {
             rnr_retries: 7,
             sl: 0,
             traffic_class: 0,
+            destination: None,
         }
     }
 }
@@ -293,6 +306,9 @@ impl Qp {
             rnr_retry: path.rnr_retries,
             ..zeroed()
         };
+        if let Some(gid) = path.destination {
+            attr.ah_attr.grh.dgid.raw = gid;
+        }
         attr.ah_attr.sl = path.sl;
         attr.ah_attr.grh.traffic_class = path.traffic_class;
         self.modify(attr, required_attributes(self.kind, state))
@@ -311,8 +327,8 @@ impl Qp {
     /// Connects both QPs to each other.
     #[track_caller]
     pub fn join(&self, peer: &Self, path: &Path) {
-        self.connect(peer.number(), path);
-        peer.connect(self.number(), path);
+        self.connect(peer.number(), &path.to(peer));
+        peer.connect(self.number(), &path.to(self));
     }
 }
 

@@ -65,7 +65,7 @@ fn undo<T>(made: Result<T>) -> Result<()> {
 fn sweep_all(judge: &dyn Fn(&str, Call, Errno)) {
     let rig = open();
     let (a, b) = rig.pair(&QpSpec::default());
-    let (Rig { context, pd }, cq) = (&rig, &a.send_cq);
+    let (Rig { context, pd, .. }, cq) = (&rig, &a.send_cq);
     let sweep = |what, create: &dyn Fn() -> Result<()>| sweep(what, create, judge);
     sweep("a PD", &|| undo(context.alloc_pd()));
     sweep("an MR", &|| undo(pd.register(&a.mr, Access::ALL)));

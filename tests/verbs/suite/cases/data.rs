@@ -5,15 +5,15 @@ use super::prelude::*;
 
 cases! {
     regions_of_zero_one_and_two_hops,
-    region_of_three_hops: Once | Slow,
+    region_of_three_hops: Once | Slow | OneCard,
     huge_pages: Once,
     region_in_more_pages_than_its_length_needs: Once,
     region_with_its_own_addresses,
     sizes_around_the_mtu_and_the_page,
-    gather_and_scatter_across_regions,
+    gather_and_scatter_across_regions: OneCard,
     deepest_rings_wrap: Once,
     new_memory_at_an_old_address: Once,
-    thousands_of_regions: Once | Slow,
+    thousands_of_regions: Once | Slow | OneCard,
     between_two_contexts,
 }
 
@@ -59,7 +59,7 @@ fn regions_of_zero_one_and_two_hops() {
     let rig = open();
     let (a, b) = rig.pair(&QpSpec::default());
     for pages in [1, 2, 3, 67, LEAF + 3] {
-        let (local, remote) = (region(&rig, pages, 100), region(&rig, pages, 1234));
+        let (local, remote) = (region(&rig, pages, 100), region(rig.far(), pages, 1234));
         exchange(&a, &b, &local, &remote, pages as u64);
     }
 }
@@ -105,7 +105,7 @@ fn region_in_more_pages_than_its_length_needs() {
     let (a, b) = rig.pair(&QpSpec::default());
     let page = page_size();
     for (offset, len) in [(page - 40, 100), (16, page), (page - 20, 3 * page + 50)] {
-        let [local, remote] = [(); 2].map(|()| {
+        let [local, remote] = [&rig, rig.far()].map(|rig| {
             let buffer = Buffer::new(5 * page).slice(offset, len);
             rig.pd.register(&buffer, Access::ALL).unwrap()
         });
@@ -121,7 +121,7 @@ fn huge_pages() {
     mapping.prefer_huge_pages(true);
     let aligned = mapping.raw().align_offset(HUGE);
     let buffer = mapping.slice(aligned + 4321, 2 * HUGE);
-    let remote = rig.pd.register(&buffer, Access::ALL).unwrap();
+    let remote = rig.far().pd.register(&buffer, Access::ALL).unwrap();
     exchange(&a, &b, &rig.memory(2 * HUGE), &remote, 1);
 }
 
@@ -129,7 +129,7 @@ fn region_with_its_own_addresses() {
     let rig = open();
     let (a, b) = rig.pair(&QpSpec::default());
     for base in [0, 0x7_0000, 0xffff_0000, 0xabcd_0000_0000_0000] {
-        let [local, remote] = [200, 3000].map(|offset| {
+        let [local, remote] = [(&rig, 200), (rig.far(), 3000)].map(|(rig, offset)| {
             let buffer = Buffer::new(1 << 18).slice(offset, 200_000);
             rig.pd
                 .register_at(&buffer, base + offset as u64, Access::ALL)
@@ -224,10 +224,11 @@ fn new_memory_at_an_old_address() {
     let (a, b) = rig.pair(&QpSpec::default());
     let buffers = [(); 2].map(|()| Buffer::new(40 * page_size()));
     for round in 0..8 {
-        let [local, remote] = buffers.each_ref().map(|buffer| {
-            buffer.remap(None);
-            rig.pd.register(buffer, Access::ALL).unwrap()
-        });
+        let [local, remote] =
+            [(&rig, &buffers[0]), (rig.far(), &buffers[1])].map(|(rig, buffer)| {
+                buffer.remap(None);
+                rig.pd.register(buffer, Access::ALL).unwrap()
+            });
         exchange(&a, &b, &local, &remote, round);
     }
 }

@@ -39,7 +39,7 @@ fn arrives(ud: &Datagrams, id: u64, message: &[u8]) -> Wc {
 fn completion_names_the_sender_and_the_packet() {
     const IPV4_HEADER: usize = 20;
     let rig = open_for(Feature::Ud);
-    let srq = rig.pd.create_srq(4, 1).unwrap();
+    let srq = rig.far().pd.create_srq(4, 1).unwrap();
     for spec in [QpSpec::default(), on_srq(&srq)] {
         let ud = Datagrams::new(&rig, &spec);
         let inbox = [Recv::new(1, [ud.b.mr.sge(0, 2048)])];
@@ -57,7 +57,12 @@ fn completion_names_the_sender_and_the_packet() {
         assert_eq!((wc.opcode, wc.sl), (Opcode::RECV, PACKET_TYPE_IPV4));
         let header = ud.b.mr.read(GRH - IPV4_HEADER, IPV4_HEADER);
         assert_eq!(header[0], 0x45, "version 4, five words");
-        assert_eq!(header[12..16], header[16..], "from the port to itself");
+        assert_eq!(header[12..16], rig.context.gid()[12..], "the source");
+        assert_eq!(
+            header[16..],
+            rig.far().context.gid()[12..],
+            "the destination"
+        );
     }
 }
 

@@ -23,10 +23,7 @@ cases! {
 }
 
 fn under(rig: &Rig, pd: Pd) -> Rig {
-    Rig {
-        context: rig.context.clone(),
-        pd,
-    }
+    Rig { pd, ..rig.clone() }
 }
 
 fn cq_of(rig: &Rig) -> Result<Cq> {

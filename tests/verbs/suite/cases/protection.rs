@@ -5,7 +5,7 @@ use super::prelude::*;
 cases! {
     bad_local_key,
     bad_remote_key,
-    key_of_a_deregistered_region,
+    key_of_a_deregistered_region: OneCard,
     key_of_another_domain,
     remote_range_out_of_bounds,
     local_range_out_of_bounds,
@@ -13,6 +13,7 @@ cases! {
     missing_qp_right,
     read_into_read_only_memory,
     receive_with_a_bad_key,
+    receive_that_runs_past_its_region,
     message_longer_than_the_receive,
     no_receive_and_no_retries_left,
     nobody_listening,
@@ -74,7 +75,7 @@ fn bad_local_key() {
 
 fn bad_remote_key() {
     let rig = open();
-    let target = rig.memory(4096);
+    let target = rig.far().memory(4096);
     for rkey in [BAD_KEY, target.at(0).rkey ^ 1] {
         unreachable(
             &rig,
@@ -127,7 +128,11 @@ fn key_of_another_domain() {
 fn remote_range_out_of_bounds() {
     let rig = open();
     let page = Buffer::new(4096);
-    let target = rig.pd.register(&page.slice(64, 800), Access::ALL).unwrap();
+    let target = rig
+        .far()
+        .pd
+        .register(&page.slice(64, 800), Access::ALL)
+        .unwrap();
     let Remote { addr: start, rkey } = target.at(0);
     for addr in [start - 8, start + 800, u64::MAX - 7] {
         unreachable(&rig, Remote { addr, rkey }, &page);
@@ -171,7 +176,7 @@ fn missing_region_right() {
     let rig = open();
     let (a, b, bytes) = loaded_pair(&rig);
     for (index, (_, right)) in one_sided(b.mr.at(0)).into_iter().enumerate() {
-        let target = rig.memory_with(4096, Access::ALL.without(right));
+        let target = rig.far().memory_with(4096, Access::ALL.without(right));
         let (op, _) = one_sided(target.at(0))[index];
         fails(&a, &b, op, a.mr.sge(0, 8), Status::REM_ACCESS_ERR);
         target.assert_untouched();
@@ -181,7 +186,7 @@ fn missing_region_right() {
 
 fn missing_qp_right() {
     let rig = open();
-    let target = rig.memory(4096);
+    let target = rig.far().memory(4096);
     for (op, right) in one_sided(target.at(0)) {
         let access = Access::ALL.without(right);
         let (a, _b) = rig.pair_over(
@@ -216,12 +221,28 @@ fn read_into_read_only_memory() {
     local.assert_untouched();
 }
 
+/// The card checks the whole SGE, however little of it the message needs.
+fn receive_that_runs_past_its_region() {
+    let rig = open();
+    let (a, b, _) = loaded_pair(&rig);
+    let too_long = Sge {
+        len: End::MEMORY + 1,
+        ..b.mr.sge(0, 1)
+    };
+    b.qp.post_recv(&[Recv::new(1, [too_long])]).unwrap();
+    a.qp.post(&[Wr::new(1, Op::Send, [a.mr.sge(0, 100)])])
+        .unwrap();
+    b.recv_cq.ends(1, Status::LOC_PROT_ERR);
+    a.send_cq.ends(1, Status::REM_OP_ERR);
+    b.mr.assert_untouched();
+}
+
 /// The message is too long to be delivered inside a CQE or a receive WQE, where no key is used.
 fn receive_with_a_bad_key() {
     const LEN: usize = 2000;
     let rig = open();
     let (a, b, _) = loaded_pair(&rig);
-    let read_only = rig.memory_with(4096, Access::LOCAL_READ);
+    let read_only = rig.far().memory_with(4096, Access::LOCAL_READ);
     let lkey = BAD_KEY;
     for sge in [
         Sge {

@@ -23,8 +23,8 @@ struct Inbox {
 
 impl Inbox {
     fn both_kinds(rig: &Rig, sges: u32) -> [Self; 2] {
-        [None, Some(rig.pd.create_srq(64, sges).unwrap())].map(|srq| {
-            let b = rig.end(&QpSpec {
+        [None, Some(rig.far().pd.create_srq(64, sges).unwrap())].map(|srq| {
+            let b = rig.far().end(&QpSpec {
                 srq: srq.as_ref(),
                 ..with_sges(sges)
             });
@@ -113,7 +113,7 @@ fn every_short_length_is_scattered() {
 fn short_messages_go_by_their_own_keys() {
     let rig = open();
     for inbox in Inbox::both_kinds(&rig, 1) {
-        let regions = [(); 2].map(|()| rig.memory(4096));
+        let regions = [(); 2].map(|()| rig.far().memory(4096));
         // In runs of three, and all waiting for one poll, with some too long for a completion.
         let place = |id: u64| {
             (
@@ -147,7 +147,7 @@ fn nothing_is_written_once_a_region_has_gone() {
     let rig = open();
     for inbox in Inbox::both_kinds(&rig, 1) {
         let buffer = Buffer::new(4096);
-        let region = rig.pd.register(&buffer, Access::ALL).unwrap();
+        let region = rig.far().pd.register(&buffer, Access::ALL).unwrap();
         inbox.post(0, [region.sge(0, 8)]);
         inbox.post(1, [region.sge(8, 8)]);
         inbox.deliver_whole(0, 8);
@@ -205,6 +205,7 @@ fn short_message_into_a_region_with_its_own_addresses() {
     for inbox in Inbox::both_kinds(&rig, 16) {
         for (id, len) in [(1, 16), (2, 200)] {
             let region = rig
+                .far()
                 .pd
                 .register_at(&Buffer::new(4096), 0x1_0000, Access::ALL)
                 .unwrap();

@@ -252,7 +252,7 @@ fn fenced_send_carries_what_was_read() {
     const LIST: u64 = 16;
     let rig = open();
     let (a, b) = rig.pair(&QpSpec::default());
-    let source = rig.memory(End::MEMORY);
+    let source = rig.far().memory(End::MEMORY);
     for first in (0..rounds(320, 1_000_000)).step_by(LIST as usize) {
         let ids = first..first + LIST;
         b.qp.post_recv(&each(ids.clone(), |id| receive(&b.mr, id)))
@@ -338,12 +338,12 @@ fn failed_batch_after_a_reset_rewinds_nothing() {
     b.mr.write(0, &[0; 10 * SLOT]);
     a.qp.force(State::RESET);
     b.qp.force(State::RESET);
-    let step = |state| a.qp.step(state, b.qp.number(), &Path::default());
+    let step = |state| a.qp.step(state, b.qp.number(), &Path::default().to(&b.qp));
     step(State::INIT);
     assert_eq!(a.qp.batch().complete(), Err(Errno::EINVAL));
     step(State::RTR);
     step(State::RTS);
-    b.qp.connect(a.qp.number(), &Path::default());
+    b.qp.connect(a.qp.number(), &Path::default().to(&a.qp));
 
     a.qp.post(&[write(&a, &b, 20)]).unwrap();
     a.send_cq.succeeds(20);
@@ -372,7 +372,10 @@ fn busy_queue_runs_nothing_of_an_open_batch() {
 fn busy_queue_runs_no_refused_request() {
     let rig = open();
     let (a, b) = rig.pair(&with_inline(32));
-    let (target, lap) = (rig.memory(4096), u64::from(a.qp.granted().max_send_wr));
+    let (target, lap) = (
+        rig.far().memory(4096),
+        u64::from(a.qp.granted().max_send_wr),
+    );
     for _ in 0..3 {
         stall(&a);
         let too_long = [a.mr.sge(0, a.qp.granted().max_inline_data as usize + 1)];

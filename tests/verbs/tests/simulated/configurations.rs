@@ -37,6 +37,13 @@ fn hip08() {
 }
 
 #[test]
+fn between_two_cards() {
+    for sim in [ours(Chip::Hip09), theirs(Chip::Hip09)] {
+        passes(suite(&sim.option("--cards", "2")).arg("--two-cards"), "");
+    }
+}
+
+#[test]
 fn hip09_with_every_capability() {
     passes(
         &mut suite(&ours(Chip::Hip09).enable(EXTRAS).option("--qps", "128")),

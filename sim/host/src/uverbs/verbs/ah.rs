@@ -6,9 +6,9 @@ use hns_kernel_abi::uverbs as abi;
 
 use super::device;
 use super::memory::Pd;
-use crate::port;
 use crate::uverbs::handles::{Use, use_of};
 use crate::uverbs::{Call, ensure};
+use crate::{log, port};
 
 /// The provider keeps all that an address handle says, so only its hold on the PD is left here.
 pub struct Ah {
@@ -18,9 +18,16 @@ pub struct Ah {
 /// The path that a program asked for, with its source GID looked up.
 pub fn path(call: &Call, wanted: &abi::QpDest) -> Result<Path> {
     // RoCE has no addresses but GIDs.
-    ensure(wanted.is_global != 0, Errno::EINVAL)?;
+    ensure(wanted.is_global != 0, Errno::EINVAL)
+        .inspect_err(|_| log::explain("an address needs is_global and a GID: RoCE has no LIDs"))?;
+    let (port, index) = (wanted.port_num, wanted.sgid_index);
+    let source = device::gid(call, port.into(), index.into());
     Ok(Path {
-        source: device::gid(call, wanted.port_num.into(), wanted.sgid_index.into())?,
+        source: source.inspect_err(|_| {
+            log::explain(format_args!(
+                "the address's port_num {port} has no GID at sgid_index {index}"
+            ))
+        })?,
         dgid: wanted.dgid,
         dmac: [0; 6],
         sgid_index: wanted.sgid_index,
@@ -90,7 +97,7 @@ pub fn create(call: &mut Call, request: &abi::CreateAh) -> Result<abi::CreateAhR
     };
     let pd = call.handles().read::<Pd>(request.pd_handle)?;
     let mut path = path(call, &wanted)?;
-    port::resolve(&mut path)?;
+    port::resolve(&mut path, call.card().cards())?;
     let (_, reply) = call.driver().create_ah(&path, true)?;
     call.reply_payload(&reply)?;
     Ok(abi::CreateAhResp {

@@ -49,8 +49,8 @@ pub fn query(call: &Call) -> Result<abi::ExQueryDeviceResp> {
     let flags = attr.device_cap_flags & !hidden;
     let base = abi::QueryDeviceResp {
         fw_ver: attr.fw_ver,
-        node_guid: port::GUID,
-        sys_image_guid: port::GUID,
+        node_guid: port::guid(call.card().position()),
+        sys_image_guid: port::guid(call.card().position()),
         max_mr_size: attr.max_mr_size,
         page_size_cap: attr.page_size_cap,
         vendor_id: attr.vendor_id,
@@ -94,13 +94,17 @@ pub fn check_port(number: u32) -> Result {
     ensure(number == u32::from(port::NUMBER), Errno::EINVAL)
 }
 
+pub fn port_capabilities() -> u32 {
+    port_cap::ALL.iter().fold(0, |all, flag| all | flag)
+}
+
 pub fn query_port(call: &Call, number: u32) -> Result<abi::QueryPortResp> {
     call.context()?;
     check_port(number)?;
     let attr = call.driver().attr();
     let up = call.uverbs.link_up.load(Relaxed);
     Ok(abi::QueryPortResp {
-        port_cap_flags: port_cap::ALL.iter().fold(0, |all, flag| all | flag),
+        port_cap_flags: port_capabilities(),
         max_msg_sz: attr.max_msg_sz,
         gid_tbl_len: attr.gid_tbl_len,
         pkey_tbl_len: 1,
@@ -122,7 +126,10 @@ pub fn query_port(call: &Call, number: u32) -> Result<abi::QueryPortResp> {
 pub fn gid(call: &Call, port_number: u32, index: u32) -> Result<GidEntry> {
     check_port(port_number)?;
     ensure(index < call.driver().attr().gid_tbl_len, Errno::EINVAL)?;
-    port::GIDS.get(index as usize).copied().ok_or(ENODATA)
+    port::gids(call.card().position())
+        .get(index as usize)
+        .copied()
+        .ok_or(ENODATA)
 }
 
 pub fn query_gid(call: &Call, port_num: u32, gid_index: u32) -> Result<abi::GidEntry> {

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use hns_core::verbs::{QpCap, QpType};
 use hns_core::{Errno, QpInit, Result};
+use hns_kernel_abi::hns::qp_cap;
 use hns_kernel_abi::uverbs::{self as abi, qp_type};
 
 use super::cq::Cq;
@@ -105,7 +106,11 @@ pub fn create(
         .create_qp(init, sends.then(|| call.user(&payload)).transpose()?)?;
     let window = qp
         .direct_wqe()
+        .filter(|_| call.file.offers_windows)
         .map(|leave| Window::offer(&call.file.windows, leave.offset()));
+    if window.is_none() {
+        reply.cap_flags &= !qp_cap::DIRECT_WQE;
+    }
     reply.dwqe_mmap_key = window.as_ref().map_or(0, Window::key);
     if call.uverbs.openeuler.is_some() {
         reply.cap_flags = super::openeuler::grant(call, reply.cap_flags);

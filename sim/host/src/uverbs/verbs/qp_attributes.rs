@@ -1,13 +1,15 @@
 //! Modifying and querying queue pairs.
 
+use std::fmt;
+
 use hns_core::verbs::{Access, Path, QpAttr, QpMask, QpState, QpType};
 use hns_core::{Errno, Result};
 use hns_kernel_abi::uverbs as abi;
 
 use super::qp::Qp;
 use super::{ah, device, transitions};
-use crate::port;
-use crate::uverbs::{Call, ensure};
+use crate::uverbs::Call;
+use crate::{log, port};
 
 const PSN_MASK: u32 = (1 << 24) - 1;
 /// Every attribute up to the destination QP. The rate limit comes later, and hns has none.
@@ -23,40 +25,63 @@ fn ignored(kind: QpType) -> QpMask {
 }
 
 pub fn modify(call: &mut Call, request: &abi::ModifyQp) -> Result {
-    ensure(
-        request.attr_mask & !STANDARD_ATTRIBUTES == 0,
-        Errno::EOPNOTSUPP,
-    )?;
     let handle = call.handles().read::<Qp>(request.qp_handle)?;
     let (qp, kind) = (&handle.shared.qp, handle.shared.kind);
-    let mask = QpMask(request.attr_mask & !ignored(kind).0);
-    if mask.has(QpMask::PORT) {
-        device::check_port(request.port_num.into())?;
+    let refuse = |errno, why: fmt::Arguments<'_>| {
+        log::explain(format_args!(
+            "ibv_modify_qp of QP {:#x}: {why}",
+            qp.number()
+        ));
+        errno
+    };
+    let unknown = request.attr_mask & !STANDARD_ATTRIBUTES;
+    if unknown != 0 {
+        return Err(refuse(
+            Errno::EOPNOTSUPP,
+            format_args!("the device lacks {}", transitions::names(unknown)),
+        ));
     }
-    let mtu_fits = request.path_mtu <= call.driver().attr().max_mtu;
-    ensure(mtu_fits || !mask.has(QpMask::PATH_MTU), Errno::EINVAL)?;
+    let mask = QpMask(request.attr_mask & !ignored(kind).0);
+    let (port, mtu, max_mtu) = (
+        request.port_num,
+        request.path_mtu,
+        call.driver().attr().max_mtu,
+    );
+    if mask.has(QpMask::PORT) {
+        device::check_port(port.into())
+            .map_err(|errno| refuse(errno, format_args!("port_num is {port}, not 1")))?;
+    }
+    if mask.has(QpMask::PATH_MTU) && !(1..=max_mtu).contains(&mtu) {
+        return Err(refuse(
+            Errno::EINVAL,
+            format_args!("path_mtu is {mtu}, not from 1 to {max_mtu}"),
+        ));
+    }
     let mut path = Path::default();
     if mask.has(QpMask::AV) {
-        path = ah::path(call, &request.dest)?;
+        let bad_address = |errno| refuse(errno, format_args!("ah_attr is refused"));
+        path = ah::path(call, &request.dest).map_err(bad_address)?;
         if kind != QpType::Ud {
-            port::resolve(&mut path)?;
+            port::resolve(&mut path, call.card().cards()).map_err(bad_address)?;
         }
     }
 
     let actual = qp.state();
-    let state_if = |flag, number: u8, otherwise| {
-        if mask.has(flag) {
-            QpState::try_from(u32::from(number))
-        } else {
-            Ok(otherwise)
-        }
+    let state_if = |flag, number: u8| match mask.has(flag) {
+        true => QpState::try_from(u32::from(number))
+            .map_err(|errno| refuse(errno, format_args!("there is no state {number}"))),
+        false => Ok(actual),
     };
-    let current_state = state_if(QpMask::CUR_STATE, request.cur_qp_state, actual)?;
-    let state = state_if(QpMask::STATE, request.qp_state, actual)?;
-    ensure(
-        current_state == actual && transitions::is_legal(kind, actual, state, mask),
-        Errno::EINVAL,
-    )?;
+    let current_state = state_if(QpMask::CUR_STATE, request.cur_qp_state)?;
+    let state = state_if(QpMask::STATE, request.qp_state)?;
+    if current_state != actual {
+        return Err(refuse(
+            Errno::EINVAL,
+            format_args!("cur_qp_state is {current_state:?}, but the QP is in {actual:?}"),
+        ));
+    }
+    transitions::check(kind, actual, state, mask)
+        .map_err(|why| refuse(Errno::EINVAL, format_args!("{why}")))?;
 
     let attr = QpAttr {
         state,

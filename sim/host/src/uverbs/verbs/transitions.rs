@@ -54,10 +54,40 @@ fn attributes(kind: QpType, from: QpState, to: QpState) -> Option<(QpMask, QpMas
     })
 }
 
-pub fn is_legal(kind: QpType, from: QpState, to: QpState, mask: QpMask) -> bool {
-    attributes(kind, from, to).is_some_and(|(required, optional)| {
-        mask.0 & required.0 == required.0 && mask.0 & !(required | optional | QpMask::STATE).0 == 0
-    })
+/// The names of a mask's bits, as `verbs.h` has them.
+pub fn names(mask: u32) -> String {
+    const NAMES: &str = "STATE CUR_STATE EN_SQD_ASYNC_NOTIFY ACCESS_FLAGS PKEY_INDEX PORT QKEY AV PATH_MTU \
+        TIMEOUT RETRY_CNT RNR_RETRY RQ_PSN MAX_QP_RD_ATOMIC ALT_PATH MIN_RNR_TIMER SQ_PSN MAX_DEST_RD_ATOMIC \
+        PATH_MIG_STATE CAP DEST_QPN";
+    let name = |bit| match NAMES.split(' ').nth(bit) {
+        Some(name) => format!("IBV_QP_{name}"),
+        None => format!("the attribute 1 << {bit}"),
+    };
+    let bits = (0..u32::BITS as usize).filter(|bit| mask >> bit & 1 != 0);
+    bits.map(name).collect::<Vec<_>>().join(", ")
+}
+
+/// Says what is wrong with a transition, if anything is.
+pub fn check(kind: QpType, from: QpState, to: QpState, mask: QpMask) -> Result<(), String> {
+    let Some((required, optional)) = attributes(kind, from, to) else {
+        return Err(format!("it cannot go from {from:?} to {to:?}"));
+    };
+    let (missing, extra) = (
+        required.0 & !mask.0,
+        mask.0 & !(required | optional | QpMask::STATE).0,
+    );
+    let faults = [(missing, "needs"), (extra, "does not take")];
+    let faults = faults.iter().filter(|(bits, _)| *bits != 0);
+    match &faults
+        .map(|&(bits, verb)| format!("{verb} {}", names(bits)))
+        .collect::<Vec<_>>()[..]
+    {
+        [] => Ok(()),
+        faults => Err(format!(
+            "going from {from:?} to {to:?} {}",
+            faults.join(", and ")
+        )),
+    }
 }
 
 #[cfg(test)]
@@ -67,30 +97,29 @@ mod tests {
 
     #[test]
     fn a_transition_takes_exactly_its_attributes() {
-        let common = QpMask::STATE | QpMask::PKEY_INDEX | QpMask::PORT;
-        assert!(is_legal(
-            QpType::Rc,
-            Reset,
-            Init,
-            common | QpMask::ACCESS_FLAGS
-        ));
-        assert!(is_legal(QpType::Ud, Reset, Init, common | QpMask::QKEY));
-        assert!(!is_legal(QpType::Rc, Reset, Init, common));
-        assert!(!is_legal(
-            QpType::Rc,
-            Reset,
-            Init,
-            common | QpMask::ACCESS_FLAGS | QpMask::QKEY
-        ));
+        let init = |kind, more| {
+            check(
+                kind,
+                Reset,
+                Init,
+                QpMask::STATE | QpMask::PKEY_INDEX | QpMask::PORT | more,
+            )
+        };
+        assert_eq!(init(QpType::Rc, QpMask::ACCESS_FLAGS), Ok(()));
+        assert_eq!(init(QpType::Ud, QpMask::QKEY), Ok(()));
+        assert_eq!(
+            init(QpType::Rc, QpMask::QKEY | QpMask::DEST_QPN).unwrap_err(),
+            "going from Reset to Init needs IBV_QP_ACCESS_FLAGS, and does not take IBV_QP_QKEY, IBV_QP_DEST_QPN"
+        );
     }
 
     #[test]
     fn every_state_but_reset_can_fail_and_none_can_be_skipped() {
         for from in [Init, Rtr, Rts, Error] {
-            assert!(is_legal(QpType::Rc, from, Error, QpMask::STATE));
+            assert_eq!(check(QpType::Rc, from, Error, QpMask::STATE), Ok(()));
         }
         for (from, to) in [(Reset, Error), (Init, Rts), (Rts, Rtr), (Error, Init)] {
-            assert!(!is_legal(QpType::Ud, from, to, QpMask::STATE));
+            assert!(check(QpType::Ud, from, to, QpMask::STATE).is_err());
         }
     }
 }

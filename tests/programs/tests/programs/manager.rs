@@ -1,0 +1,145 @@
+//! Programs that connect through librdmacm, or look for the device in sysfs.
+
+use std::fs;
+
+use hns_test_support::{Chip, Provider, Run, Sim};
+
+use crate::served::Served;
+use crate::stage::{Stage, compile, every_hip09, every_sim, source};
+
+/// The guest's tests hold Linux to the same transcript.
+#[test]
+fn the_events_are_those_of_linux() {
+    let program = compile("manager.c", &["-lrdmacm", "-libverbs"]);
+    for sim in every_hip09() {
+        let output = Stage::new(&sim, &program, 1)
+            .with("127.0.0.1 127.0.0.99 slow")
+            .run();
+        assert_eq!(
+            output.stdout,
+            fs::read_to_string(source("manager.txt")).unwrap()
+        );
+    }
+}
+
+/// Runs each server with its client, which must print `expected`.
+fn each_passes(sim: &Sim, runs: &[(&str, &str, &str)]) {
+    let served = Served::start(sim);
+    for (server, client, expected) in runs {
+        let [_, output] = served.pair(server, client);
+        assert!(output.stdout.contains(expected), "{output}");
+    }
+    served.stop();
+}
+
+#[test]
+fn rdma_cores_examples_and_perftest_connect() {
+    for sim in every_sim() {
+        let mut runs = vec![
+            (
+                "rping -s -C 10 -V",
+                "rping -c -a localhost -C 10 -V -v",
+                "rdma-ping-9",
+            ),
+            (
+                "ucmatose -c 3",
+                "ucmatose -c 3 -s 127.0.0.1",
+                "return status 0",
+            ),
+            ("ucmatose -m", "ucmatose -m -s 127.0.0.1", "return status 0"),
+            (
+                "rstream -T v -T b -S 5000 -I 2 -C 20",
+                "rstream -T v -T b -S 5000 -I 2 -C 20 -s 127.0.0.1",
+                "custom",
+            ),
+            (
+                "ib_write_bw -R -F -n 20",
+                "ib_write_bw -R -F -n 20 127.0.0.1",
+                " 65536 ",
+            ),
+        ];
+        if sim.chip == Chip::Hip09 {
+            runs.push(("udaddy -c 2", "udaddy -c 2 -s 127.0.0.1", "return status 0"));
+        }
+        each_passes(&sim, &runs);
+    }
+}
+
+#[test]
+fn a_connection_crosses_from_one_card_to_the_other() {
+    let sim = Sim::new(Chip::Hip09, Provider::Rust).option("--cards", "2");
+    each_passes(
+        &sim,
+        &[
+            (
+                "rping -s -a 127.0.0.2 -C 10 -V",
+                "rping -c -I 127.0.0.1 -a 127.0.0.2 -C 10 -V -v",
+                "rdma-ping-9",
+            ),
+            (
+                "udaddy -b 127.0.0.1",
+                "udaddy -b 127.0.0.2 -s 127.0.0.1",
+                "return status 0",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn fio_and_libfabric_move_checked_data() {
+    // fio allows no RNR retry, so the receiver must be ready for every message.
+    let fio = "fio --name=a --thread --ioengine=rdma --port=PORT --bs=4k --size=256k --verb=send \
+               --verify=crc32c --verify_state_save=0";
+    for sim in every_hip09() {
+        // C libhns 44 refuses inline data that it has granted, here as in the guest.
+        let setting = match sim.provider {
+            Provider::Rust => "",
+            Provider::System => "FI_VERBS_INLINE_SIZE=64",
+        };
+        let [[msg_server, msg_client], [rdm_server, rdm_client]] = ["msg", "rdm"].map(|endpoint| {
+            ["-B PORT", "-P PORT 127.0.0.1"].map(|end| {
+                format!("env {setting} fi_pingpong -p verbs -e {endpoint} -c -I 3 -S 65536 {end}")
+            })
+        });
+        each_passes(
+            &sim,
+            &[
+                (
+                    &format!("{fio} --rw=read --iodepth=64"),
+                    &format!("{fio} --rw=write --do_verify=0 --hostname=127.0.0.1"),
+                    "io=256KiB",
+                ),
+                (&msg_server, &msg_client, "64k"),
+                (&rdm_server, &rdm_client, "64k"),
+            ],
+        );
+    }
+}
+
+#[test]
+fn sysfs_shows_each_card_and_its_link() {
+    let served = Served::start(&Sim::new(Chip::Hip09, Provider::Rust).option("--cards", "2"));
+    assert_eq!(served.control("hns_1 link down"), "ok");
+    let script = "/usr/sbin/ibstat && ls -l /sys/class/infiniband /dev/infiniband && cd /sys/class/infiniband/hns_1 && \
+                  cat ports/1/gids/3 /sys/class/infiniband/*/device/numa_node && realpath /sys/class/infiniband/hns_1/device";
+    let output = served
+        .sim
+        .command("bash")
+        .args(["-c", script])
+        .run()
+        .success();
+    for expected in [
+        "CA 'hns_1'",
+        "State: Active",
+        "State: Down",
+        "uverbs1",
+        "ffff:7f00:0002",
+        "/hns-sim.1\n",
+    ] {
+        assert!(
+            output.stdout.contains(expected),
+            "no {expected} in {output}"
+        );
+    }
+    served.stop();
+}
