@@ -32,7 +32,7 @@ macro_rules! trials {
 fn main() {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
-    let mut trials = trials![
+    let trials = trials![
         debian_12_installs_runs_and_purges,
         debian_13_installs_runs_and_purges,
         enabling_in_the_guest_moves_perftest_to_our_provider_and_removing_moves_it_back,
@@ -42,7 +42,10 @@ fn main() {
         the_tarball_installs_and_is_removed_on_debian_11,
         a_clone_installs_runs_and_uninstalls,
     ];
-    trials.retain(|_| full());
+    let trials = trials
+        .into_iter()
+        .map(|trial| trial.with_ignored_flag(!full()))
+        .collect();
     libtest_mimic::run(&arguments, trials).exit();
 }
 

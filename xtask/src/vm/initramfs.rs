@@ -93,6 +93,10 @@ impl Contents<'_> {
         if self.options.iommu {
             line("iommu=", &["virtio_iommu".as_ref()]);
         }
+        line(
+            "export HNS_CARDS=",
+            &[self.options.cards.to_string().as_ref()],
+        );
         line("export HNS_DRIVER=", &[driver.module().as_ref()]);
         if self.provider.is_some() {
             line("export LD_LIBRARY_PATH=/", &[PROVIDER_DIRECTORY.as_ref()]);

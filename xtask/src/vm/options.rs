@@ -15,6 +15,9 @@ pub struct Options {
     /// The chip to model.
     #[arg(long, default_value = "hip09", ignore_case = true)]
     chip: Chip,
+    /// The number of cards, all on one wire.
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=8))]
+    pub(super) cards: u8,
     /// The library that takes the device.
     #[arg(long, default_value = "rust", ignore_case = true)]
     pub(super) provider: Provider,
@@ -194,7 +197,10 @@ impl Options {
 
     /// The options that `hns-sim` knows best how to check.
     pub(super) fn model_arguments(&self) -> Vec<OsString> {
-        let mut arguments = vec![format!("--chip={}", name(self.chip)).into()];
+        let mut arguments = vec![
+            format!("--chip={}", name(self.chip)).into(),
+            format!("--cards={}", self.cards).into(),
+        ];
         for (option, values) in [
             ("enable", &self.enable[..]),
             ("disable", &self.disable),

@@ -63,10 +63,17 @@ impl Machine<'_> {
             // QEMU's SMMU cannot tell a device outside QEMU what is mapped.
             command.args(["-device", "virtio-iommu-pci"]);
         }
-        command.arg("-device").arg(format!(
-            r#"{{"driver":"vfio-user-pci","socket":{{"type":"unix","path":"{DEVICE_SOCKET}"}},
-                "x-msg-timeout":{REPLY_TIMEOUT_MS}}}"#
-        ));
+        for card in 0..self.options.cards {
+            let suffix = if card == 0 {
+                String::new()
+            } else {
+                format!(".{card}")
+            };
+            command.arg("-device").arg(format!(
+                r#"{{"driver":"vfio-user-pci","socket":{{"type":"unix","path":"{DEVICE_SOCKET}{suffix}"}},
+                    "x-msg-timeout":{REPLY_TIMEOUT_MS}}}"#
+            ));
+        }
 
         let share = "local,security_model=none,multidevs=remap,mount_tag";
         command

@@ -1,7 +1,6 @@
 //! Runs the model and QEMU side by side, and carries the command's streams and status.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -59,7 +58,7 @@ impl Event {
     fn parse(line: &str) -> Option<Self> {
         Some(match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["started"] => Self::Started,
-            ["link", "up" | "down"] => Self::Link(line.to_owned()),
+            [_, "link", "up" | "down"] => Self::Link(line.to_owned()),
             ["ended", status, output] => Self::Ended {
                 status: status.parse().ok()?,
                 output: output.parse().ok()?,
@@ -192,10 +191,17 @@ fn copy(mut port: UnixStream, mut output: impl Write, events: &Sender<Event>) {
     }
 }
 
+/// QEMU drops what the guest has not read when a port closes. So this one stays open, and each piece
+/// follows a line with its length, of which the last is 0.
 fn forward_input(mut port: UnixStream) {
     thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
         // Input that cannot be read ends there, as far as the guest can tell.
-        let _ = io::copy(&mut io::stdin(), &mut port);
-        port.shutdown(Shutdown::Write)
+        while let Ok(len @ 1..) = io::stdin().read(&mut buffer) {
+            writeln!(port, "{len}")?;
+            port.write_all(&buffer[..len])?;
+        }
+        writeln!(port, "0")?;
+        io::copy(&mut port, &mut io::sink())
     });
 }

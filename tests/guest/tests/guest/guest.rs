@@ -177,8 +177,13 @@ impl Guest {
         assert!(status.success(), "{status}\n{}", self.read("vm.log"));
     }
 
+    /// Where this machine has a file that the guest finds in its current folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     fn read(&self, name: &str) -> String {
-        let bytes = fs::read(self.folder.path().join(name)).unwrap_or_default();
+        let bytes = fs::read(self.path(name)).unwrap_or_default();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }

@@ -16,6 +16,7 @@ mod pyverbs;
 mod traces;
 mod vm_command;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::sync::Mutex;
 
@@ -42,6 +43,10 @@ const PROGRAMS: &[Check] = functions![
 ];
 
 const SELF_TEST: &[Check] = functions![programs::the_self_test_passes];
+
+const MANAGER: &[Check] = functions![programs::the_connection_manager_gives_the_known_events];
+
+const TWO_CARDS: &[Check] = functions![programs::traffic_passes_between_two_cards];
 
 const FALL_BACK: &[Check] = functions![programs::the_c_provider_moves_data_when_ours_stands_aside];
 
@@ -83,7 +88,9 @@ const SHORT: Variant = Variant {
     options: &[],
     chips: &[Chip::Hip09],
     providers: &[Provider::Rust],
-    checks: &[FALL_BACK, PROBE, FIRST, PROGRAMS, SELF_TEST, DCA, RELOAD],
+    checks: &[
+        FALL_BACK, PROBE, FIRST, PROGRAMS, MANAGER, SELF_TEST, DCA, RELOAD,
+    ],
 };
 
 /// The old system of a default run. Its kernel uses RQ inline without saying so.
@@ -150,6 +157,12 @@ const FULL: &[Variant] = &[
         chips: &[Chip::Hip09],
         providers: &Provider::ALL,
         checks: &[PROBE, FIRST, SUITE],
+    },
+    Variant {
+        name: "two_cards",
+        options: &["--cards=2"],
+        checks: &[PROBE, FIRST, TWO_CARDS, MANAGER],
+        ..SHORT
     },
     Variant {
         name: "pages_of_16k",
@@ -232,18 +245,24 @@ fn matrix(drivers: &[Driver], variants: &[Variant]) -> Vec<Trial> {
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
-    let trials = if full() {
-        let mut trials = vm_command::trials();
-        trials.extend(traces::trials());
-        trials.extend(matrix(&[Driver::Stock, Driver::Rust], FULL));
-        trials.extend(matrix(&[Driver::Stock], OLD));
-        trials.extend(module::trials());
-        trials
-    } else {
-        let mut trials = matrix(&[Driver::Stock, Driver::Rust], &[SHORT]);
+    let mut trials = Vec::new();
+    if !full() {
+        trials.extend(matrix(&[Driver::Stock, Driver::Rust], &[SHORT]));
         trials.extend(matrix(&[Driver::Stock], &[SHORT_OLD]));
-        trials
-    };
+    }
+    let short: BTreeSet<_> = trials.iter().map(|trial| trial.name().to_owned()).collect();
+    let long = [
+        vm_command::trials(),
+        traces::trials(),
+        matrix(&[Driver::Stock, Driver::Rust], FULL),
+        matrix(&[Driver::Stock], OLD),
+        module::trials(),
+    ];
+    let long = long
+        .into_iter()
+        .flatten()
+        .filter(|trial| !short.contains(trial.name()));
+    trials.extend(long.map(|trial| trial.with_ignored_flag(!full())));
     let conclusion = libtest_mimic::run(&arguments, trials);
     drop(take_running());
     conclusion.exit_code()

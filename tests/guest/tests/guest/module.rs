@@ -93,6 +93,14 @@ pub fn trials() -> Vec<Trial> {
             );
         }
     }
+    add(
+        Machine {
+            provider: Provider::Rust,
+            ..machine(Driver::Rust, Chip::Hip09, KERNELS[0])
+        },
+        "contexts::so_it_is_for_a_peer_on_another_card",
+        contexts::so_it_is_for_a_peer_on_another_card,
+    );
     for kernel in KERNELS {
         trials.extend(trials_on(
             machine(Driver::Rust, Chip::Hip09, kernel),

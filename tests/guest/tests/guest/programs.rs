@@ -1,6 +1,9 @@
 //! Other people's programs, unmodified, and our black-box suite.
 
-use hns_test_support::{Chip, Provider};
+use std::fs;
+
+use hns_test_support::{Chip, Provider, Run, full, workspace_root};
+use xtask::cross::Toolchain;
 
 use crate::guest::{Driver, Guest};
 
@@ -122,6 +125,53 @@ pub fn the_connection_manager_connects(guest: &mut Guest) {
     let script = format!("serve 'rping -s {rping}' 'rping -c {rping}'");
     guest.expect(&script, "ping data: rdma-ping-9");
     perftest(guest, "ib_write_bw", "-R -n 20");
+}
+
+/// The simulator's connection manager is held to the same transcript.
+pub fn the_connection_manager_gives_the_known_events(guest: &mut Guest) {
+    let source = workspace_root().join("tests/programs/tests/programs");
+    let mut cc = Toolchain::fetch()
+        .expect("the guest's toolchain")
+        .linker()
+        .gcc();
+    cc.arg("-o")
+        .arg(guest.path("manager"))
+        .arg(source.join("manager.c"));
+    cc.args(["-lrdmacm", "-libverbs"]).run().success();
+    let (slow, known) = (
+        if full() { "slow" } else { "" },
+        fs::read_to_string(source.join("manager.txt")).expect("the transcript"),
+    );
+    let known = if full() {
+        &known
+    } else {
+        known.split("== slow").next().expect("a first part")
+    };
+    assert_eq!(
+        guest.run(&format!("manager 192.0.2.1 192.0.2.99 {slow}")),
+        known
+    );
+}
+
+pub fn traffic_passes_between_two_cards(guest: &mut Guest) {
+    suite(guest, "--two-cards");
+    for program in ["ib_write_bw", "ib_read_lat", "ib_send_bw", "ib_atomic_bw"] {
+        let [server, client] = [0, 1].map(|card| {
+            format!(
+                "{program} {} -n 5",
+                PERFTEST.replace("hns_0", &format!("hns_{card}"))
+            )
+        });
+        guest.expect(
+            &format!("serve '{server}' '{client} 192.0.2.1'"),
+            "192:00:02:11",
+        );
+    }
+    let rping = "rping -a 192.0.2.1 -C 10 -V -v";
+    guest.expect(
+        &format!("serve '{rping} -s' '{rping} -c -I 192.0.2.11'"),
+        "rdma-ping-9",
+    );
 }
 
 pub fn libfabric_moves_checked_data(guest: &mut Guest) {

@@ -15,6 +15,7 @@ const GUEST_FAILED: Option<i32> = Some(125);
 pub fn trials() -> Vec<Trial> {
     let checks: &[(&str, fn())] = functions![
         arguments_output_files_and_status_pass_through,
+        all_of_a_long_input_arrives,
         a_kernel_warning_fails_the_run,
         a_complaint_of_the_model_fails_the_run,
         a_hang_fails_the_run,
@@ -63,6 +64,26 @@ fn arguments_output_files_and_status_pass_through() {
         fs::read(folder.path().join("out")).unwrap(),
         b"from the host"
     );
+}
+
+fn all_of_a_long_input_arrives() {
+    let folder = shared_folder();
+    let input: Vec<u8> = (0..604_160_u32).map(|index| (index % 251) as u8).collect();
+    fs::write(folder.path().join("in"), input).unwrap();
+    let mut vm = shell::cargo("xtask");
+    vm.current_dir(&folder).args([
+        "vm",
+        "--provider=system",
+        "--",
+        "sh",
+        "-c",
+        "sleep 1; cmp - in",
+    ]);
+    let output = vm
+        .stdin(fs::File::open(folder.path().join("in")).unwrap())
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
 }
 
 fn a_kernel_warning_fails_the_run() {

@@ -16,7 +16,6 @@ case "$HNS_DRIVER $(uname -r)" in
 "hns_roce_rs 6.12."*) modprobe hns_roce_rs memory_windows=1 ;;
 esac
 start-hns
-./hns-objects
 "#;
 
 /// Takes out the deliberate differences, which docs/module.md explains.
@@ -42,12 +41,27 @@ fn comparable(mut trace: Vec<Record>, chip: Chip) -> Vec<Record> {
 }
 
 pub fn the_device_is_told_what_the_stock_driver_tells_it(machine: &Machine) {
+    compare(machine, &[], "./hns-objects");
+}
+
+pub fn so_it_is_for_a_peer_on_another_card(machine: &Machine) {
+    compare(
+        machine,
+        &["--cards=2"],
+        "./hns-verbs-suite --two-cards script",
+    );
+}
+
+fn compare(machine: &Machine, options: &[&str], program: &str) {
     let [stock, ours] = [Driver::Stock, Driver::Rust].map(|driver| {
         let machine = Machine {
             driver,
             ..machine.clone()
         };
-        comparable(traced(&machine, &[], SCRIPT), machine.chip)
+        comparable(
+            traced(&machine, options, &[SCRIPT, program].concat()),
+            machine.chip,
+        )
     });
     let agreed = Comparison::of_drivers()
         .compare(&stock, &ours)
