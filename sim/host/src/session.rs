@@ -32,7 +32,7 @@ fn start(options: &Options) -> Result<(Arc<Server>, Directory)> {
     let machines = Machine::boot_all(options.models()?, &options.settings(page_size as u64))
         .context("the driver's probe failed")?;
     let directory = Directory::create(&machines, page_size as u64)?;
-    let server = Arc::new(Server::new(machines, options, directory.path())?);
+    let server = Arc::new(Server::new(machines, options, &directory)?);
     server.start()?;
     control::start(&server, directory.path())?;
     Ok((server, directory))

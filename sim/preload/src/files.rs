@@ -39,9 +39,9 @@ fn device_file(fd: c_int) -> Option<FileId> {
     marked_file(fd).map(|(file, _)| file)
 }
 
-pub fn open_card(card: u8) -> Result<c_int> {
+pub fn open_card(node: u8) -> Result<c_int> {
     let fd = channel::call(&Request::Open {
-        card,
+        node,
         verbose: system::variable(LOG_VARIABLE).is_some_and(is_raised),
         // The C provider does, on any processor but Arm.
         overruns: !cfg!(target_arch = "aarch64")

@@ -25,7 +25,7 @@ pub const GDB_SCRIPT: &str = "gdbinit";
 pub const DEVICE_PAGE_MAGIC: u32 = u32::from_be_bytes(*b"hnsD");
 /// The most cards on one wire.
 pub const MOST_CARDS: u8 = 8;
-/// The device nodes that libibverbs opens are this and their card's digit.
+/// The device nodes that libibverbs opens are this and a digit.
 pub const VERBS_NODE: &str = "/dev/infiniband/uverbs";
 /// The node that librdmacm opens.
 pub const MANAGER_NODE: &str = "/dev/infiniband/rdma_cm";
@@ -103,7 +103,7 @@ impl Register {
 pub enum Request {
     /// `open` of a card's node, by a program that may want reasons, and may overrun a direct-WQE window.
     Open {
-        card: u8,
+        node: u8,
         verbose: bool,
         overruns: bool,
     },
@@ -177,10 +177,10 @@ impl Request {
     pub fn encode(&self) -> Packet {
         match *self {
             Self::Open {
-                card,
+                node,
                 verbose,
                 overruns,
-            } => pack(&[1], &[card.into(), verbose.into(), overruns.into()]),
+            } => pack(&[1], &[node.into(), verbose.into(), overruns.into()]),
             Self::OpenManager => pack(&[8], &[]),
             Self::Identify { file } => pack(&[9], &[file.0]),
             Self::Mapped { file, address } => pack(&[10], &[file.0, address]),
@@ -209,8 +209,8 @@ impl Request {
     /// What a message means, if anything.
     pub fn decode(packet: &Packet) -> Option<Self> {
         Some(match unpack(packet) {
-            [1, card, verbose, overruns, ..] => Self::Open {
-                card: card.try_into().ok()?,
+            [1, node, verbose, overruns, ..] => Self::Open {
+                node: node.try_into().ok()?,
                 verbose: verbose != 0,
                 overruns: overruns != 0,
             },
@@ -290,7 +290,7 @@ mod tests {
         let words = [1, 2, 3, 4, 5, 6, 7, u64::MAX];
         for request in [
             Request::Open {
-                card: 3,
+                node: 3,
                 verbose: true,
                 overruns: false,
             },

@@ -34,6 +34,13 @@ impl Results {
         assert!(lost.is_empty(), "{lost:#?}");
     }
 
+    /// How many tests with `part` in their names have passed.
+    pub fn passes(&self, part: &str) -> usize {
+        self.with("pass")
+            .filter(|(name, _)| name.contains(part))
+            .count()
+    }
+
     /// The name and the reason of each test that ended so.
     fn with(&self, wanted: &str) -> impl Iterator<Item = (&String, &String)> {
         let tests = self.0.iter();

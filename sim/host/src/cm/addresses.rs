@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use hns_core::{Errno, Result};
+use nix::ifaddrs::getifaddrs;
 use nix::libc;
 
 use super::abi::{Event, EventKind};
@@ -21,6 +22,14 @@ fn wildcard_like(address: SocketAddr) -> SocketAddr {
     }
 }
 
+/// The host's IPv4 addresses, which programs find by its name or by listing its interfaces.
+pub fn of_the_host() -> Vec<IpAddr> {
+    let interfaces = getifaddrs().into_iter().flatten();
+    interfaces
+        .filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip().into()))
+        .collect()
+}
+
 impl Network {
     /// The cards are on 127.0.0.0/24. The host's other names for itself mean the first.
     fn card_at(&self, ip: IpAddr) -> Option<u8> {
@@ -28,7 +37,7 @@ impl Network {
             IpAddr::V4(ip) if ip.octets().starts_with(&[127, 0, 0]) => {
                 (0..self.links.len() as u8).find(|&card| port::address(card) == ip)
             }
-            ip => ip.is_loopback().then_some(0),
+            ip => (ip.is_loopback() || self.host_addresses.contains(&ip)).then_some(0),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::fs::File;
 use std::io::Write;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +15,7 @@ use nix::libc;
 use zerocopy::FromZeros;
 
 use super::abi::{Connect, Event, EventKind};
+use super::addresses;
 use crate::pipes;
 
 /// What a program knows an id by.
@@ -101,6 +102,7 @@ pub struct Network {
     /// Whether each card's link is up.
     pub links: Vec<bool>,
     pub mtu: u8,
+    pub host_addresses: Vec<IpAddr>,
     timers: BTreeSet<(Duration, Handle)>,
     started: Instant,
     skipped: Duration,
@@ -131,6 +133,7 @@ impl Network {
             last_port,
             links: vec![true; cards],
             mtu,
+            host_addresses: addresses::of_the_host(),
             timers,
             started: Instant::now(),
             skipped,

@@ -19,6 +19,8 @@ const LONGEST_PARENT: usize = 64;
 
 pub struct Directory {
     directory: TempDir,
+    /// The number of each card's node.
+    pub nodes: Vec<u8>,
     /// Removes the directory if we are killed: it waits for the end of a pipe that only we hold.
     _janitor: Child,
 }
@@ -45,11 +47,12 @@ impl Directory {
             .process_group(0)
             .spawn()
             .context("cannot run /bin/sh")?;
-        sysfs::populate(directory.path(), machines)
-            .and_then(|()| fs::write(directory.path().join(GDB_SCRIPT), gdb_script(page_size)))
+        let nodes = fs::write(directory.path().join(GDB_SCRIPT), gdb_script(page_size))
+            .and_then(|()| sysfs::populate(directory.path(), machines))
             .with_context(|| format!("cannot fill {}", directory.path().display()))?;
         Ok(Self {
             directory,
+            nodes,
             _janitor: janitor,
         })
     }

@@ -20,6 +20,7 @@ use nix::sys::stat::makedev;
 use nix::unistd::Pid;
 use zerocopy::IntoBytes;
 
+use super::directory::Directory;
 use super::pace::Pace;
 use super::plain::PlainDoorbells;
 use super::sysfs;
@@ -41,6 +42,7 @@ pub struct Station {
     pub uverbs: Uverbs,
     pub pace: Pace,
     plain: Option<PlainDoorbells>,
+    node: u8,
 }
 
 pub struct Server {
@@ -54,10 +56,11 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(machines: Vec<Machine>, options: &Options, directory: &Path) -> Result<Self> {
+    pub fn new(machines: Vec<Machine>, options: &Options, directory: &Directory) -> Result<Self> {
         let manager = cm::Manager::new(machines.len(), machines[0].driver.attr().max_mtu)?;
         let station = |machine: Machine| {
             Ok(Station {
+                node: directory.nodes[usize::from(machine.card.position())],
                 pace: Pace::new(&machine.card, options.has(Capability::Deferred, false)),
                 plain: options
                     .plain_doorbells
@@ -74,7 +77,7 @@ impl Server {
             manager,
             programs: Programs::new(options.memlock.0),
             doorbells: AtomicU64::new(0),
-            directory: directory.to_owned(),
+            directory: directory.path().to_owned(),
             prefetch: options.has(Capability::Prefetch, false),
             complaints: AtomicU64::new(0),
         })
@@ -233,13 +236,14 @@ impl Server {
         let mut value = 0;
         match request {
             Request::Open {
-                card,
+                node,
                 verbose,
                 overruns,
             } => {
                 let station = self
                     .stations
-                    .get(usize::from(card))
+                    .iter()
+                    .find(|station| station.node == node)
                     .ok_or(Errno(libc::ENOENT))?;
                 value = station.uverbs.open(task, verbose, overruns)?.into();
             }

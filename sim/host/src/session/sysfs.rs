@@ -1,6 +1,8 @@
 //! What Linux would show of the cards in `/sys` and `/dev`, in the same layout.
 
+use std::ffi::OsString;
 use std::fmt::Display;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -14,6 +16,7 @@ use crate::{cm, port, uverbs};
 
 /// The version of hns-abi, which has never changed.
 const DRIVER_ABI_VERSION: u32 = 1;
+const VERBS_CLASS: &str = "sys/class/infiniband_verbs";
 
 fn put(directory: &Path, files: &[(&str, &dyn Display)]) -> io::Result<()> {
     fs::create_dir_all(directory)?;
@@ -52,11 +55,21 @@ fn port_directory(root: &Path, card: u8) -> PathBuf {
     ))
 }
 
-pub fn populate(root: &Path, machines: &[Machine]) -> io::Result<()> {
-    put(
-        &root.join("sys/class/infiniband_verbs"),
-        &[("abi_version", &ABI_VERSION)],
-    )?;
+/// Makes a directory for each node, and returns the nodes' numbers in the order of a listing. That is
+/// the file system's choice, and libibverbs's order of devices, which is to start with `hns_0`.
+fn list_nodes(verbs: &Path, count: usize) -> io::Result<Vec<u8>> {
+    (0..count).try_for_each(|node| fs::create_dir_all(verbs.join(format!("uverbs{node}"))))?;
+    let number = |name: OsString| name.as_bytes().last().map_or(0, |digit| digit - b'0');
+    fs::read_dir(verbs)?
+        .map(|entry| Ok(number(entry?.file_name())))
+        .collect()
+}
+
+/// Returns the number of each card's node.
+pub fn populate(root: &Path, machines: &[Machine]) -> io::Result<Vec<u8>> {
+    let verbs = root.join(VERBS_CLASS);
+    let nodes = list_nodes(&verbs, machines.len())?;
+    put(&verbs, &[("abi_version", &ABI_VERSION)])?;
     put(
         &root.join("sys/class/misc/rdma_cm"),
         &[
@@ -65,14 +78,18 @@ pub fn populate(root: &Path, machines: &[Machine]) -> io::Result<()> {
         ],
     )?;
     add_node(root, MANAGER_NODE)?;
-    machines
-        .iter()
-        .try_for_each(|machine| add_card(root, machine))
+    for (machine, &node) in machines.iter().zip(&nodes) {
+        add_card(root, machine, node)?;
+    }
+    Ok(nodes)
 }
 
-fn add_card(root: &Path, machine: &Machine) -> io::Result<()> {
+fn add_card(root: &Path, machine: &Machine, node: u8) -> io::Result<()> {
     let (card, attr) = (machine.card.position(), machine.driver.attr());
-    let (name, node) = (port::device_name(card), format!("uverbs{card}"));
+    let (name, verbs) = (
+        port::device_name(card),
+        root.join(format!("{VERBS_CLASS}/uverbs{node}")),
+    );
     // With a PCI address in its path, MPICH would look for it in the real topology, and crash.
     let function = root.join(format!("sys/devices/platform/hns-sim.{card}"));
     let (vendor, part) = (attr.vendor_id, attr.vendor_part_id);
@@ -92,16 +109,17 @@ fn add_card(root: &Path, machine: &Machine) -> io::Result<()> {
         format!("/sys/class/net/{interface}"),
         &function.join("net").join(interface),
     )?;
-    for entry in [
-        format!("infiniband/{name}"),
-        format!("infiniband_verbs/{node}"),
-    ] {
-        link("../..", &function.join(&entry).join("device"))?;
-        // Absolute, for programs that follow links themselves.
-        link(function.join(&entry), &root.join("sys/class").join(entry))?;
-    }
+    let device = function.join("infiniband").join(&name);
+    // Absolute, for programs that follow links themselves.
+    link(&device, &root.join("sys/class/infiniband").join(&name))?;
+    link(
+        &verbs,
+        &function.join(format!("infiniband_verbs/uverbs{node}")),
+    )?;
+    link(&function, &device.join("device"))?;
+    link(&function, &verbs.join("device"))?;
     put(
-        &function.join("infiniband_verbs").join(node),
+        &verbs,
         &[
             ("ibdev", &name),
             ("dev", &number(uverbs::device_number(card))),
@@ -112,7 +130,7 @@ fn add_card(root: &Path, machine: &Machine) -> io::Result<()> {
     let guid = in_groups(&port::guid(card));
     let firmware = [32, 16, 0].map(|shift| ((attr.fw_ver >> shift) as u16).to_string());
     put(
-        &function.join("infiniband").join(name),
+        &device,
         &[
             ("node_type", &"1: CA"),
             ("node_guid", &guid),
@@ -123,7 +141,7 @@ fn add_card(root: &Path, machine: &Machine) -> io::Result<()> {
     )?;
     add_port(&port_directory(root, card), card, attr.gid_tbl_len as usize)?;
     show_link(root, card, true)?;
-    add_node(root, &format!("{VERBS_NODE}{card}"))
+    add_node(root, &format!("{VERBS_NODE}{node}"))
 }
 
 fn add_port(port: &Path, card: u8, gid_slots: usize) -> io::Result<()> {

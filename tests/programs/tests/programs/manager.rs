@@ -1,6 +1,7 @@
 //! Programs that connect through librdmacm, or look for the device in sysfs.
 
 use std::fs;
+use std::process::Command;
 
 use hns_test_support::{Chip, Provider, Run, Sim};
 
@@ -140,6 +141,43 @@ fn sysfs_shows_each_card_and_its_link() {
             output.stdout.contains(expected),
             "no {expected} in {output}"
         );
+    }
+    served.stop();
+}
+
+#[test]
+fn the_first_device_is_the_first_card() {
+    let sim = Sim::new(Chip::Hip08, Provider::Rust).option("--cards", "8");
+    let output = sim.command("ibv_devinfo").run().success();
+    let values = |name| {
+        let lines = output.stdout.lines();
+        lines.filter_map(move |line| Some(line.trim().strip_prefix(name)?.trim()))
+    };
+    let expected = (0..8).map(|card| (format!("hns_{card}"), format!("0068:6eff:fe73:0{card}01")));
+    let found = values("hca_id:").zip(values("node_guid:"));
+    assert!(
+        found
+            .map(|(name, guid)| (name.into(), guid.into()))
+            .eq(expected),
+        "{output}"
+    );
+}
+
+#[test]
+fn each_address_of_the_host_leads_to_the_first_card() {
+    let addresses = Command::new("ip")
+        .args(["-4", "-oneline", "address"])
+        .run()
+        .success();
+    let served = Served::start(&Sim::new(Chip::Hip08, Provider::Rust));
+    for line in addresses.stdout.lines() {
+        let address = line
+            .split([' ', '/'])
+            .skip_while(|&word| word != "inet")
+            .nth(1)
+            .unwrap();
+        let rping = format!("rping -a {address} -C 3 -V");
+        served.pair(&format!("{rping} -s"), &format!("{rping} -c"));
     }
     served.stop();
 }

@@ -5,18 +5,19 @@ use hns_test_support::{Chip, Provider, Sim, full};
 
 use crate::stage::Stage;
 
-fn run_suite(chip: Chip, provider: Provider) -> String {
+fn run_suite(chip: Chip, provider: Provider) -> Results {
     // Debian's pyverbs is for Debian's Python, whichever is first in PATH.
     let mut stage = Stage::new(&Sim::new(chip, provider), "/usr/bin/python3", 1);
     stage.command.args(["-c", RUNNER]);
-    let output = stage.run().stdout;
-    println!(
-        "{}, {} provider: {}",
-        chip.name(),
-        provider.name(),
-        Results::parse(&output)
-    );
-    output
+    let results = Results::parse(&stage.run().stdout);
+    println!("{}, {} provider: {results}", chip.name(), provider.name());
+    if chip == Chip::Hip09 {
+        assert!(
+            results.passes("test_rdmacm") >= 7,
+            "all but multicast, as in the guest"
+        );
+    }
+    results
 }
 
 #[test]
@@ -27,6 +28,6 @@ fn we_pass_what_the_c_provider_passes() {
     {
         let [ours, theirs] =
             [Provider::Rust, Provider::System].map(|provider| run_suite(chip, provider));
-        Results::parse(&ours).assert_passes_all_of(&Results::parse(&theirs));
+        ours.assert_passes_all_of(&theirs);
     }
 }
