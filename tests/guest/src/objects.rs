@@ -1,6 +1,9 @@
 //! Creates, changes and destroys objects of every kind and many shapes, always in the same order.
 //!
-//! It posts nothing. Under two drivers, the device should be told the same.
+//! It posts nothing, and its peers are on the second card if there is one. Under two drivers, the
+//! device should be told the same.
+
+use std::env;
 
 use hns_verbs::{
     Access, Api, Buffer, Context, Mtu, Path, Qp, QpSpec, QpType, Rig, State, page_size,
@@ -26,7 +29,8 @@ fn qp(rig: &Rig, spec: &QpSpec) -> Qp {
 }
 
 fn pair(rig: &Rig, spec: &QpSpec, path: &Path) -> (Qp, Qp) {
-    let (a, b) = (qp(rig, spec), qp(rig, spec));
+    let srq = spec.srq.filter(|_| rig.other_card.is_none());
+    let (a, b) = (qp(rig, spec), qp(rig.far(), &QpSpec { srq, ..*spec }));
     a.join(&b, path);
     (a, b)
 }
@@ -118,7 +122,7 @@ fn connections(rig: &Rig) {
             let (a, b) = pair(rig, &spec, &path);
             a.force(State::ERR);
             a.force(State::RESET);
-            a.connect(b.number(), &path);
+            a.connect(b.number(), &path.to(&b));
         }
     }
 }
@@ -147,7 +151,11 @@ fn datagrams_and_xrc(rig: &Rig) {
 }
 
 fn main() {
-    let rig = Rig::new(Context::open(Api::CLASSIC).expect("an hns device"));
+    let mut rig = Rig::new(Context::open(Api::CLASSIC).expect("an hns device"));
+    if env::var("HNS_CARDS").is_ok_and(|cards| cards != "1") {
+        let second = Context::open_second(Api::CLASSIC).expect("a second hns device");
+        rig.other_card = Some(Box::new(Rig::new(second)));
+    }
     regions(&rig);
     println!("a memory window: {:?}", rig.pd.alloc_mw().map(drop));
     completion_queues(&rig);

@@ -47,7 +47,7 @@ pub struct Selection {
     #[arg(long)]
     pub full: bool,
     /// Run only the traffic cases, with the two ends of each connection on two cards
-    #[arg(long, global = true)]
+    #[arg(long)]
     pub two_cards: bool,
     /// Run only the cases that aim at a defect of the C provider, which it is otherwise spared
     #[arg(long)]

@@ -105,7 +105,7 @@ fn connected(rig: &Rig) {
 }
 
 fn shared_receives(rig: &Rig) {
-    let srq = rig.far().pd.create_srq(8, 2).unwrap();
+    let srq = rig.pd.create_srq(8, 2).unwrap();
     let (a, b) = rig.pair(&on_srq(&srq));
     for first in (0..12).step_by(3) {
         let ids = first..first + 3;
@@ -150,7 +150,7 @@ fn flush(rig: &Rig) {
 
 fn datagrams(rig: &Rig) {
     let mut ud = Datagrams::new(rig, &spec());
-    let mut address = rig.context.address_of(&rig.far().context);
+    let mut address = rig.context.own_address();
     (
         address.sl,
         address.grh.traffic_class,
@@ -172,8 +172,8 @@ fn datagrams(rig: &Rig) {
 }
 
 fn xrc(rig: &Rig) {
-    let xrcd = rig.far().context.open_xrcd(None).unwrap();
-    let queues = [(); 2].map(|()| XrcQueue::new(rig.far(), &xrcd));
+    let xrcd = rig.context.open_xrcd(None).unwrap();
+    let queues = [(); 2].map(|()| XrcQueue::new(rig, &xrcd));
     let (sender, _target) = xrc_pair(rig, &spec(), &xrcd);
     for id in 0..4 {
         queues[id as usize % 2].transfer(&sender, id);

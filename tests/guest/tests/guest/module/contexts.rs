@@ -16,6 +16,7 @@ case "$HNS_DRIVER $(uname -r)" in
 "hns_roce_rs 6.12."*) modprobe hns_roce_rs memory_windows=1 ;;
 esac
 start-hns
+./hns-objects
 "#;
 
 /// Takes out the deliberate differences, which docs/module.md explains.
@@ -41,31 +42,29 @@ fn comparable(mut trace: Vec<Record>, chip: Chip) -> Vec<Record> {
 }
 
 pub fn the_device_is_told_what_the_stock_driver_tells_it(machine: &Machine) {
-    compare(machine, &[], "./hns-objects");
+    compare(machine, &[]);
 }
 
 pub fn so_it_is_for_a_peer_on_another_card(machine: &Machine) {
-    compare(
-        machine,
-        &["--cards=2"],
-        "./hns-verbs-suite --two-cards script",
-    );
+    let ours = compare(machine, &["--cards=2"]);
+    let destinations = ours.iter().filter_map(|record| record.get("DGID_LAST"));
+    let far = u64::from_le_bytes([0, 0, 0xff, 0xff, 192, 0, 2, 11]);
+    assert!(destinations.filter(|&gid| gid == far).count() > 20);
 }
 
-fn compare(machine: &Machine, options: &[&str], program: &str) {
+/// Returns our driver's trace of the first card.
+fn compare(machine: &Machine, options: &[&str]) -> Vec<Record> {
     let [stock, ours] = [Driver::Stock, Driver::Rust].map(|driver| {
         let machine = Machine {
             driver,
             ..machine.clone()
         };
-        comparable(
-            traced(&machine, options, &[SCRIPT, program].concat()),
-            machine.chip,
-        )
+        comparable(traced(&machine, options, SCRIPT), machine.chip)
     });
     let agreed = Comparison::of_drivers()
         .compare(&stock, &ours)
         .expect("the stock driver's, then ours");
     print!("[{agreed} records] ");
     assert!(agreed > 250, "only {agreed} records");
+    ours
 }
