@@ -21,9 +21,10 @@ const PROCESSORS: &str = "2";
 
 /// Whatever the kernel has to warn of ends the guest at once, and so fails the run. The taints are
 /// a bad page, an oops and a warning. A busy host must not look like a soft lock-up.
+/// With page table isolation, QEMU would empty its TLB at each system call.
 const KERNEL_ARGUMENTS: &str = "console=ttyAMA0 quiet net.ifnames=0 panic=-1 oops=panic \
     panic_on_warn=1 panic_on_taint=0x2a0 hung_task_panic=1 softlockup_panic=1 watchdog_thresh=60 \
-    iommu.passthrough=0 iommu.strict=1";
+    iommu.passthrough=0 iommu.strict=1 kpti=0";
 
 /// Debian 13's own QEMU, 10.0, lacks the vfio-user client.
 pub(super) fn fetch() -> Result<Tree> {
