@@ -4,6 +4,8 @@ mod progress;
 mod sources;
 mod suites;
 
+use std::num::NonZeroUsize;
+
 use anyhow::Result;
 use debian_archive::Arch;
 
@@ -22,19 +24,22 @@ pub struct Options {
     /// Skip the steps that have passed, unless a source file has changed since.
     #[arg(long)]
     resume: bool,
+    /// How many suites of a full run go at once.
+    #[arg(long, short, default_value = "2", requires = "full")]
+    jobs: NonZeroUsize,
 }
 
 /// Installs what is missing, lints and tests.
 pub fn run(options: &Options) -> Result<()> {
     let name = if options.full { "full" } else { "default" };
     let record = shell::target().join("test-progress").join(name);
-    let mut progress = Progress::start(shell::root(), &record, options.resume)?;
-    let outcome = steps(&mut progress, options.full);
+    let progress = Progress::start(shell::root(), &record, options.resume)?;
+    let outcome = steps(&progress, options);
     eprint!("\n{progress}");
     outcome.and(progress.verdict())
 }
 
-fn steps(progress: &mut Progress, full: bool) -> Result<()> {
+fn steps(progress: &Progress, &Options { full, jobs, .. }: &Options) -> Result<()> {
     progress.prepare("packages", || host::provide(Level::Test))?;
     progress.require("shellcheck", lint::shell_scripts)?;
     progress.require("ruff and mypy", lint::python)?;
@@ -56,12 +61,12 @@ fn steps(progress: &mut Progress, full: bool) -> Result<()> {
         ];
         shell::cargo("test").args(arguments).run()
     })?;
-    let suites = match full {
-        true => progress.prepare("test build", suites::full)?,
-        false => vec![suites::default()],
-    };
-    for mut suite in suites {
-        progress.attempt(&suite.name, || suite.command.run());
+    if full {
+        let suites = progress.prepare("test build", suites::full)?.into_iter();
+        let checks = suites.map(|suite| (suite.name.clone(), || suite.run()));
+        progress.attempt_each(jobs, checks);
+    } else {
+        progress.attempt("tests", || suites::default().run());
     }
     progress.attempt("instruction counts", || bench::run(&["check"]));
     Ok(())

@@ -3,9 +3,11 @@
 //! The record is the sources' fingerprint on one line, then a line `SECONDS NAME` for each step.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
-use std::{fmt, fs};
+use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
@@ -29,6 +31,10 @@ pub(super) struct Progress {
     sources: PathBuf,
     fingerprint: String,
     record: PathBuf,
+    done: Mutex<Done>,
+}
+
+struct Done {
     /// The seconds that each recorded step took.
     passed: BTreeMap<String, u64>,
     steps: Vec<Step>,
@@ -53,15 +59,80 @@ impl Progress {
             sources: sources.to_owned(),
             fingerprint,
             record: record.to_owned(),
-            passed,
-            steps: Vec::new(),
+            done: Mutex::new(Done {
+                passed,
+                steps: Vec::new(),
+            }),
         };
-        progress.save()?;
+        progress.save(&progress.done().passed)?;
         Ok(progress)
     }
 
     /// A step whose result the later ones use. It is never skipped.
-    pub(super) fn prepare<T>(&mut self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn prepare<T>(&self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.time(name, work).0
+    }
+
+    /// A check without which there is no point in going on.
+    pub(super) fn require(&self, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let earlier = self.done().passed.get(name).copied();
+        if let Some(seconds) = earlier {
+            eprintln!("==> {name}: passed earlier");
+            self.add(name, seconds, Outcome::PassedEarlier);
+            return Ok(());
+        }
+        let (result, seconds) = self.time(name, work);
+        result?;
+        if let Err(error) = self.record(name, seconds) {
+            eprintln!("==> {name}: not recorded for --resume: {error:#}");
+        }
+        Ok(())
+    }
+
+    /// A check whose failure shows only in the [verdict](Self::verdict).
+    pub(super) fn attempt(&self, name: &str, work: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.require(name, work) {
+            eprintln!("xtask: {error:#}");
+        }
+    }
+
+    /// Starts each of `checks` in turn, as soon as fewer than `jobs` are running.
+    pub(super) fn attempt_each<W: FnOnce() -> Result<()>>(
+        &self,
+        jobs: NonZeroUsize,
+        checks: impl Iterator<Item = (String, W)> + Send,
+    ) {
+        let checks = Mutex::new(checks);
+        let next = || checks.lock().expect("no holder panics").next();
+        thread::scope(|scope| {
+            for _ in 0..jobs.get() {
+                scope.spawn(|| {
+                    while let Some((name, work)) = next() {
+                        self.attempt(&name, work);
+                    }
+                });
+            }
+        });
+    }
+
+    /// Fails if a step has.
+    pub(super) fn verdict(&self) -> Result<()> {
+        let done = self.done();
+        let failed = done.steps.iter().filter(|s| s.outcome == Outcome::Failed);
+        let failed: Vec<_> = failed.map(|step| step.name.as_str()).collect();
+        ensure!(
+            failed.is_empty(),
+            "these steps have failed, and --resume runs them again:\n  {}",
+            failed.join("\n  ")
+        );
+        Ok(())
+    }
+
+    fn done(&self) -> MutexGuard<'_, Done> {
+        self.done.lock().expect("no holder panics")
+    }
+
+    fn time<T>(&self, name: &str, work: impl FnOnce() -> Result<T>) -> (Result<T>, u64) {
         eprintln!("==> {name}");
         let start = Instant::now();
         let result = work();
@@ -72,63 +143,30 @@ impl Progress {
         };
         eprintln!("==> {name}: {word} {seconds} s");
         self.add(name, seconds, outcome);
-        result
+        (result, seconds)
     }
 
-    /// A check without which there is no point in going on.
-    pub(super) fn require(&mut self, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        if let Some(&seconds) = self.passed.get(name) {
-            eprintln!("==> {name}: passed earlier");
-            self.add(name, seconds, Outcome::PassedEarlier);
-            return Ok(());
-        }
-        self.prepare(name, work)?;
-        if let Err(error) = self.record_last() {
-            eprintln!("==> {name}: not recorded for --resume: {error:#}");
-        }
-        Ok(())
-    }
-
-    /// A check whose failure shows only in the [verdict](Self::verdict).
-    pub(super) fn attempt(&mut self, name: &str, work: impl FnOnce() -> Result<()>) {
-        if let Err(error) = self.require(name, work) {
-            eprintln!("xtask: {error:#}");
-        }
-    }
-
-    /// Fails if a step has.
-    pub(super) fn verdict(&self) -> Result<()> {
-        let failed = self.steps.iter().filter(|s| s.outcome == Outcome::Failed);
-        let failed: Vec<_> = failed.map(|step| step.name.as_str()).collect();
-        ensure!(
-            failed.is_empty(),
-            "these steps have failed, and --resume runs them again:\n  {}",
-            failed.join("\n  ")
-        );
-        Ok(())
-    }
-
-    fn add(&mut self, name: &str, seconds: u64, outcome: Outcome) {
-        self.steps.push(Step {
+    fn add(&self, name: &str, seconds: u64, outcome: Outcome) {
+        self.done().steps.push(Step {
             name: name.to_owned(),
             seconds,
             outcome,
         });
     }
 
-    fn record_last(&mut self) -> Result<()> {
+    fn record(&self, name: &str, seconds: u64) -> Result<()> {
         ensure!(
             sources::fingerprint(&self.sources)? == self.fingerprint,
             "the sources have changed during the run"
         );
-        let step = self.steps.last().expect("a step has run");
-        self.passed.insert(step.name.clone(), step.seconds);
-        self.save()
+        let mut done = self.done();
+        done.passed.insert(name.to_owned(), seconds);
+        self.save(&done.passed)
     }
 
     /// By renaming, since half a line could name another step.
-    fn save(&self) -> Result<()> {
-        let lines = self.passed.iter();
+    fn save(&self, passed: &BTreeMap<String, u64>) -> Result<()> {
+        let lines = passed.iter();
         let lines = lines.map(|(name, seconds)| format!("{seconds} {name}\n"));
         let text = format!("{}\n{}", self.fingerprint, lines.collect::<String>());
         let staged = self.record.with_extension("new");
@@ -150,7 +188,8 @@ impl fmt::Display for Progress {
                 "{hours:2}:{minutes:02}:{seconds:02}  {outcome:14}  {name}"
             )
         };
-        for step in &self.steps {
+        let steps = &self.done().steps;
+        for step in steps {
             let outcome = match step.outcome {
                 Outcome::Passed => "passed",
                 Outcome::PassedEarlier => "passed earlier",
@@ -158,7 +197,7 @@ impl fmt::Display for Progress {
             };
             row(step.seconds, outcome, &step.name)?;
         }
-        row(self.steps.iter().map(|s| s.seconds).sum(), "", "in all")
+        row(steps.iter().map(|s| s.seconds).sum(), "", "added up")
     }
 }
 
@@ -190,7 +229,7 @@ mod tests {
 
         /// Returns the steps that ran, and whether the run passed.
         fn run(&self, resume: bool, failing: &str) -> (Vec<&'static str>, bool) {
-            let (mut progress, mut ran) = (self.start(resume), Vec::new());
+            let (progress, mut ran) = (self.start(resume), Vec::new());
             let mut work = |name| {
                 ran.push(name);
                 ensure!(name != failing, "as planned");
@@ -235,7 +274,7 @@ mod tests {
     fn a_step_that_passes_on_edited_sources_does_not_count_for_the_old_ones() {
         let tree = Tree::new();
         tree.edit("old");
-        let mut progress = tree.start(false);
+        let progress = tree.start(false);
         progress.attempt("one", || Ok(()));
         tree.edit("new");
         progress.attempt("two", || Ok(()));
@@ -244,15 +283,36 @@ mod tests {
     }
 
     #[test]
+    fn checks_run_side_by_side_and_each_has_its_own_outcome() {
+        let tree = Tree::new();
+        let progress = tree.start(false);
+        type Work = dyn FnOnce() -> Result<()> + Send;
+        // Neither of the first two can end unless the other has started.
+        let (sender, receiver) = std::sync::mpsc::sync_channel(0);
+        let checks: [(&str, Box<Work>); 3] = [
+            ("one", Box::new(move || Ok(sender.send(())?))),
+            (
+                "one more",
+                Box::new(move || receiver.recv().map(|()| bail!("as planned"))?),
+            ),
+            ("two", Box::new(|| Ok(()))),
+        ];
+        let checks = checks.into_iter().map(|(name, work)| (name.into(), work));
+        progress.attempt_each(2.try_into().unwrap(), checks);
+        assert!(progress.verdict().is_err());
+        assert_eq!(tree.run(true, "").0, ["build", "one more"]);
+    }
+
+    #[test]
     fn the_summary_has_the_times_of_earlier_runs() {
         let tree = Tree::new();
         let fingerprint = tree.start(false).fingerprint;
         fs::write(tree.record(), format!("{fingerprint}\n3725 a long one\n")).unwrap();
-        let mut progress = tree.start(true);
+        let progress = tree.start(true);
         progress.attempt("a long one", || bail!("it is skipped"));
         assert_eq!(
             progress.to_string(),
-            " 1:02:05  passed earlier  a long one\n 1:02:05                  in all\n"
+            " 1:02:05  passed earlier  a long one\n 1:02:05                  added up\n"
         );
     }
 }

@@ -1,6 +1,7 @@
 //! The workspace's tests: at one go for a default run, and in parts for a full one.
 
-use std::process::Command;
+use std::fs::{self, File};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -10,10 +11,34 @@ use crate::shell::{self, Run};
 /// Its tests are split further, by machine.
 const GUEST: &str = "hns-guest-tests";
 
-/// One run of `cargo test`.
+/// One run of `cargo test`, as a part of a full run.
 pub(super) struct Suite {
     pub(super) name: String,
-    pub(super) command: Command,
+    command: Command,
+}
+
+impl Suite {
+    /// Others run beside it, so its output goes to a log, which is shown if it fails.
+    pub(super) fn run(mut self) -> Result<()> {
+        let logs = shell::target().join("test-logs");
+        fs::create_dir_all(&logs)?;
+        let path = logs.join(
+            self.name
+                .replace("::", "-")
+                .replace(": ", "-")
+                .replace(' ', "-"),
+        );
+        let log = File::create(&path)?;
+        self.command.stdin(Stdio::null());
+        let status = self.command.stdout(log.try_clone()?).stderr(log).status()?;
+        ensure!(
+            status.success(),
+            "{} failed ({status})\n{}",
+            self.name,
+            String::from_utf8_lossy(&fs::read(&path)?)
+        );
+        Ok(())
+    }
 }
 
 /// Always of the whole workspace: selecting a package would rebuild it with other features.
@@ -25,11 +50,8 @@ fn cargo_test(full: bool, targets: &[String]) -> Command {
     cargo
 }
 
-pub(super) fn default() -> Suite {
-    Suite {
-        name: "tests".into(),
-        command: cargo_test(false, &[]),
-    }
+pub(super) fn default() -> Command {
+    cargo_test(false, &[])
 }
 
 /// Builds the tests, and lists their parts, with the guest's last.

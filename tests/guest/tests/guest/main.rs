@@ -275,12 +275,13 @@ fn main() -> ExitCode {
         trials.extend(matrix(&[Driver::Stock], &[SHORT_OLD]));
     }
     let short: BTreeSet<_> = trials.iter().map(|trial| trial.name().to_owned()).collect();
+    // The longest machines are among the first, so that a full run does not end waiting for one.
     let long = [
+        module::trials(),
         vm_command::trials(),
         traces::trials(),
         matrix(&[Driver::Stock, Driver::Rust], FULL),
         matrix(&[Driver::Stock], OLD),
-        module::trials(),
     ];
     let long = long
         .into_iter()
