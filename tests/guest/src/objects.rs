@@ -22,6 +22,13 @@ fn scattered(len: usize) -> Buffer {
     buffer
 }
 
+/// Starts at an odd page, so that it has small pages behind an IOMMU too, wherever it is mapped.
+fn in_small_pages(len: usize) -> Buffer {
+    let buffer = scattered(len + page_size());
+    let is_even = buffer.raw().addr() & page_size() == 0;
+    buffer.slice(usize::from(is_even) * page_size(), len)
+}
+
 /// A QP with a CQ of its own, and none of the memory that `Rig::end` would register.
 fn qp(rig: &Rig, spec: &QpSpec) -> Qp {
     let cq = rig.cq(64);
@@ -53,7 +60,9 @@ fn regions(rig: &Rig) {
     }
 
     let other = rig.context.alloc_pd().expect("a second domain");
-    let mut region = rig.pd.register(&buffer, Access::ALL).expect("a region");
+    // The stock driver keeps a region's hop count, so both ranges must need the same.
+    let [old, new] = [MIB, 512 * KIB].map(in_small_pages);
+    let mut region = rig.pd.register(&old, Access::ALL).expect("a region");
     region
         .reregister(Some(&other), None, None)
         .expect("a new domain");
@@ -61,7 +70,7 @@ fn regions(rig: &Rig) {
         .reregister(None, None, Some(Access::LOCAL_WRITE))
         .expect("new rights");
     region
-        .reregister(None, Some(&scattered(512 * KIB)), Some(Access::ALL))
+        .reregister(None, Some(&new), Some(Access::ALL))
         .expect("new pages");
 }
 
