@@ -20,6 +20,8 @@ use xtask::shell;
 const DEADLINE: Duration = Duration::from_secs(3600);
 
 static SOURCE: LazyLock<Source> = LazyLock::new(|| Source::build().unwrap());
+static BOOKWORM_DEBS: LazyLock<PathBuf> =
+    LazyLock::new(|| SOURCE.debs(Suite::Bookworm, Arch::HOST).unwrap());
 static ARM64_DEBS: LazyLock<PathBuf> =
     LazyLock::new(|| SOURCE.debs(Suite::Trixie, Arch::Arm64).unwrap());
 
@@ -95,18 +97,17 @@ fn run_in_guest(folder: &Path, packages: &Path, options: &[&str], script: &str) 
     Ok(())
 }
 
-fn installs_runs_and_purges(suite: Suite) -> Result<()> {
-    let debs = SOURCE.debs(suite, Arch::HOST)?;
-    let root = Root::new(suite).with(&debs).with(SOURCE.directory());
+fn installs_runs_and_purges(suite: Suite, debs: &Path) -> Result<()> {
+    let root = Root::new(suite).with(debs).with(SOURCE.directory());
     run_in(root, "install-debs", &[]).map(drop)
 }
 
 fn debian_12_installs_runs_and_purges() -> Result<()> {
-    installs_runs_and_purges(Suite::Bookworm)
+    installs_runs_and_purges(Suite::Bookworm, &BOOKWORM_DEBS)
 }
 
 fn debian_13_installs_runs_and_purges() -> Result<()> {
-    installs_runs_and_purges(Suite::Trixie)
+    installs_runs_and_purges(Suite::Trixie, &SOURCE.debs(Suite::Trixie, Arch::HOST)?)
 }
 
 fn enabling_in_the_guest_moves_perftest_to_our_provider_and_removing_moves_it_back() -> Result<()> {
@@ -114,21 +115,26 @@ fn enabling_in_the_guest_moves_perftest_to_our_provider_and_removing_moves_it_ba
     run_in_guest(folder.path(), &ARM64_DEBS, &[], "guest-provider")
 }
 
-fn dkms_builds_a_module_that_passes_traffic(series: Series, option: &str) -> Result<()> {
+/// `debs` are the release's own, since `dh_dkms` makes them depend on that release's DKMS.
+fn dkms_builds_a_module_that_passes_traffic(
+    series: Series,
+    debs: &Path,
+    option: &str,
+) -> Result<()> {
     // Under emulation the compiler would be too slow, so DKMS runs here, for the guest's kernel.
     let kernel = Kernel::resolve(series, Arch::Arm64)?;
     let root = Root::new(series.suite()).foreign(Arch::Arm64);
-    let built = run_in(root.with(&ARM64_DEBS), "install-dkms", &[kernel.release()])?;
+    let built = run_in(root.with(debs), "install-dkms", &[kernel.release()])?;
     let options = [option, "--module=bonding"];
     run_in_guest(built.path(), &ARM64_DEBS, &options, "guest-module")
 }
 
 fn dkms_on_debian_12_builds_a_module_that_passes_traffic() -> Result<()> {
-    dkms_builds_a_module_that_passes_traffic(Series::Bookworm, "--kernel=6.1")
+    dkms_builds_a_module_that_passes_traffic(Series::Bookworm, &BOOKWORM_DEBS, "--kernel=6.1")
 }
 
 fn dkms_on_debian_13_builds_a_module_that_passes_traffic() -> Result<()> {
-    dkms_builds_a_module_that_passes_traffic(Series::Stable, "--kernel=6.12")
+    dkms_builds_a_module_that_passes_traffic(Series::Stable, &ARM64_DEBS, "--kernel=6.12")
 }
 
 fn the_rpms_install_run_and_erase() -> Result<()> {
