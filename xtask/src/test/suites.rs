@@ -146,4 +146,13 @@ mod tests {
         assert!(packages.contains(&(GUEST.into(), vec!["--test=guest".into()])));
         assert!(packages.iter().all(|(name, _)| name != "xtask"));
     }
+
+    /// `--test=NAME` selects in every package, so a shared name would run twice.
+    #[test]
+    fn no_two_packages_have_a_test_of_one_name() {
+        let packages = integration_tests().unwrap().into_iter();
+        let mut tests: Vec<_> = packages.flat_map(|(_, tests)| tests).collect();
+        tests.sort();
+        assert_eq!(tests.windows(2).find(|pair| pair[0] == pair[1]), None);
+    }
 }
