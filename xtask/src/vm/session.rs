@@ -1,6 +1,6 @@
 //! Runs the model and QEMU side by side, and carries the command's streams and status.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -103,10 +103,17 @@ pub(super) fn run(
     serve(stderr?, &events, |port, events| {
         copy(port, io::stderr(), events)
     });
-    let mut qemu = Process::start(qemu.current_dir(scratch.path()).stdin(Stdio::null()))?;
+    let mut messages = tempfile::tempfile()?;
+    qemu.stdin(Stdio::null()).stderr(messages.try_clone()?);
+    let mut qemu = Process::start(qemu.current_dir(scratch.path()))?;
 
     let outcome = session.follow(&mut qemu, &incoming, (stdin?, scratch));
     drop(qemu);
+    // Once the model has failed, QEMU reports every register access, which would bury the cause.
+    if session.sim.status()?.is_none_or(|status| status.success()) {
+        messages.rewind()?;
+        let _ = io::copy(&mut messages, &mut io::stderr());
+    }
     // With its client gone the model finishes its trace, and may yet have a complaint.
     let grace = Instant::now();
     while session.sim_runs()? && (outcome.is_ok() || grace.elapsed() < 50 * POLL) {

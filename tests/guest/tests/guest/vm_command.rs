@@ -40,9 +40,12 @@ fn vm(folder: &Path, arguments: &[&str]) -> Output {
         .run_within(Duration::from_secs(1800))
 }
 
-/// Returns the console log that the failed run has kept.
 fn fails_with(cause: &str, arguments: &[&str]) -> String {
-    let output = vm(shared_folder().path(), arguments);
+    log_of_failure(&vm(shared_folder().path(), arguments), cause)
+}
+
+/// Returns the console log that the failed run has kept.
+fn log_of_failure(output: &Output, cause: &str) -> String {
     assert_eq!(output.status.code(), GUEST_FAILED, "{output}");
     assert!(output.stderr.contains(cause), "{output}");
     let mut lines = output.stderr.lines();
@@ -98,9 +101,13 @@ fn a_kernel_warning_fails_the_run() {
 }
 
 fn a_complaint_of_the_model_fails_the_run() {
-    let script = "ethtool --reset eth0 all; sleep 600";
-    let log = fails_with("the model complains", &["sh", "-c", script]);
-    assert!(log.contains("global reset requested"), "{log}");
+    // With bus mastering switched off, the card cannot fetch the next command.
+    let script = r"printf '\2' | dd of=/sys/class/net/eth0/device/config bs=1 seek=4 conv=notrunc
+        ethtool --statistics eth0; sleep 600";
+    let output = vm(shared_folder().path(), &["sh", "-c", script]);
+    assert!(!output.stderr.contains("Broken pipe"), "{output}");
+    let log = log_of_failure(&output, "the model complains: NIC: a command");
+    assert!(log.contains("link up"), "{log}");
 }
 
 fn a_hang_fails_the_run() {
