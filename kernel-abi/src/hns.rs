@@ -34,8 +34,16 @@ plain! {
         dca_qps: u32,
         dca_mmap_size: u32,
         dca_mmap_key: u64,
-        /// 0, since we offer no reset page.
+        /// Where to map the reset page: one system page, shared and read-only. 0 if there is none.
         reset_mmap_key: u64,
+    }
+
+    /// The start of the reset page. Once it has changed, no doorbell may be rung.
+    pub struct ResetState {
+        /// 1 once a reset has begun.
+        reset_state: u32,
+        /// All ones until then.
+        hw_ready: u32,
     }
 
     /// The reply to allocating a PD.
@@ -129,6 +137,31 @@ impl AllocContext {
     pub const MAINLINE_BYTES: usize = 8;
     /// `dca_max_qps` is valid, and a status area is wanted.
     pub const COMP_DCA_MAX_QPS: u32 = 1 << 0;
+}
+
+impl ResetState {
+    /// The device is in service.
+    pub const READY: Self = Self {
+        reset_state: 0,
+        hw_ready: u32::MAX,
+    };
+    /// It is about to be reset, or has been removed.
+    pub const STOPPED: Self = Self {
+        reset_state: 1,
+        hw_ready: 0,
+    };
+    /// What openEuler 24.03 shows instead of [`Self::STOPPED`], by revoking the mapping.
+    pub const REVOKED: Self = Self {
+        reset_state: 0,
+        hw_ready: 0,
+    };
+
+    /// Both fields, as one 8-byte load reads them.
+    pub const fn word(self) -> u64 {
+        let ([a, b, c, d], [e, f, g, h]) =
+            (self.reset_state.to_ne_bytes(), self.hw_ready.to_ne_bytes());
+        u64::from_ne_bytes([a, b, c, d, e, f, g, h])
+    }
 }
 
 impl CreateQp {

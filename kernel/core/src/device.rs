@@ -5,6 +5,7 @@ mod installed;
 mod port;
 mod removal;
 mod reset;
+mod reset_page;
 mod scratch;
 mod setup;
 mod statistics;
@@ -22,6 +23,7 @@ pub use port::COUNTER_NAMES;
 pub(crate) use port::{gid_words, mac_word};
 pub use removal::{FailedProbe, Remains};
 pub use reset::RESET_SETTLING;
+pub use reset_page::ResetPage;
 pub use statistics::Statistic;
 pub(crate) use statistics::Statistics;
 pub use tuning::Parameter;
@@ -83,7 +85,7 @@ pub(crate) struct Core<P: Platform> {
     /// How many contexts have their CQs in each bank.
     pub(crate) contexts_by_bank: [AtomicU32; CQ_BANKS as usize],
     scratch: scratch::Scratch<P>,
-    decline: reset::Decline,
+    decline: reset::Decline<P>,
     pub(crate) abnormal: Abnormal,
     // Last, because it holds the platform.
     pub(crate) firmware: Arc<Firmware<P>, P>,
@@ -194,7 +196,7 @@ impl<P: Platform> Core<P> {
             dca_pools: Pools::new()?,
             contexts_by_bank: Default::default(),
             scratch,
-            decline: reset::Decline::new(),
+            decline: reset::Decline::new(&firmware.platform)?,
             abnormal: Abnormal::default(),
             arena,
             caps,

@@ -41,7 +41,8 @@ pub use context::{Context, User};
 pub use cq::{Cq, CqInit};
 pub use dca::{DcaAttached, DcaMem, DcaOffsets, DcaRun, DcaShrunk, Opener};
 pub use device::{
-    COUNTER_NAMES, Device, FailedProbe, Function, Parameter, RESET_SETTLING, Remains, Statistic,
+    COUNTER_NAMES, Device, FailedProbe, Function, Parameter, RESET_SETTLING, Remains, ResetPage,
+    Statistic,
 };
 pub use domain::{Pd, Xrcd};
 pub use error::{Errno, Result};

@@ -21,6 +21,7 @@ pub use instance::Instance;
 use crate::ffi::FromC;
 use crate::ib;
 use crate::linux::Linux;
+use crate::linux::memory::Mappable;
 use crate::nic::Nic;
 
 /// The most interrupt vectors that a function has.
@@ -75,6 +76,10 @@ impl Adapter {
 
     pub fn attr(&self) -> DeviceAttr {
         self.device().attr()
+    }
+
+    pub fn reset_page(&self) -> &Mappable {
+        self.device().reset_page()
     }
 
     pub fn counters(&self) -> Result<[u64; COUNTER_NAMES.len()]> {

@@ -143,6 +143,8 @@ pub(crate) enum Capability {
     Ioctl,
     /// The kernel sizes the extended SGE ring for inline data (on)
     ExtSge,
+    /// The kernel announces a reset in a shared page, as openEuler's does (on)
+    ResetPage,
     /// The kernel numbers DCA's attributes as early openEuler 22.03 did
     EarlyDcaIds,
     /// The kernel lends and takes back DCA rings as openEuler's driver does
@@ -154,7 +156,7 @@ pub(crate) enum Capability {
 }
 
 /// The capabilities of the system around the card, which under QEMU are the guest's affair.
-const OF_THE_SYSTEM: [Capability; 9] = {
+const OF_THE_SYSTEM: [Capability; 10] = {
     use Capability::*;
     [
         Prefetch,
@@ -162,6 +164,7 @@ const OF_THE_SYSTEM: [Capability; 9] = {
         MemoryWindows,
         Ioctl,
         ExtSge,
+        ResetPage,
         EarlyDcaIds,
         OpeneulerDca,
         Dscp,
@@ -352,6 +355,7 @@ impl Options {
             windows_for_all: self.has(Capability::DirectWqe, false),
             ext_sge: self.has(Capability::ExtSge, true),
             memory_windows: self.has(Capability::MemoryWindows, true),
+            reset_page: self.has(Capability::ResetPage, true),
             early_dca_ids: self.has(Capability::EarlyDcaIds, false),
             openeuler_dca: self.has(Capability::OpeneulerDca, false),
         }

@@ -17,7 +17,8 @@ use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use hns_core::{Errno, Result};
+use hns_core::{Errno, ResetPage, Result};
+use hns_kernel_abi::hns::ResetState;
 use hns_sim_protocol::FileId;
 use nix::libc;
 use nix::poll::PollTimeout;
@@ -83,6 +84,8 @@ pub struct Dialect {
     pub ext_sge: bool,
     /// It offers memory windows.
     pub memory_windows: bool,
+    /// It offers the reset page.
+    pub reset_page: bool,
     /// It numbers the attributes of DCA's REG as early openEuler 22.03 did.
     pub early_dca_ids: bool,
     /// Its DCA behaves as openEuler's does.
@@ -110,6 +113,9 @@ struct File {
     // The objects go before the context that they were made in.
     handles: Handles,
     context: OnceLock<hns_core::Context<Native>>,
+    /// Under Linux a reset brings a new device, with a new page. Here the driver outlives
+    /// [`Uverbs::end_contexts`], so each context has a page of its own.
+    reset_page: OnceLock<ResetPage<Native>>,
     /// Where asynchronous events go unless an object names another file.
     async_events: OnceLock<Arc<EventFile>>,
     windows: Arc<mmap::Windows>,
@@ -162,6 +168,7 @@ impl Uverbs {
                 id,
                 handles,
                 context,
+                reset_page: OnceLock::new(),
                 async_events,
                 windows,
                 offers_windows: !overruns || self.dialect.windows_for_all,
@@ -289,11 +296,28 @@ impl Uverbs {
         });
     }
 
+    /// Tells every context that a reset is about to begin.
+    pub fn announce_reset(&self) {
+        for file in self.device_files() {
+            self.announce_reset_to(&file);
+        }
+    }
+
+    fn announce_reset_to(&self, file: &File) {
+        if let Some(page) = file.reset_page.get() {
+            page.set(match self.dialect.openeuler_dca {
+                true => ResetState::REVOKED,
+                false => ResetState::STOPPED,
+            });
+        }
+    }
+
     /// Does to every context what the device's removal or reset does. New ones work.
     pub fn end_contexts(&self) {
         for file in self.device_files() {
             let mut alive = file.alive.write();
             if std::mem::take(&mut *alive) {
+                self.announce_reset_to(&file);
                 file.handles.clear();
                 file.async_events
                     .get()

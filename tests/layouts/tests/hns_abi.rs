@@ -37,7 +37,7 @@ fn payloads_extend_mainline_without_moving_a_field() {
 
 /// With no header to ask, these are the bytes that openEuler 24.03 gives them.
 #[test]
-fn the_dca_extensions_lie_where_openeuler_has_them() {
+fn the_extensions_lie_where_openeuler_has_them() {
     assert_eq!(
         span_of!(AllocContext, ..dca_max_qps),
         0..AllocContext::MAINLINE_BYTES
@@ -48,6 +48,8 @@ fn the_dca_extensions_lie_where_openeuler_has_them() {
     assert_eq!(span_of!(AllocContextResp, dca_mmap_size), 36..40);
     assert_eq!(span_of!(AllocContextResp, dca_mmap_key), 40..48);
     assert_eq!(span_of!(AllocContextResp, reset_mmap_key..), 48..56);
+    assert_eq!(span_of!(ResetState, reset_state), 0..4);
+    assert_eq!(span_of!(ResetState, hw_ready..), 4..8);
     assert_eq!(span_of!(ModifyQpResp, dcan), 8..12);
     assert_eq!(span_of!(ModifyQpResp, dcan..), 8..16);
 }

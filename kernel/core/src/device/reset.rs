@@ -3,7 +3,10 @@
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use core::time::Duration;
 
-use super::{Core, Device};
+use hns_kernel_abi::hns::ResetState;
+
+use super::{Core, Device, ResetPage};
+use crate::Result;
 use crate::platform::{Health, Platform, Worker};
 
 /// How long the hardware may still touch memory after it has reported the end of a reset.
@@ -15,9 +18,11 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 const NEVER: u64 = u64::MAX;
 
 /// How far a device is from the end of its service.
-pub(super) struct Decline {
+pub(super) struct Decline<P: Platform> {
     /// A reset is coming: no doorbell rings any more.
     stopped: AtomicBool,
+    /// Says the same to processes.
+    page: ResetPage<P>,
     /// The NIC driver will announce no more resets.
     leaving: AtomicBool,
     /// The device will complete nothing more, so software does.
@@ -26,22 +31,35 @@ pub(super) struct Decline {
     deadline: AtomicU64,
 }
 
-impl Decline {
-    pub(super) const fn new() -> Self {
-        Self {
+impl<P: Platform> Decline<P> {
+    pub(super) fn new(platform: &P) -> Result<Self> {
+        Ok(Self {
             stopped: AtomicBool::new(false),
+            page: ResetPage::new(platform)?,
             leaving: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             deadline: AtomicU64::new(NEVER),
-        }
+        })
+    }
+
+    fn stop(&self) {
+        self.stopped.store(true, Ordering::Release);
+        self.page.set(ResetState::STOPPED);
     }
 }
 
 impl<P: Platform> Device<P> {
-    /// A reset is about to begin: rings no more doorbells, and opens no more contexts. The device
-    /// [fails](Self::fail) by itself once the reset is over, or has been given up.
+    /// The reset page, which every context may map. It changes when the driver [stops](Self::stop)
+    /// or is removed, and keeps that value for as long as it is mapped.
+    pub fn reset_page(&self) -> &P::Shared {
+        self.core.decline.page.memory()
+    }
+
+    /// A reset is about to begin: rings no more doorbells, tells processes to do the same, and opens
+    /// no more contexts. The device [fails](Self::fail) by itself once the reset is over, or has been
+    /// given up.
     pub fn stop(&self) {
-        self.core.decline.stopped.store(true, Ordering::Release);
+        self.core.decline.stop();
         self.platform().schedule_work(Worker::Kernel);
     }
 
@@ -57,7 +75,7 @@ impl<P: Platform> Device<P> {
     #[doc(alias = "hns_roce_handle_device_err")]
     pub fn fail(&self) {
         let core = &self.core;
-        core.decline.stopped.store(true, Ordering::Release);
+        core.decline.stop();
         core.decline.failed.store(true, Ordering::SeqCst);
         core.qps
             .scan(|qp| qp.kernel().map(|_| qp.clone()))

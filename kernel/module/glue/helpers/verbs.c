@@ -78,15 +78,22 @@ int glue_map_registers(struct vm_area_struct *vma, struct rdma_user_mmap_entry *
 				 pgprot_device(vma->vm_page_prot), entry);
 }
 
-/* The mapping takes its own reference to each page, so it may outlive the memory's owner. */
-int glue_map_memory(struct vm_area_struct *vma, void *memory)
+/*
+ * The mapping takes its own reference to each page, so it may outlive the memory's owner. ib_core
+ * does not know of it, and so does not revoke it. Without VM_MAYWRITE, mprotect() is refused too.
+ */
+int glue_map_memory(struct vm_area_struct *vma, void *memory, bool writable)
 {
+	unsigned long denied = VM_MAYEXEC | (writable ? 0 : VM_MAYWRITE);
+
 	if (!(vma->vm_flags & VM_SHARED) || vma->vm_flags & VM_EXEC)
 		return -EINVAL;
+	if (!writable && vma->vm_flags & VM_WRITE)
+		return -EPERM;
 #ifdef HAVE_vm_flags_clear
-	vm_flags_clear(vma, VM_MAYEXEC);
+	vm_flags_clear(vma, denied);
 #else
-	vma->vm_flags &= ~VM_MAYEXEC;
+	vma->vm_flags &= ~denied;
 #endif
 	return remap_vmalloc_range(vma, memory, 0);
 }

@@ -14,6 +14,7 @@ use crate::linux::Linux;
 pub struct UserContext {
     _doorbells: MmapOffset,
     _dca_status: Option<MmapOffset>,
+    _reset_page: MmapOffset,
     pub context: Context<Linux>,
 }
 
@@ -36,10 +37,14 @@ pub fn alloc(new: New<'_, c::ib_ucontext>, udata: Udata<'_>) -> Result {
     });
     let status = status.transpose()?;
     response.dca_mmap_key = status.as_ref().map_or(0, MmapOffset::key);
+    // SAFETY: as for the doorbells.
+    let reset_page = unsafe { MmapOffset::reset_page(&new) }?;
+    response.reset_mmap_key = reset_page.key();
     udata.respond(&response)?;
     new.install(UserContext {
         _doorbells: doorbells,
         _dca_status: status,
+        _reset_page: reset_page,
         context,
     })
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
-//! What a process may map: the shared doorbells, its QPs' direct WQE pages and its DCA status area.
+//! What a process may map: the shared doorbells, its QPs' direct WQE pages, its DCA status area
+//! and the reset page.
 #![allow(unsafe_code)]
 
 use core::ops::RangeInclusive;
@@ -28,6 +29,7 @@ enum Target {
         _leave: Option<DirectWqe<Linux>>,
     },
     DcaStatus,
+    ResetPage,
 }
 
 /// ib_core counts the references to it, and calls [`free`] after the last.
@@ -68,6 +70,13 @@ impl MmapOffset {
     pub unsafe fn dca_status(context: &New<'_, c::ib_ucontext>, len: usize) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::open(context.as_ptr(), Target::DcaStatus, len, LATER_PAGES) }
+    }
+
+    /// # Safety
+    /// As for [`Self::doorbells`].
+    pub unsafe fn reset_page(context: &New<'_, c::ib_ucontext>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::open(context.as_ptr(), Target::ResetPage, PAGE_SIZE, LATER_PAGES) }
     }
 
     /// # Safety
@@ -150,8 +159,9 @@ fn map_entry(context: Live<'_, c::ib_ucontext>, mut vma: Lent<'_, c::vm_area_str
             (Target::Registers { physical, .. }, _) => {
                 check(c::glue_map_registers(vma.as_ptr(), entry, *physical))
             }
-            (Target::DcaStatus, Some(status)) => status.map_into(vma),
+            (Target::DcaStatus, Some(status)) => status.map_into(vma, true),
             (Target::DcaStatus, None) => Err(Errno::EINVAL),
+            (Target::ResetPage, _) => context.adapter().reset_page().map_into(vma, false),
         };
         c::rdma_user_mmap_entry_put(entry);
         result

@@ -105,9 +105,9 @@ impl Mappable {
         unsafe { Words::new(c::glue_alloc_mappable(len), len) }.map(Self)
     }
 
-    pub fn map_into(&self, mut vma: Lent<'_, c::vm_area_struct>) -> Result {
+    pub fn map_into(&self, mut vma: Lent<'_, c::vm_area_struct>, writable: bool) -> Result {
         // SAFETY: the memory is vmalloc_user's, and the kernel checks the mapping's size against it.
-        check(unsafe { c::glue_map_memory(vma.as_ptr(), self.0.start()) })
+        check(unsafe { c::glue_map_memory(vma.as_ptr(), self.0.start(), writable) })
     }
 }
 

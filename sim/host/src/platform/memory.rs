@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -177,6 +178,11 @@ impl Shared {
     /// The file that a process maps to reach it.
     pub fn file(&self) -> &File {
         &self.file
+    }
+
+    /// The same, opened so that no shared mapping of it can be made writable.
+    pub fn read_only_file(&self) -> io::Result<File> {
+        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
     }
 }
 

@@ -21,8 +21,8 @@ use crate::{log, port};
 
 pub const SOCKET: &str = "control";
 const LONGEST_LINE: u64 = 256;
-const LINES: &str = "hold, step [N], release, link up|down, qp N fail|drop, fatal, later SECONDS, \
-    fail KIND N, fail none, memlock BYTES, ring, files, counts, listeners, complaints or log";
+const LINES: &str = "hold, step [N], release, link up|down, qp N fail|drop, resetting, fatal, \
+    later SECONDS, fail KIND N, fail none, memlock BYTES, ring, files, counts, listeners, complaints or log";
 
 type Values = Vec<(String, u64)>;
 
@@ -146,6 +146,7 @@ fn obey_for_card(server: &Server, index: u8, words: &[&str]) -> Result<Values> {
             });
             ensure!(in_use, "QP {number} does not exist or is in RESET");
         }
+        ["resetting"] => uverbs.announce_reset(),
         ["fatal"] => {
             server.manager.remove_card(index);
             uverbs.end_contexts();

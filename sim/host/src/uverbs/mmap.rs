@@ -1,4 +1,5 @@
-//! What the device file can be mapped at: the doorbell page, the DCA status area, and QPs' windows.
+//! What the device file can be mapped at: the doorbell page, the DCA status area, QPs' windows and
+//! the reset page.
 
 use std::collections::HashSet;
 use std::fs;
@@ -19,6 +20,8 @@ const DOORBELL_KEY: u64 = 0;
 pub const DCA_STATUS_KEY: u64 = 1 << 16;
 /// The key of the first QP's window. The others follow as they do in their BAR.
 const FIRST_WINDOW_KEY: u64 = 2 << 16;
+/// Beyond the last window.
+pub const RESET_PAGE_KEY: u64 = 1 << 40;
 
 /// What an `mmap` maps.
 pub enum Mapping {
@@ -112,6 +115,11 @@ pub fn find(call: &Call, key: u64, length: u64) -> Result<Mapping> {
             let status = context.dca_status().ok_or(Errno::EINVAL)?;
             let file = status.file().try_clone().map_err(|_| Errno::ENOMEM)?;
             (Mapping::Memory(file), size_of_val(status.words()) as u64)
+        }
+        RESET_PAGE_KEY => {
+            let memory = call.file.reset_page.get().ok_or(Errno::EINVAL)?.memory();
+            let file = memory.read_only_file().map_err(|_| Errno::ENOMEM)?;
+            (Mapping::Memory(file), page)
         }
         _ => {
             let offset = key.wrapping_sub(FIRST_WINDOW_KEY);

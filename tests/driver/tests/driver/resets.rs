@@ -1,5 +1,6 @@
 //! Resets that nobody announces, that never end, and that come during a load or an unload.
 
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +28,30 @@ fn events_within(rig: &Rig, seconds: u32) -> Vec<Event> {
     rig.machine.settle();
     (0..seconds).for_each(|_| rig.machine.advance(SECOND));
     rig.events()
+}
+
+#[test]
+fn the_reset_page_changes_when_the_driver_stops_ringing_and_outlives_it() {
+    let ends: [fn(Rig) -> Option<Rig>; 3] = [
+        |rig| Some(rig).inspect(|rig| rig.driver().stop()),
+        |rig| Some(rig).inspect(|rig| rig.driver().fail()),
+        |_removed| None,
+    ];
+    for end in ends {
+        let rig = hip09().with(|it| it.settings.page_shift = 16).boot();
+        let page = rig.driver().reset_page().read_only_file().unwrap();
+        assert_eq!(page.metadata().unwrap().len(), 1 << 16);
+        let field = |offset| {
+            let mut bytes = [0; 4];
+            page.read_exact_at(&mut bytes, offset).unwrap();
+            u32::from_ne_bytes(bytes)
+        };
+        // QPs still run while consumers are being closed.
+        rig.driver().leave();
+        assert_eq!([0, 4].map(field), [0, u32::MAX]);
+        let _rig = end(rig);
+        assert_eq!([0, 4].map(field), [1, 0]);
+    }
 }
 
 #[test]

@@ -10,4 +10,5 @@ mod lifetime;
 #[allow(unsafe_code)]
 mod raw;
 mod reasons;
+mod reset_page;
 mod signals;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use hns_core::verbs::{GidEntry, GidType};
-use hns_core::{Errno, Result};
+use hns_core::{Errno, ResetPage, Result};
 use hns_kernel_abi::hns::{AllocContext, context_config};
 use hns_kernel_abi::uverbs::{self as abi, gid_type, port_cap};
 
@@ -32,6 +32,10 @@ pub fn get_context(call: &mut Call) -> Result<u32> {
     let (context, mut reply) = call.driver().alloc_context(&request)?;
     if context.dca_status().is_some() {
         reply.dca_mmap_key = mmap::DCA_STATUS_KEY;
+    }
+    if call.uverbs.dialect.reset_page {
+        _ = (call.file.reset_page).set(ResetPage::new(call.driver().platform())?);
+        reply.reset_mmap_key = mmap::RESET_PAGE_KEY;
     }
     call.reply_payload(&reply)?;
     call.file.context.set(context).map_err(|_| Errno::EINVAL)?;
