@@ -1,7 +1,9 @@
 //! Checked traffic from each device to itself: all in which the provider relies on the model, or
 //! departs from the C one.
 
+mod alternation;
 mod dca;
+mod race;
 mod traffic;
 pub mod verdict;
 
@@ -11,6 +13,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::devices::{self, Options, Subject};
+use crate::status;
 use crate::switch::Switch;
 use crate::verbs::{self, Api, Loopback, Shape, Transport};
 
@@ -33,8 +36,12 @@ const XRC: Shape = Shape {
     ..Shape::RC
 };
 
+const MIXED_INLINE: &str = "mixed inline sizes";
+/// Before this release the C provider writes past the ring of extended SGEs if inline data wraps.
+const INLINE_WRAPS_SINCE: u32 = 47;
+
 /// Each runs through both pairs of interfaces.
-const CHECKS: [(&str, Shape, Check); 18] = [
+const CHECKS: [(&str, Shape, Check); 21] = [
     ("send", Shape::RC, traffic::sends),
     ("write", Shape::RC, traffic::writes),
     ("read", Shape::RC, traffic::reads),
@@ -43,9 +50,12 @@ const CHECKS: [(&str, Shape, Check); 18] = [
     ("gather", Shape::RC, traffic::gather),
     ("atomics", Shape::RC, traffic::atomics),
     ("ring wrap", Shape::RC, traffic::ring_wrap),
+    ("mixed SGE counts", Shape::RC, alternation::run),
+    (MIXED_INLINE, LONG_INLINE, alternation::run),
     ("direct WQE and lists", Shape::RC, traffic::lone_and_listed),
     ("full CQ", Shape::RC, traffic::full_cq),
     ("flush", Shape::RC, traffic::flush),
+    ("posts racing ERR", Shape::RC, race::run),
     ("bad key", Shape::RC, traffic::bad_key),
     ("SRQ ring wrap", SRQ, traffic::ring_wrap),
     ("SRQ inline receive", SRQ, traffic::short_receives),
@@ -95,10 +105,11 @@ fn test(subject: &Subject<'_>, out: &mut dyn Write) -> Result<Value> {
     };
     for (api, suffix) in [(Api::Classic, ""), (Api::Extended, " (ibv_wr)")] {
         for (name, shape, check) in CHECKS {
-            report(
-                &format!("{name}{suffix}"),
-                try_on_pair(subject, Shape { api, ..shape }, check),
-            )?;
+            let outcome = match name {
+                MIXED_INLINE if !can_wrap_inline_data(subject) => Ok(NOT_OFFERED),
+                _ => try_on_pair(subject, Shape { api, ..shape }, check),
+            };
+            report(&format!("{name}{suffix}"), outcome)?;
         }
     }
     if subject.card.dca_obstacle.is_none() {
@@ -112,6 +123,13 @@ fn test(subject: &Subject<'_>, out: &mut dyn Write) -> Result<Value> {
         }
     }
     Ok(json!({ "checks": results }))
+}
+
+/// HIP08 keeps all inline data in the WQE.
+fn can_wrap_inline_data(subject: &Subject<'_>) -> bool {
+    let major = status::rdma_core().and_then(|release| release.split('.').next()?.parse().ok());
+    !subject.card.is_hip08()
+        && (subject.context.has_our_provider() || major >= Some(INLINE_WRAPS_SINCE))
 }
 
 /// Each check has a pair of its own, since a failure leaves its QPs in the error state.

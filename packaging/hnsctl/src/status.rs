@@ -27,11 +27,10 @@ pub struct Host {
 impl Host {
     pub fn gather(switch: &Switch) -> Result<Self> {
         let kernel = fs::read_to_string("/proc/sys/kernel/osrelease");
-        let libibverbs = verbs::libibverbs();
         Ok(Self {
             state: switch.state()?,
             kernel: kernel.map_or("unknown".into(), |text| text.trim().into()),
-            rdma_core: release_in(&libibverbs.to_string_lossy()).map(str::to_owned),
+            rdma_core: rdma_core(),
         })
     }
 
@@ -48,6 +47,11 @@ impl Host {
             "rdma_core": self.rdma_core,
         })
     }
+}
+
+/// The release of the libibverbs in this process.
+pub fn rdma_core() -> Option<String> {
+    release_in(&verbs::libibverbs().to_string_lossy()).map(str::to_owned)
 }
 
 /// The file is named `libibverbs.so.1.MINOR.RELEASE`.

@@ -25,6 +25,11 @@ pub fn is_root() -> bool {
     unsafe { libc::geteuid() == 0 }
 }
 
+pub fn page_size() -> usize {
+    // SAFETY: the call has no precondition.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// Whether a verb has failed because the chip, the kernel or the provider lacks it.
 pub fn is_not_offered(error: &anyhow::Error) -> bool {
     let errno = error.downcast_ref().and_then(io::Error::raw_os_error);

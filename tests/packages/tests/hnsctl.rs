@@ -1,8 +1,8 @@
-//! `hnsctl` under `hns-sim`. What it changes on a system is tested in `distributions`.
+//! `hnsctl` under `hns-sim`. What it changes on a system is tested in `hnsctl_switch`.
 
 use std::process::Command;
 
-use hns_test_support::{Chip, Output, Provider, Run, Sim, dist, free_port};
+use hns_test_support::{Chip, Output, Provider, Run, Sim, dist, free_port, workspace_root};
 use serde_json::{Value, json};
 
 fn hnsctl(sim: &Sim, arguments: &[&str]) -> Output {
@@ -97,13 +97,14 @@ fn the_self_test_passes_on_each_chip_and_provider() {
             let output = hnsctl(&Sim::new(chip, provider), &["self-test"]).success();
             let line = format!("provider       {} (", provider.name());
             assert!(output.stdout.contains(&line), "{output}");
-            // HIP08 lacks UD and XRC. An old C provider may lack `ibv_wr_*`.
-            let each_api = if chip == Chip::Hip09 { 18 } else { 14 };
+            // HIP08 lacks UD, XRC and long inline data. An old C provider may lack `ibv_wr_*`, and
+            // cannot wrap long inline data.
+            let each_api = if chip == Chip::Hip09 { 21 } else { 16 };
             let passed = output.stdout.matches(" ok\n").count();
             match (chip, provider) {
                 (Chip::Hip09, Provider::Rust) => assert_eq!(passed, 2 * each_api + 5, "{output}"),
                 (_, Provider::Rust) => assert_eq!(passed, 2 * each_api, "{output}"),
-                _ => assert!(passed >= each_api, "{output}"),
+                _ => assert!(passed >= each_api.min(20), "{output}"),
             }
         }
     }
@@ -113,7 +114,44 @@ fn the_self_test_passes_on_each_chip_and_provider() {
 fn the_self_test_passes_with_whatever_the_firmware_offers() {
     for offer in ["rq-inline", "cqe-inline,owner-mode,srq-record"] {
         let output = hnsctl(&ours().enable(offer), &["self-test"]).success();
-        assert_eq!(output.stdout.matches(" ok\n").count(), 41, "{output}");
+        assert_eq!(output.stdout.matches(" ok\n").count(), 47, "{output}");
+    }
+}
+
+#[test]
+fn the_self_test_notices_stale_sges_and_faulty_flushes() {
+    let directory = tempfile::tempdir().unwrap();
+    let faults = directory.path().join("faults.so");
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"])
+        .arg(&faults);
+    cc.arg(workspace_root().join("tests/packages/tests/faults.c"));
+    cc.arg("-ldl").run().success();
+    let race = "posts racing ERR";
+    for (fault, check, cause) in [
+        ("stale-sge", "mixed SGE counts", "Write(4): byte 0 is"),
+        (
+            "stale-inline",
+            "mixed inline sizes",
+            "InlineSend(256): byte 0 is",
+        ),
+        ("skipped-flush", race, "completed, not"),
+        // Whether a repeat is seen as out of order or as one too many depends on the race.
+        ("repeated-flush", race, "complet"),
+        ("late-success", race, "success"),
+    ] {
+        let mut hnsctl = ours().disable("dca").command(dist("bin/hnsctl"));
+        hnsctl.env("LD_PRELOAD", &faults).env("FAULT", fault);
+        let output = hnsctl.args(["self-test", "--json"]).run();
+        assert_eq!(output.status.code(), Some(1), "{fault}: {output}");
+        let report: Value = serde_json::from_str(&output.stdout).unwrap();
+        assert_eq!(report["devices"][0]["provider"], "rust");
+        let mut checks = report["devices"][0]["checks"].as_array().unwrap().iter();
+        let found = &checks.find(|found| found["name"] == check).unwrap()["cause"];
+        assert!(
+            found.as_str().is_some_and(|found| found.contains(cause)),
+            "{fault}: {found}"
+        );
     }
 }
 

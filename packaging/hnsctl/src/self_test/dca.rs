@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 
+use super::alternation;
 use super::traffic::{self, BUFFER};
 use crate::verbs::{Context, Device, Loopback, Pool, Route, Shape};
 
@@ -33,7 +34,7 @@ impl Rig<'_> {
             .context("cannot open the device with a pool")
     }
 
-    fn pair<'c>(&self, context: &'c Context) -> Result<Loopback<'c>> {
+    fn pair<'c>(&'c self, context: &'c Context) -> Result<Loopback<'c>> {
         Loopback::connect(context, self.route, Shape::RC, BUFFER)
     }
 }
@@ -57,6 +58,7 @@ fn borrowed_ring(rig: &Rig<'_>) -> Result<()> {
     let mut pair = rig.pair(&context)?;
     traffic::ring_wrap(&mut pair)?;
     traffic::gather(&mut pair)?;
+    alternation::run(&mut pair)?;
     ensure!(
         context.pool_counters()?.attaches > 0,
         "no ring came from the pool"

@@ -13,17 +13,17 @@ const LENGTHS: [usize; 6] = [1, 32, 33, 4096, 4097, (1 << 20) + 3];
 const HALF: usize = 2 << 20;
 pub const BUFFER: usize = 2 * HALF;
 /// Odd, and not alike within a page, so that a wrong page or offset cannot pass.
-const SOURCE: usize = 4001;
-const DESTINATION: usize = HALF + 8191;
+pub const SOURCE: usize = 4001;
+pub const DESTINATION: usize = HALF + 8191;
 /// How much is checked on each side of a destination.
-const MARGIN: usize = 64;
+pub const MARGIN: usize = 64;
 /// Where the network header goes that comes before a datagram.
 const HEADER: Span = Span::new(HALF, 40);
 /// The bytes of each message in a burst.
 const SLOT: usize = 24;
 
 /// Bytes that depend on their position, with no short period.
-fn pattern(seed: usize, length: usize) -> Vec<u8> {
+pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     let byte = |position: usize| {
         let mixed = (position as u64 + 1 + ((seed as u64) << 32)).wrapping_mul(GOLDEN_RATIO);
@@ -34,7 +34,7 @@ fn pattern(seed: usize, length: usize) -> Vec<u8> {
     (0..length).map(byte).collect()
 }
 
-fn compare(found: &[u8], expected: &[u8]) -> Result<()> {
+pub fn compare(found: &[u8], expected: &[u8]) -> Result<()> {
     match found.iter().zip(expected).position(|(a, b)| a != b) {
         None => Ok(()),
         Some(at) => bail!(
@@ -66,7 +66,7 @@ fn holds(pair: &Loopback<'_>, expected: &[u8]) -> Result<()> {
     compare(&pair.load(DESTINATION - MARGIN, expected.len()), expected)
 }
 
-fn request(id: usize, operation: Operation, local: &[Span], remote: Span) -> Request<'_> {
+pub fn request(id: usize, operation: Operation, local: &[Span], remote: Span) -> Request<'_> {
     Request {
         id: id as u64,
         operation,
@@ -166,10 +166,7 @@ pub fn reads(pair: &mut Loopback<'_>) -> Result<()> {
 
 /// On both sides of what fits a WQE of either kind, as far as the QP allows.
 pub fn inline_sends(pair: &mut Loopback<'_>) -> Result<()> {
-    let most = pair
-        .inline_limit()
-        .min(pair.shape.inline as usize)
-        .min(pair.mtu);
+    let most = pair.longest_inline();
     let lengths = [1, 8, 9, 32, 33, most].map(|length| length.min(most));
     each_length(pair, Operation::InlineSend, lengths)
 }
@@ -257,13 +254,19 @@ pub fn burst(
         }
     };
     let requests: Vec<_> = (0..count).map(write).collect();
-    let (mut rest, mut lists) = (&requests[..], lists.iter().cycle());
+    post_in_lists(pair, &requests, lists)?;
+    Ok(expected)
+}
+
+/// Posts `requests` in lists whose lengths are `lists` in turn.
+pub fn post_in_lists(pair: &Loopback<'_>, requests: &[Request<'_>], lists: &[usize]) -> Result<()> {
+    let (mut rest, mut lists) = (requests, lists.iter().cycle());
     while let Some(&length) = lists.next().filter(|_| !rest.is_empty()) {
         let list;
         (list, rest) = rest.split_at(length.min(rest.len()));
         pair.post(Side::Requester, list)?;
     }
-    Ok(expected)
+    Ok(())
 }
 
 /// Waits for data of which no completion tells.

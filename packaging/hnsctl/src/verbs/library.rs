@@ -49,7 +49,7 @@ pub fn libibverbs() -> PathBuf {
 /// Loads our provider. Before the first device list, that puts it ahead of every other.
 pub fn prefer(provider: &Path) -> Result<()> {
     let name = CString::new(provider.as_os_str().as_bytes())?;
-    // SAFETY: this program has one thread. A failed `dlopen` leaves a message.
+    // SAFETY: this program starts no thread before it opens a device. A failed `dlopen` leaves a message.
     unsafe {
         env::remove_var(PROVIDER_VARIABLE);
         if libc::dlopen(name.as_ptr(), libc::RTLD_NOW).is_null() {
@@ -61,6 +61,6 @@ pub fn prefer(provider: &Path) -> Result<()> {
 
 /// Has our provider stand aside. It counts only before the first device list.
 pub fn prefer_system() {
-    // SAFETY: this program has one thread.
+    // SAFETY: this program starts no thread before it opens a device.
     unsafe { env::set_var(PROVIDER_VARIABLE, "system") };
 }

@@ -6,7 +6,7 @@ use std::{hint, thread};
 use anyhow::{Context as _, Result, ensure};
 
 use super::queues::{ACCESS, End};
-use super::requests::{List, Resolved, Target};
+use super::requests::{Completion, List, Resolved, Target};
 use super::{Context, Operation, Outcome, Owned, Request, Route, Shape, Transport, check, sys};
 
 /// Well past the QPs' own retries, so that their error comes first.
@@ -41,8 +41,10 @@ pub struct Loopback<'context> {
     mr: Owned<sys::ibv_mr>,
     _pd: Owned<sys::ibv_pd>,
     /// The device writes here, so it is reached through pointers only.
-    buffer: Vec<u64>,
-    context: &'context Context,
+    _buffer: Vec<u8>,
+    bytes: usize,
+    pub context: &'context Context,
+    route: &'context Route,
     target: Target,
     pub shape: Shape,
     /// The most bytes in one packet.
@@ -52,17 +54,22 @@ pub struct Loopback<'context> {
 impl<'context> Loopback<'context> {
     pub fn connect(
         context: &'context Context,
-        route: &Route,
+        route: &'context Route,
         shape: Shape,
         bytes: usize,
     ) -> Result<Self> {
-        let mut buffer = vec![0; bytes.div_ceil(size_of::<u64>())];
+        // Linux before 5.13 can miscount the pages of a region that starts inside one.
+        let page = super::page_size();
+        let mut buffer = vec![0u8; bytes + page];
+        let start = buffer
+            .as_mut_ptr()
+            .map_addr(|address| address.next_multiple_of(page));
         // SAFETY: each call gets live parents and its own destructor. Locals drop in reverse, and
         // the fields in the order that the type explains.
         let loopback = unsafe {
             let pd = Owned::new(sys::ibv_alloc_pd(context.raw()), sys::ibv_dealloc_pd)
                 .context("cannot allocate a PD")?;
-            let mr = sys::ibv_reg_mr(pd.raw(), buffer.as_mut_ptr().cast(), bytes, ACCESS);
+            let mr = sys::ibv_reg_mr(pd.raw(), start.cast(), bytes, ACCESS);
             let mr = Owned::new(mr, sys::ibv_dereg_mr).with_context(|| {
                 format!("cannot register {} KiB (see `ulimit -l`)", bytes >> 10)
             })?;
@@ -89,17 +96,29 @@ impl<'context> Loopback<'context> {
                 _ah: ah,
                 mr,
                 _pd: pd,
-                buffer,
+                _buffer: buffer,
+                bytes,
                 context,
+                route,
                 target,
                 shape,
                 mtu: route.mtu_bytes(),
             }
         };
-        let [requester, responder] = &loopback.ends;
-        requester.connect(responder, shape.transport, route)?;
-        responder.connect(requester, shape.transport, route)?;
+        loopback.connect_ends()?;
         Ok(loopback)
+    }
+
+    fn connect_ends(&self) -> Result<()> {
+        let [requester, responder] = &self.ends;
+        requester.connect(responder, self.shape.transport, self.route)?;
+        responder.connect(requester, self.shape.transport, self.route)
+    }
+
+    /// Makes both QPs as new, whatever their state.
+    pub fn reconnect(&self) -> Result<()> {
+        self.ends.iter().try_for_each(End::reset)?;
+        self.connect_ends()
     }
 
     fn end(&self, side: Side) -> &End {
@@ -111,6 +130,17 @@ impl<'context> Loopback<'context> {
         self.end(Side::Requester).inline as usize
     }
 
+    /// The longest inline message that was asked for and can be sent.
+    pub fn longest_inline(&self) -> usize {
+        let asked = self.shape.inline as usize;
+        asked.min(self.inline_limit()).min(self.mtu)
+    }
+
+    /// The SGEs for each request that the requester has been granted.
+    pub fn sge_limit(&self) -> usize {
+        self.end(Side::Requester).sges as usize
+    }
+
     /// The completions that each CQ says that it holds.
     pub fn cq_depth(&self) -> usize {
         // SAFETY: the CQ is live.
@@ -118,7 +148,7 @@ impl<'context> Loopback<'context> {
     }
 
     fn address(&self, span: Span) -> *mut u8 {
-        assert!(span.offset + span.length <= self.buffer.len() * size_of::<u64>());
+        assert!(span.offset + span.length <= self.bytes);
         // SAFETY: the region is live.
         unsafe { (*self.mr.raw()).addr }.wrapping_add(span.offset)
     }
@@ -188,14 +218,24 @@ impl<'context> Loopback<'context> {
         self.end(side).fail()
     }
 
+    /// [`Self::fail`], for another thread to call.
+    pub fn failer(&self, side: Side) -> impl FnOnce() -> Result<()> + Send {
+        let end = self.end(side);
+        move || end.fail()
+    }
+
     /// Waits for the next completion, which must be as given. Returns its length.
     pub fn complete(&self, side: Side, id: u64, expected: Outcome) -> Result<usize> {
+        self.next_completion(side)?.expect(id, expected)
+    }
+
+    pub fn next_completion(&self, side: Side) -> Result<Completion> {
         let (mut spins, mut start) = (0, None);
-        let completion = loop {
+        loop {
             // SAFETY: the end is ours.
             if let Some(completion) = unsafe { self.end(side).poll(self.context, self.shape.api) }?
             {
-                break completion;
+                return Ok(completion);
             }
             spins += 1;
             hint::spin_loop();
@@ -204,18 +244,7 @@ impl<'context> Loopback<'context> {
                 ensure!(waited < PATIENCE, "no completion in {PATIENCE:?}");
                 thread::yield_now();
             }
-        };
-        let (outcome, code) = (completion.outcome, completion.vendor_code);
-        ensure!(
-            outcome == expected,
-            "it completed with {outcome} (vendor code {code:#x})"
-        );
-        ensure!(
-            completion.id == id,
-            "request {} completed, not {id}",
-            completion.id
-        );
-        Ok(completion.length as usize)
+        }
     }
 
     /// Fails if a completion is waiting.

@@ -71,7 +71,12 @@ pub(super) struct End {
     _xrcd: Option<Owned<sys::ibv_xrcd>>,
     pub cq: Owned<sys::ibv_cq>,
     pub inline: u32,
+    pub sges: u32,
 }
+
+// SAFETY: verbs on one object may be called from several threads at once, unless it has a thread
+// domain, which these have not.
+unsafe impl Sync for End {}
 
 /// Calls a method of `verbs_context`. Old providers fail some of them without setting `errno`.
 ///
@@ -153,6 +158,7 @@ impl End {
                 _xrcd: xrcd,
                 cq,
                 inline: attr.cap.max_inline_data,
+                sges: attr.cap.max_send_sge,
             })
         }
     }
@@ -208,12 +214,21 @@ impl End {
     }
 
     pub fn fail(&self) -> Result<()> {
+        self.stop(sys::IBV_QPS_ERR)
+            .context("cannot move a QP to ERR")
+    }
+
+    pub fn reset(&self) -> Result<()> {
+        self.stop(sys::IBV_QPS_RESET).context("cannot reset a QP")
+    }
+
+    fn stop(&self, qp_state: u32) -> io::Result<()> {
         // SAFETY: zeroes are valid attributes.
         let mut attr = sys::ibv_qp_attr {
-            qp_state: sys::IBV_QPS_ERR,
+            qp_state,
             ..unsafe { mem::zeroed() }
         };
-        self.modify(&mut attr, 0).context("cannot move a QP to ERR")
+        self.modify(&mut attr, 0)
     }
 
     fn modify(&self, attr: &mut sys::ibv_qp_attr, mask: u32) -> io::Result<()> {

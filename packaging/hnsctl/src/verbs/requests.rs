@@ -48,11 +48,24 @@ impl fmt::Display for Outcome {
     }
 }
 
-pub(super) struct Completion {
+pub struct Completion {
     pub id: u64,
     pub outcome: Outcome,
     pub vendor_code: u32,
     pub length: u32,
+}
+
+impl Completion {
+    /// Fails unless it is as given. Returns its length.
+    pub fn expect(&self, id: u64, expected: Outcome) -> Result<usize> {
+        let (outcome, code) = (self.outcome, self.vendor_code);
+        ensure!(
+            outcome == expected,
+            "it completed with {outcome} (vendor code {code:#x})"
+        );
+        ensure!(self.id == id, "request {} completed, not {id}", self.id);
+        Ok(self.length as usize)
+    }
 }
 
 /// What a request needs to know of the other end.

@@ -307,6 +307,7 @@ declarations! {
     const IBV_QPS_ERR = 6;
     const IBV_QP_QKEY = 1 << 6;
     const IBV_QPS_INIT = 1;
+    const IBV_QPS_RESET = 0;
     const IBV_QPS_RTR = 2;
     const IBV_QPS_RTS = 3;
     const IBV_QP_STATE = 1 << 0;
