@@ -68,8 +68,7 @@ install-dkms:
 	sed 's|@version@|$(version)|' dkms.conf.in > "$(DESTDIR)$(dkms_tree)/dkms.conf"
 
 uninstall:
-	if grep -qsF "$(DESTDIR)$(private)/lib" /etc/ld.so.conf.d/00-hns-rs.conf /etc/libibverbs.d/hns.driver; then \
-		"$(private)/bin/hnsctl" disable; fi
+	if [ -z "$(DESTDIR)" ] && [ -e "$(private)/bin/hnsctl" ]; then "$(private)/bin/hnsctl" disable --if-own; fi
 	$(RM) -r "$(DESTDIR)$(private)" "$(DESTDIR)$(headers)"
 	$(RM) $(foreach program,$(programs),"$(DESTDIR)$(bindir)/$(program)") "$(DESTDIR)$(libdir)/pkgconfig/hns-rs.pc" \
 		$(foreach page,$(pages),"$(DESTDIR)$(call page_path,$(page))")

@@ -7,7 +7,6 @@
 # Our libhns.so.1 must not satisfy a dependency on rdma-core's.
 %global __provides_exclude_from ^%{private}/
 %global __requires_exclude ^libhns\\.so
-%global settings_name_us grep -qsF %{private}/lib %{_sysconfdir}/ld.so.conf.d/00-hns-rs.conf %{_sysconfdir}/libibverbs.d/hns.driver
 
 Name:           hns-rs
 Version:        0.1.0
@@ -96,13 +95,11 @@ make -C packaging check
 
 # It runs after an upgrade on either side. A trigger needs a package's own name, which varies.
 %triggerin provider -- libibverbs, rdma-core
-if %{settings_name_us}; then
-    %{private}/bin/hnsctl refresh || :
-fi
+%{private}/bin/hnsctl refresh --if-own || :
 
 %preun provider
-if [ "$1" = 0 ] && %{settings_name_us}; then
-    %{private}/bin/hnsctl disable
+if [ "$1" = 0 ]; then
+    %{private}/bin/hnsctl disable --if-own
 fi
 
 # Not in %%post: a new release of the same version would lose its module to the old one's %%preun.

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-const LIBRARY: &str = "libhns.so.1";
+use crate::loader::Hidden;
+
+pub const LIBRARY: &str = "libhns.so.1";
 
 /// What ends a path in a `.driver` file, `ld.so.conf` or `LD_PRELOAD`. None of them has quoting.
 const SEPARATORS: &[u8] = b" \t\r\n#=:";
@@ -19,11 +21,16 @@ pub struct Installation {
 }
 
 impl Installation {
-    pub fn find() -> Result<Self> {
+    /// Where the provider should be. It may have been removed.
+    pub fn locate() -> Result<Self> {
         let program = env::current_exe().context("cannot find this program's own file")?;
         let top = program.ancestors().nth(2).unwrap_or(Path::new("/"));
         let directory = top.join("lib");
-        let found = Self { program, directory };
+        Ok(Self { program, directory })
+    }
+
+    pub fn find() -> Result<Self> {
+        let found = Self::locate()?;
         let library = found.library();
         ensure!(library.exists(), "{} is missing", library.display());
         Ok(found)
@@ -61,6 +68,18 @@ impl Installation {
                 "{} must belong to root, and be readable but not writable by others: \
                  install hns-rs first",
                 path.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Once enabled, the library takes the place of the system's in programs that are linked with it.
+    pub fn check_hides_no_symbol(&self) -> Result<()> {
+        if let Some(hidden) = Hidden::by(&self.library())? {
+            bail!(
+                "{hidden}, so programs that need one would no longer start. \
+                 To give one program the Rust provider, set RDMAV_DRIVERS={}/libhns",
+                self.directory.display()
             );
         }
         Ok(())

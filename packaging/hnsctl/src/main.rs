@@ -3,7 +3,9 @@
 mod bench;
 mod devices;
 mod driver;
+mod exports;
 mod installation;
+mod loader;
 mod processes;
 mod self_test;
 mod status;
@@ -12,7 +14,6 @@ mod topology;
 mod verbs;
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -28,9 +29,9 @@ enum Action {
     /// Run the self-test, then make the Rust provider take hns devices in every program started from now on.
     Enable,
     /// Give the devices back to the C provider.
-    Disable,
+    Disable(Scope),
     /// After an upgrade: stay enabled only if the provider still works here. Packages run this.
-    Refresh,
+    Refresh(Scope),
     /// Show each device's chip, kernel driver, provider and DCA, and the processes that use it.
     Status {
         /// Print JSON.
@@ -47,6 +48,13 @@ enum Action {
         #[arg(ignore_case = true)]
         driver: driver::Driver,
     },
+}
+
+#[derive(clap::Args)]
+struct Scope {
+    /// Do nothing unless a setting names this installation of hns-rs. Packages give this.
+    #[arg(long)]
+    if_own: bool,
 }
 
 /// The library that drives a device.
@@ -68,21 +76,27 @@ impl Provider {
 }
 
 fn run(action: Action, out: &mut impl Write) -> Result<()> {
-    let switch = Switch::under(Path::new("/etc"));
+    let switch = Switch::for_provider_in(Installation::locate()?.directory());
     match action {
+        Action::Disable(scope) | Action::Refresh(scope)
+            if scope.if_own && !switch.names_this_installation()? => {}
         Action::Enable => {
             require_root()?;
             let installation = Installation::find()?;
             check(&installation).context("nothing has been changed")?;
-            switch.enable(installation.directory(), switch::ldconfig)?;
+            switch.enable()?;
             writeln!(out, "Programs started from now on use the Rust provider.")?;
         }
-        Action::Disable => {
+        Action::Disable(_) => {
             require_root()?;
-            switch.disable(switch::ldconfig)?;
-            writeln!(out, "Programs started from now on use the C provider.")?;
+            switch.disable()?;
+            switch.check_is_off()?;
+            match switch.check_loads_system() {
+                Ok(()) => writeln!(out, "Programs started from now on use the C provider.")?,
+                Err(error) => writeln!(out, "The Rust provider is disabled, but {error:#}.")?,
+            }
         }
-        Action::Refresh => {
+        Action::Refresh(_) => {
             require_root()?;
             refresh(&switch, out)?;
         }
@@ -108,6 +122,7 @@ fn run(action: Action, out: &mut impl Write) -> Result<()> {
 fn check(installation: &Installation) -> Result<()> {
     installation.check_fit_for_all_users()?;
     installation.check_accepts_libibverbs()?;
+    installation.check_hides_no_symbol()?;
     for note in self_test::verdict::allows_enabling()? {
         eprintln!("hnsctl: {note}");
     }
@@ -119,15 +134,19 @@ fn refresh(switch: &Switch, out: &mut impl Write) -> Result<()> {
         State::Disabled => {}
         // Somebody has undone a part, or `disable` was interrupted.
         State::Partial => {
-            switch.disable(switch::ldconfig)?;
-            writeln!(out, "hns-rs was partly enabled, and is now disabled.")?;
+            switch.disable()?;
+            // That is no reason to fail an upgrade.
+            match switch.check_is_off() {
+                Ok(()) => writeln!(out, "hns-rs was partly enabled, and is now disabled.")?,
+                Err(error) => writeln!(out, "hns-rs is partly enabled: {error:#}")?,
+            }
         }
         State::Enabled | State::Suspended => {
             let installation = Installation::find()?;
             match check(&installation) {
-                Ok(()) => switch.enable(installation.directory(), switch::ldconfig)?,
+                Ok(()) => switch.enable()?,
                 Err(error) => {
-                    switch.suspend(installation.directory(), switch::ldconfig)?;
+                    switch.suspend()?;
                     writeln!(
                         out,
                         "hns-rs leaves the devices to the C provider for now: {error:#}"

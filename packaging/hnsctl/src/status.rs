@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 use crate::Provider;
 use crate::driver::Driver;
+use crate::installation::Installation;
+use crate::loader::{self, Hidden};
 use crate::processes::{self, Process};
 use crate::switch::{State, Switch};
 use crate::verbs::{self, Context, Device, DeviceList, Pool};
@@ -185,6 +187,10 @@ pub fn open_if_hns(device: Device<'_>) -> Result<Option<Context>> {
 
 pub struct Status {
     host: Host,
+    /// Whether programs that are linked with `-lhns` get our library.
+    is_linked: bool,
+    /// What they lose by that, or would.
+    hidden: Result<Option<Hidden>>,
     cards: Vec<(Card, Vec<Process>)>,
     /// The devices that could not be examined, and why.
     failures: Vec<(String, String)>,
@@ -207,8 +213,14 @@ impl Status {
                 Err(error) => failures.push((device.name(), format!("{error:#}"))),
             }
         }
+        let linked = loader::finds_ours();
         Ok(Self {
             host: Host::gather(switch)?,
+            is_linked: linked.is_some(),
+            hidden: match linked.map_or_else(|| Installation::find().map(|own| own.library()), Ok) {
+                Ok(ours) => Hidden::by(&ours),
+                Err(_) => Ok(None),
+            },
             cards,
             failures,
         })
@@ -229,6 +241,13 @@ impl Status {
             json
         });
         let mut status = self.host.json();
+        status["missing_symbols"] = match &self.hidden {
+            Ok(None) => Value::Null,
+            Ok(Some(hidden)) => {
+                json!({ "library": hidden.library.to_string_lossy(), "symbols": hidden.names() })
+            }
+            Err(error) => json!({ "error": format!("{error:#}") }),
+        };
         status["devices"] = cards.chain(failures).collect();
         status
     }
@@ -237,6 +256,15 @@ impl Status {
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.host.fmt(f)?;
+        match &self.hidden {
+            Ok(None) => {}
+            Ok(Some(hidden)) if self.is_linked => writeln!(
+                f,
+                "\n{hidden}. Programs that need one cannot start: run `hnsctl disable`."
+            )?,
+            Ok(Some(hidden)) => writeln!(f, "\n{hidden}, so `hnsctl enable` refuses.")?,
+            Err(error) => writeln!(f, "\n{error:#}")?,
+        }
         if self.cards.is_empty() && self.failures.is_empty() {
             writeln!(f, "\nThere is no hns device.")?;
         }

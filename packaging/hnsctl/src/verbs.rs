@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
-pub use device::{Context, Device, DeviceList, Pool, Route};
+pub use device::{Context, Device, DeviceList, Pool, QUERY_DCA, Route};
 pub use library::{libibverbs, prefer, prefer_system};
 pub use loopback::{Loopback, Side, Span};
 pub use queues::{Api, Shape, Transport};

@@ -14,7 +14,8 @@ use super::{Owned, check, library, sys};
 pub(super) const PORT: u8 = 1;
 
 /// Only our provider has it.
-const QUERY_DCA: &CStr = c"hnsdv_query_dca";
+/// Only our provider exports it.
+pub const QUERY_DCA: &CStr = c"hnsdv_query_dca";
 
 pub struct DeviceList {
     raw: *mut *mut sys::ibv_device,
