@@ -89,18 +89,15 @@ impl Ah {
         }
     }
 
-    /// A WQE with only the fields of its route.
+    /// A WQE with only the fields of its route. The service level is the QP's to choose.
     pub(crate) fn address(&self, chip: Chip, local_qpn: u32, remote_qpn: u32) -> UdWqe {
-        let Route {
-            path, class, sl, ..
-        } = self.0;
+        let Route { path, class, .. } = self.0;
         let (first, last) = gid_words(path.dgid);
         let mut wqe = UdWqe::ZERO
             .with(UdWqe::UDPSPN, self.0.udp_port(local_qpn, remote_qpn).into())
             .with(UdWqe::HOPLIMIT, path.hop_limit.into())
             .with(UdWqe::TCLASS, class.into())
             .with(UdWqe::FLOW_LABEL, path.flow_label.into())
-            .with(UdWqe::SL, sl.into())
             .with(UdWqe::GMV_IDX, path.sgid_index.into())
             .with(UdWqe::DMAC, mac_word(path.dmac))
             .with(UdWqe::DGID_FIRST, first)

@@ -11,7 +11,7 @@ mod setup;
 mod statistics;
 mod tuning;
 
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::{AtomicU8, AtomicU32};
 use core::time::Duration;
 
 pub(crate) use caps::{Caps, LEADING_VECTORS};
@@ -84,6 +84,7 @@ pub(crate) struct Core<P: Platform> {
     pub(crate) dca_pools: Pools<P>,
     /// How many contexts have their CQs in each bank.
     pub(crate) contexts_by_bank: [AtomicU32; CQ_BANKS as usize],
+    gsi_sl: AtomicU8,
     scratch: scratch::Scratch<P>,
     decline: reset::Decline<P>,
     pub(crate) abnormal: Abnormal,
@@ -195,6 +196,7 @@ impl<P: Platform> Core<P> {
             drain: Mutex::new(LockClass::Drain, None)?,
             dca_pools: Pools::new()?,
             contexts_by_bank: Default::default(),
+            gsi_sl: AtomicU8::new(0),
             scratch,
             decline: reset::Decline::new(&firmware.platform)?,
             abnormal: Abnormal::default(),

@@ -35,11 +35,23 @@ static int sw_stat_show(struct seq_file *file, void *unused)
 }
 DEFINE_SHOW_ATTRIBUTE(sw_stat);
 
+static int get_gsi_sl(void *device, u64 *value)
+{
+	return hns_rs.get_gsi_sl(device, value);
+}
+
+static int set_gsi_sl(void *device, u64 value)
+{
+	return hns_rs.set_gsi_sl(device, value);
+}
+DEFINE_DEBUGFS_ATTRIBUTE(gsi_sl_fops, get_gsi_sl, set_gsi_sl, "%llu\n");
+
 struct dentry *glue_create_debugfs(struct ib_device *device)
 {
 	struct dentry *directory = debugfs_create_dir(dev_name(device->dev.parent), root);
 
 	debugfs_create_file("dca", 0400, directory, device, &dca_fops);
+	debugfs_create_file_unsafe("gsi_sl", 0600, directory, device, &gsi_sl_fops);
 	debugfs_create_file("sw_stat", 0400, debugfs_create_dir("sw_stat", directory), device,
 			    &sw_stat_fops);
 	return directory;

@@ -30,6 +30,8 @@ struct hns_rs_calls {
 	int (*statistics_show)(struct ib_device *device, struct seq_file *file);
 	int (*get_parameter)(struct ib_device *device, u32 index, u64 *value);
 	int (*set_parameter)(struct ib_device *device, u32 index, u64 value);
+	int (*get_gsi_sl)(struct ib_device *device, u64 *value);
+	int (*set_gsi_sl)(struct ib_device *device, u64 value);
 };
 
 extern const struct hns_rs_calls hns_rs;

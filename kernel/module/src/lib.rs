@@ -52,4 +52,6 @@ static CALLS: c::hns_rs_calls = c::hns_rs_calls {
     statistics_show: callback(debugfs::show_statistics),
     get_parameter: callback(debugfs::get_parameter),
     set_parameter: callback(debugfs::set_parameter),
+    get_gsi_sl: callback(debugfs::get_gsi_sl),
+    set_gsi_sl: callback(debugfs::set_gsi_sl),
 };

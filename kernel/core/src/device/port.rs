@@ -1,13 +1,14 @@
-//! The port's addresses and counters.
+//! The port's addresses and counters, and the service level of its QP 1.
 
 use core::ffi::CStr;
+use core::sync::atomic::Ordering;
 
 use hns_hw::Chip;
 use hns_hw::command::{
     Descriptor, GidType as Framing, GmvEntryA, GmvEntryB, Opcode, SgidEntry, SmacEntry,
 };
 
-use super::Device;
+use super::{Core, Device};
 use crate::error::ensure;
 use crate::platform::{Health, Platform};
 use crate::verbs::{GidEntry, GidType};
@@ -65,7 +66,28 @@ fn framing(entry: &GidEntry) -> Framing {
     }
 }
 
+impl<P: Platform> Core<P> {
+    pub(crate) fn gsi_sl(&self) -> u8 {
+        self.gsi_sl.load(Ordering::Relaxed)
+    }
+}
+
 impl<P: Platform> Device<P> {
+    /// The service level of all that QP 1 sends, whatever its address handles say.
+    pub fn gsi_sl(&self) -> u8 {
+        self.core.gsi_sl()
+    }
+
+    /// Changes it. The vendor allows that only while the link is down, which the caller checks.
+    pub fn set_gsi_sl(&self, sl: u64) -> Result {
+        self.core.require(
+            sl < self.core.caps.service_levels().into(),
+            "the service level is one that the port has",
+        )?;
+        self.core.gsi_sl.store(sl as u8, Ordering::Relaxed);
+        Ok(())
+    }
+
     /// Writes an entry of the GID table, or clears it. Sleeps.
     #[doc(alias = "hns_roce_v2_set_gid")]
     pub fn set_gid(&self, index: u32, entry: Option<&GidEntry>) -> Result {

@@ -16,7 +16,9 @@ use crate::constants::MAX_MESSAGE;
 use crate::error::ensure;
 use crate::memory::page_size_field;
 use crate::platform::{Bar, Platform, Tracepoint};
-use crate::verbs::{Access, Operation, PageList, Payload, QpState, SendFlags, SendRequest, Sge};
+use crate::verbs::{
+    Access, Operation, PageList, Payload, QpState, QpType, SendFlags, SendRequest, Sge,
+};
 use crate::{Errno, Result};
 
 /// A request's queue key with this bit set stands for the QP's own.
@@ -39,11 +41,14 @@ impl<P: Platform> Qp<P> {
     #[doc(alias = "hns_roce_v2_post_send")]
     pub fn send_batch(&self) -> Result<SendBatch<'_, P>> {
         let kernel = self.0.kernel().ok_or(Errno::EINVAL)?;
-        let sender = kernel.sender.lock();
+        let mut sender = kernel.sender.lock();
         ensure(
             matches!(self.state(), QpState::Rts | QpState::Error),
             Errno::EINVAL,
         )?;
+        if self.0.kind == QpType::Gsi {
+            sender.sl = Some(self.0.core.gsi_sl());
+        }
         Ok(SendBatch {
             qp: &self.0,
             kernel,
@@ -157,11 +162,12 @@ impl<P: Platform> SendBatch<'_, P> {
         } else {
             to.qkey
         };
+        let sl = *self.sender.sl.get_or_insert(to.ah.0.sl);
         let address = to
             .ah
-            .address(self.qp.core.caps.chip, self.qp.number, to.qpn);
+            .address(self.qp.core.caps.chip, self.qp.number, to.qpn)
+            .with(UdWqe::SL, sl.into());
         wqe.ud_destination(&address, to.qpn, qkey);
-        self.sender.sl = to.ah.0.sl;
         Ok(Header::new(opcode))
     }
 
@@ -330,7 +336,7 @@ impl<P: Platform> Drop for SendBatch<'_, P> {
         }
         let doorbell = Doorbell::new(DoorbellKind::SQ, qp.number)
             .producer(head as u16)
-            .service_level(self.sender.sl);
+            .service_level(self.sender.sl.unwrap_or(0));
         match qp.core.caps.chip {
             _ if qp.only_flushes() => qp.request_flush(),
             Chip::Hip08 => qp.core.ring(doorbell),

@@ -81,7 +81,9 @@ impl<P: Platform> WorkQueue<P> {
 pub(super) struct Sender {
     /// The producer index of the extended SGEs.
     pub(super) next_sge: u32,
-    pub(super) sl: u8,
+    /// The service level of its doorbells. HIP09 can drop the completions of a UD QP that uses
+    /// several, so such a QP keeps that of its first send until it is reset.
+    pub(super) sl: Option<u8>,
     pub(super) qkey: u32,
     pub(super) path_mtu: u8,
 }
@@ -196,7 +198,7 @@ impl<P: Platform> KernelQp<P> {
             });
         }
         if change.mask.has(QpMask::AV) {
-            sender.sl = change.settings.route.sl;
+            sender.sl = Some(change.settings.route.sl);
         }
         if change.mask.has(QpMask::QKEY) {
             sender.qkey = change.attr.qkey;

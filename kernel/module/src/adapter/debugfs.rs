@@ -7,7 +7,7 @@ use bindings as c;
 use hns_core::{Errno, Parameter, Result};
 
 use super::Adapter;
-use crate::ffi::{Lent, Out};
+use crate::ffi::{Lent, Out, ensure};
 use crate::linux::log::Line;
 
 /// Owns the directory.
@@ -93,4 +93,15 @@ pub fn set_parameter(adapter: &Adapter, index: u32, value: u64) -> Result {
     adapter
         .device()
         .set_parameter(parameter(adapter, index)?, value)
+}
+
+pub fn get_gsi_sl(adapter: &Adapter, value: Out<'_, u64>) -> Result {
+    value.write(adapter.device().gsi_sl().into());
+    Ok(())
+}
+
+/// While the link is up, QP 1 may have sends in flight at the old level.
+pub fn set_gsi_sl(adapter: &Adapter, value: u64) -> Result {
+    ensure(!adapter.nic().link().up, Errno::EOPNOTSUPP)?;
+    adapter.device().set_gsi_sl(value)
 }

@@ -13,6 +13,7 @@ mod operating;
 mod regions;
 mod resets;
 mod ring_tables;
+mod service_levels;
 mod slow_firmware;
 mod strictness;
 mod transport;

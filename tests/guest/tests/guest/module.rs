@@ -38,6 +38,7 @@ const OPERATING: &[Check] = functions![
     operating::events_commands_and_failures_are_counted,
     operating::a_congestion_parameter_changes_alone_and_within_its_range,
     operating::tracepoints_record_requests_and_commands,
+    operating::the_level_of_qp_1_changes_only_while_the_link_is_down,
 ];
 
 const MEMORY: &[Check] = functions![

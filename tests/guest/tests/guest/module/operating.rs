@@ -113,3 +113,24 @@ pub fn tracepoints_record_requests_and_commands(guest: &mut Guest) {
         assert!(trace.contains(expected), "no {expected} in\n{trace}");
     }
 }
+
+/// It starts from a fresh load, so that QP 1 has sent nothing at another level.
+pub fn the_level_of_qp_1_changes_only_while_the_link_is_down(guest: &mut Guest) {
+    guest.run(
+        r#"
+        rmmod hns_roce_rs; start-hns
+        level=/sys/kernel/debug/hns_roce/"$(basename "$(readlink /sys/class/net/eth0/device)")"/gsi_sl
+        if echo 3 >"$level"; then exit 1; fi
+        test "$(cat "$level")" = 0
+        set-link down
+        eventually port_is DOWN
+        echo 3 >"$level"
+        if echo 8 >"$level"; then exit 1; fi
+        test "$(cat "$level")" = 3
+        set-link up
+        eventually port_is ACTIVE
+        serve 'rping -s -a 192.0.2.1 -C 1' 'rping -c -a 192.0.2.1 -C 1'
+        rmmod hns_roce_rs; start-hns
+        "#,
+    );
+}
