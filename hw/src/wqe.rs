@@ -158,3 +158,13 @@ codes! {
         BIND_MW = 0xc,
     }
 }
+
+impl RcWqe {
+    /// Whether it is marked as a request of QP `qpn`, as under DCA it has to be. The mark has only
+    /// the low 20 bits of the number.
+    pub const fn names_qp(&self, qpn: u32) -> bool {
+        let (qpn, low_bits) = (qpn as u64, Self::SQPN_L.max().count_ones());
+        self.get(Self::SQPN_L) == qpn & Self::SQPN_L.max()
+            && self.get(Self::SQPN_H) == qpn >> low_bits & Self::SQPN_H.max()
+    }
+}

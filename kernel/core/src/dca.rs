@@ -162,6 +162,12 @@ impl<P: Platform> Pools<P> {
     }
 }
 
+/// The system pages under a chunk, which starts `lead` bytes into the first.
+struct ChunkMemory<P: Platform> {
+    pinned: P::Pinned,
+    lead: u64,
+}
+
 /// A chunk of a pool. If it is dropped while in use, it goes once its last page is back.
 #[doc(alias = "dca_mem")]
 pub struct DcaMem<P: Platform> {
@@ -221,9 +227,11 @@ impl<P: Platform> Context<P> {
         let pages = len.div_ceil(PAGE_SIZE as u32);
         let len = u64::from(pages) << PAGE_SHIFT;
         let pinned = pin(platform, caller, addr, len, true)?;
-        let runs = clip(pinned.runs(), addr % (1 << platform.page_shift()), len);
+        let lead = addr % (1 << platform.page_shift());
+        let runs = clip(pinned.runs(), lead, len);
         let pages = pool::Pages::collect(pages, blocks(runs, PAGE_SHIFT))?;
-        let chunk = dca.lender.lock().pool.add(key, pages, pinned)?;
+        let memory = ChunkMemory { pinned, lead };
+        let chunk = dca.lender.lock().pool.add(key, pages, memory)?;
         Ok(DcaMem {
             dca: dca.clone(),
             chunk,

@@ -215,9 +215,10 @@ pub trait Platform: Runtime + Send + Sync {
     /// The priority of a DSCP value, if the NIC maps traffic classes by DSCP.
     fn dscp_priority(&self, dscp: u8) -> Option<u8>;
 
-    /// Whether the device may fetch a QP's requests by their owner bits, ahead of the doorbell.
-    fn keeps_owner_mode(&self) -> bool {
-        false
+    /// Whether to put QPs in owner-bit mode where the firmware asks for it. On such a card, doorbells
+    /// can otherwise deadlock.
+    fn allows_owner_mode(&self) -> bool {
+        true
     }
 
     /// Records something, if anybody is tracing that place.
@@ -246,7 +247,7 @@ pub trait PinnedMemory: Send + Sync + 'static {
     /// The pages in the order of their virtual addresses. Each run is whole pages; neighbours
     /// need not be merged.
     fn runs(&self) -> impl Iterator<Item = DmaRun>;
-    /// Reads the aligned little-endian word `offset` bytes into the first page.
+    /// Reads the aligned little-endian word `offset` bytes from the start of the first page.
     fn read_u32(&self, offset: usize) -> u32;
     /// Whether `other`, which was pinned at the same addresses, has the same pages. *Sleeps.*
     fn has_same_pages(&self, other: &Self) -> bool;

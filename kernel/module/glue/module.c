@@ -12,9 +12,9 @@ bool glue_memory_windows;
 module_param_named(memory_windows, glue_memory_windows, bool, 0444);
 MODULE_PARM_DESC(memory_windows, "Offer memory windows, which the vendor has withdrawn");
 
-bool glue_owner_mode;
+bool glue_owner_mode = true;
 module_param_named(owner_mode, glue_owner_mode, bool, 0444);
-MODULE_PARM_DESC(owner_mode, "Let HIP09 fetch requests ahead of their doorbells");
+MODULE_PARM_DESC(owner_mode, "Have HIP09 find requests by their owner bits where its firmware asks (default: on)");
 
 #ifdef HAVE_ib_dispatch_port_state_event
 const bool glue_core_reports_port_state = true;

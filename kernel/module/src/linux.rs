@@ -164,7 +164,7 @@ impl Platform for Linux {
         self.nic.dscp_priority(dscp)
     }
 
-    fn keeps_owner_mode(&self) -> bool {
+    fn allows_owner_mode(&self) -> bool {
         // SAFETY: the parameter is read-only once the module is loaded.
         unsafe { c::glue_owner_mode }
     }

@@ -228,15 +228,6 @@ impl Device {
         engine.run();
     }
 
-    /// Puts a QP in owner mode, as if its driver had. It is for imitating another driver.
-    pub fn force_owner_mode(&mut self, bus: &mut dyn Bus, qpn: u32) {
-        self.engine(bus).guard(qpn, |engine| {
-            let mut qp = engine.slot::<Qpc>(qpn)?;
-            qp.set(Qpc::OWNER_MODE, 1u8);
-            engine.store(&qp)
-        });
-    }
-
     /// Drops a doorbell for a queue that does not exist without a complaint. When Linux removes a
     /// device, it destroys a process's queues before it revokes the process's doorbells.
     pub(crate) fn tolerate_late_doorbells(&mut self) {

@@ -343,7 +343,6 @@ impl Options {
                 Scatter::Pages
             },
             dscp: self.has(Capability::Dscp, false),
-            // Whoever enables it in the chip wants to see it at work.
             owner_mode: true,
             skip_waits: false,
         }

@@ -39,7 +39,7 @@ pub struct Settings {
     pub scatter: Scatter,
     /// The NIC takes a packet's priority from its DSCP: the upper three of its six bits.
     pub dscp: bool,
-    /// QPs stay in owner-bit mode when they reach RTS, where the chip offers it.
+    /// The module's parameter: QPs are in owner-bit mode where the firmware asks for it.
     pub owner_mode: bool,
     /// Waiting takes no time: it moves the clock on instead.
     pub skip_waits: bool,
@@ -51,7 +51,7 @@ impl Default for Settings {
             page_shift: 12,
             scatter: Scatter::Pages,
             dscp: false,
-            owner_mode: false,
+            owner_mode: true,
             skip_waits: false,
         }
     }
@@ -222,7 +222,7 @@ impl Platform for Native {
         self.settings.dscp.then_some(dscp >> 3)
     }
 
-    fn keeps_owner_mode(&self) -> bool {
+    fn allows_owner_mode(&self) -> bool {
         self.settings.owner_mode
     }
 

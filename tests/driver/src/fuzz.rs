@@ -74,7 +74,6 @@ impl<'a> Script<'a> {
         features.srq_record = self.any();
         features.cq_record = !self.rarely();
         setup.config.qps = 256;
-        setup.settings.owner_mode = true;
         setup.settings.scatter =
             self.pick(&[Scatter::Pages, Scatter::Blocks(14), Scatter::Contiguous]);
         setup

@@ -5,15 +5,16 @@ use core::time::Duration;
 
 use hns_hw::command::MailboxOp;
 use hns_hw::context::{QpState as DeviceState, Qpc};
+use hns_hw::wqe::{RcWqe, SEND_WQE_BYTES};
 use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
 
-use super::DcaOffsets;
 use super::pool::{Extent, Pool};
+use super::{ChunkMemory, DcaOffsets};
 use crate::collections::{Arc, Vec};
 use crate::device::Core;
 use crate::firmware::Edit;
 use crate::memory::{Block, Mtt};
-use crate::platform::{DmaMemory, Platform};
+use crate::platform::{DmaMemory, PinnedMemory, Platform};
 use crate::qp::{QpLayout, RECEIVE_SECTION, RingView};
 use crate::{Errno, Result};
 
@@ -80,6 +81,19 @@ impl<P: Platform> Borrower<P> {
         self.layout.receive.depth == 0 || self.receives.is_some()
     }
 
+    /// The pool's page that holds `page` of its ring, with those after it in the same run.
+    pub(super) fn extent_from(&self, page: u32) -> Option<Extent> {
+        let before = self.runs.partition_point(|run| run.first_page <= page);
+        let Run { first_page, extent } = self.runs[..before].last()?;
+        let skipped = page - first_page;
+        (skipped < extent.len).then(|| Extent {
+            start: extent.start.plus(skipped),
+            len: extent.len - skipped,
+        })
+    }
+
+    /// The dummy holds zeros, as openEuler's does. On every other lap those have the right owner bit,
+    /// but they never have the QP's number.
     pub(super) fn point_at_dummy(&mut self, platform: &P) -> Result {
         let (first, pages) = (
             self.dummy.addr(),
@@ -95,7 +109,7 @@ impl<P: Platform> Borrower<P> {
         )
     }
 
-    pub(super) fn point_at_runs(&mut self, platform: &P, pool: &Pool<P::Pinned, P>) -> Result {
+    pub(super) fn point_at_runs(&mut self, platform: &P, pool: &Pool<ChunkMemory<P>, P>) -> Result {
         self.mtt.fill_sections(
             platform,
             self.borrowed_sections(),
@@ -164,19 +178,41 @@ impl<P: Platform> Borrower<P> {
     }
 
     /// Whether the device has finished every request, and has had none beyond `sq_index`.
+    ///
+    /// That index is masked to the ring, so it also fits a whole lap that is outstanding. And a
+    /// process may have posted again since it gave it.
     #[inline(never)]
-    pub(super) fn is_idle(&self, core: &Core<P>, sq_index: u32) -> Result<bool> {
+    pub(super) fn is_idle(
+        &self,
+        core: &Core<P>,
+        pool: &Pool<ChunkMemory<P>, P>,
+        sq_index: u32,
+    ) -> Result<bool> {
         let context: Qpc = core.firmware.query(MailboxOp::QUERY_QPC, self.qpn)?;
-        let (posted, acknowledged) = (
-            context.get(Qpc::SQ_PRODUCER_IDX),
-            context.get(Qpc::RETRY_MSG_MSN),
-        );
-        let depth = u64::from(self.layout.send_depth);
-        let drained = posted == acknowledged && posted % depth == u64::from(sq_index) % depth;
-        Ok(drained
-            || matches!(
-                DeviceState::from_bits(context.get(Qpc::QP_ST)),
-                DeviceState::RST | DeviceState::ERR
-            ))
+        let state = DeviceState::from_bits(context.get(Qpc::QP_ST));
+        if matches!(state, DeviceState::RST | DeviceState::ERR) {
+            return Ok(true);
+        }
+        let (finished, depth) = (context.get(Qpc::RETRY_MSG_MSN), self.layout.send_depth);
+        let has_more = match context.is_set(Qpc::OWNER_MODE) {
+            // In this mode the device does not store a doorbell's index.
+            true => self.has_request(pool, finished as u32)?,
+            false => context.get(Qpc::SQ_PRODUCER_IDX) != finished,
+        };
+        Ok(!has_more && finished as u32 % depth == sq_index % depth)
+    }
+
+    /// Whether the ring holds request `index`, by the signs that the device goes by in owner-bit
+    /// mode: the owner bit of that lap, and this QP's number.
+    fn has_request(&self, pool: &Pool<ChunkMemory<P>, P>, index: u32) -> Result<bool> {
+        let depth = self.layout.send_depth;
+        let offset = (index % depth) as usize * SEND_WQE_BYTES;
+        let page = self.extent_from((offset / PAGE_SIZE) as u32);
+        let page = page.ok_or(Errno::EINVAL)?.start;
+        let ChunkMemory { pinned, lead } = pool.memory(page.chunk).ok_or(Errno::EINVAL)?;
+        let start = *lead as usize + page.index as usize * PAGE_SIZE;
+        let mut wqe = RcWqe::ZERO;
+        wqe.0[0] = pinned.read_u32(start + offset % PAGE_SIZE).into();
+        Ok(wqe.is_set(RcWqe::OWNER) == (index & depth == 0) && wqe.names_qp(self.qpn))
     }
 }

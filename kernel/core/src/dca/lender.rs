@@ -11,7 +11,7 @@ use hns_kernel_abi::dca::NO_SLOT;
 
 use super::borrower::{Borrower, Offer, Run};
 use super::pool::Pool;
-use super::{Dca, DcaAttached, DcaOffsets, DcaRun, Opener};
+use super::{ChunkMemory, Dca, DcaAttached, DcaOffsets, DcaRun, Opener};
 use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
 use crate::error::ensure;
 use crate::memory::{Arena, Block, Geometry, Mtt, blocks, clip};
@@ -48,7 +48,7 @@ impl<P: Platform> Linked<u32> for Seats<P> {
 }
 
 pub(super) struct Lender<P: Platform> {
-    pub(super) pool: Pool<P::Pinned, P>,
+    pub(super) pool: Pool<ChunkMemory<P>, P>,
     pub(super) opener: Opener,
     seats: Seats<P>,
     seat_ids: IdPool<P>,
@@ -297,16 +297,14 @@ impl<P: Platform> Lender<P> {
 
     pub(super) fn locate(&mut self, id: u32, page: u32) -> Result<DcaRun> {
         let borrower = self.seats.get(id)?;
-        let run =
-            borrower.runs[..borrower.runs.partition_point(|run| run.first_page <= page)].last();
-        let Run { first_page, extent } = run
-            .filter(|run| borrower.mapped && page - run.first_page < run.extent.len)
+        let extent = borrower
+            .extent_from(page)
+            .filter(|_| borrower.mapped)
             .ok_or(Errno::EINVAL)?;
-        let skipped = page - first_page;
         Ok(DcaRun {
             key: self.pool.key(extent.start.chunk),
-            offset: (extent.start.index + skipped) << PAGE_SHIFT,
-            pages: extent.len - skipped,
+            offset: extent.start.index << PAGE_SHIFT,
+            pages: extent.len,
         })
     }
 
@@ -386,7 +384,7 @@ impl<P: Platform> Lender<P> {
         if !dca.status.try_lock(slot) {
             return Ok(false);
         }
-        let released = match borrower.is_idle(&dca.core, sq_index) {
+        let released = match borrower.is_idle(&dca.core, &self.pool, sq_index) {
             Ok(true) => self.release(dca, id, true).map(|()| true),
             otherwise => otherwise,
         };

@@ -30,7 +30,7 @@ pub(super) struct PageId {
 }
 
 impl PageId {
-    fn plus(self, pages: u32) -> Self {
+    pub(super) fn plus(self, pages: u32) -> Self {
         Self {
             index: self.index + pages,
             ..self
@@ -143,6 +143,11 @@ impl<M, R: Runtime> Pool<M, R> {
 
     pub(super) fn key(&self, chunk: u32) -> u64 {
         self.chunks.0[chunk as usize].key
+    }
+
+    /// What keeps a chunk's pages there.
+    pub(super) fn memory(&self, chunk: u32) -> Option<&M> {
+        self.chunks.0[chunk as usize].memory.as_ref()
     }
 
     pub(super) fn addresses(&self, extent: Extent) -> impl Iterator<Item = DmaAddr> {

@@ -211,11 +211,9 @@ impl<P: Platform> QpShared<P> {
             Qpc::CHECK_FLG,
             Qpc::V2_IRRL_HEAD,
         ]);
-        // HIP09 has these in the bits of the last. So no QP of Linux's driver sends in owner mode.
+        // HIP09 has these in the bits of the last. Mainline Linux clears both.
         if self.core.caps.chip == Chip::Hip09 {
-            let kept =
-                self.granted & qp_cap::OWNER_DB != 0 && self.core.platform().keeps_owner_mode();
-            edit.set(Qpc::OWNER_MODE, kept);
+            edit.set(Qpc::OWNER_MODE, self.granted & qp_cap::OWNER_DB != 0);
             edit.set(Qpc::DCA_MODE, self.granted & qp_cap::DCA_ATTACH != 0);
         }
     }

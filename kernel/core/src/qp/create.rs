@@ -186,14 +186,14 @@ impl<P: Platform> Rings<P> {
 
     /// The [`qp_cap`] bits of a QP with these rings.
     fn granted(&self, core: &Core<P>, layout: &QpLayout, user: bool) -> u64 {
-        // A borrowed ring holds other QPs' WQEs, and its own have the QP's number where direct WQE has the index.
+        // The WQEs of a borrowed ring have the QP's number where a direct WQE has its index.
         let borrowed = matches!(self.ring, Ring::Borrowed(_));
         let bits = [
             (qp_cap::RQ_RECORD_DB, self.receive_record.exists()),
             (qp_cap::SQ_RECORD_DB, self.send_record.exists()),
             (
                 qp_cap::OWNER_DB,
-                core.caps.has(Feature::SDI_MODE) && !borrowed,
+                core.caps.has(Feature::SDI_MODE) && core.platform().allows_owner_mode(),
             ),
             (
                 qp_cap::DIRECT_WQE,

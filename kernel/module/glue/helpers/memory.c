@@ -102,7 +102,16 @@ struct scatterlist *glue_sg_step(struct scatterlist *sg, u64 *addr, u64 *len)
 	return sg_next(sg);
 }
 
-void *glue_sg_virt(struct scatterlist *sg)
+/* The kernel's address of a byte of pinned pages, or NULL beyond them. Not for a dma-buf. */
+void *glue_pinned_address(struct ib_umem *umem, size_t offset)
 {
-	return sg_virt(sg);
+	struct scatterlist *sg;
+	unsigned int i;
+
+	for_each_sgtable_sg(&umem->sgt_append.sgt, sg, i) {
+		if (offset < sg->length)
+			return sg_virt(sg) + offset;
+		offset -= sg->length;
+	}
+	return NULL;
 }

@@ -176,15 +176,12 @@ impl PinnedMemory for Pinned {
     }
 
     fn read_u32(&self, offset: usize) -> u32 {
-        assert!(self.has_pages() && offset < 1 << c::PAGE_SHIFT && offset % size_of::<u32>() == 0);
-        // SAFETY: the table starts at a pinned page, in which the word lies.
-        let word = unsafe {
-            c::glue_sg_virt(self.table().sgl)
-                .byte_add(offset)
-                .cast::<u32>()
-                .read_volatile()
-        };
-        u32::from_le(word)
+        assert!(self.has_pages() && offset % size_of::<u32>() == 0);
+        // SAFETY: we own the `ib_umem`, which has pages.
+        let word = unsafe { c::glue_pinned_address(self.0.as_ptr(), offset) }.cast::<u32>();
+        assert!(!word.is_null());
+        // SAFETY: the word is aligned, and so lies within one pinned page.
+        u32::from_le(unsafe { word.read_volatile() })
     }
 
     fn has_same_pages(&self, other: &Self) -> bool {

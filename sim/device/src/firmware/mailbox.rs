@@ -2,7 +2,7 @@
 
 use hns_hw::Layout;
 use hns_hw::command::{EccResource, MAILBOX_SUCCESS, MailboxOp as Op, MailboxPost};
-use hns_hw::context::{Cqc, Eqc, Mpt, MptState, Qpc, STATE_VALID, Srqc};
+use hns_hw::context::{Cqc, Eqc, Mpt, MptState, QpState, Qpc, STATE_VALID, Srqc};
 use hns_hw::event::{Aeqe, EventType};
 
 use super::capabilities::{MAX_CQ_SHIFT, MAX_EQ_SHIFT, TIMER_PAGES};
@@ -10,7 +10,7 @@ use super::ecc::resource_with;
 use crate::complaint::Outcome;
 use crate::engine::Engine;
 use crate::memory::{Context, Table, Translation, mpt_index};
-use crate::queue::{SrqRings, cq_ring};
+use crate::queue::{QpFields, SrqRings, cq_ring};
 use crate::trace::describe;
 use crate::{Chip, Span};
 
@@ -57,7 +57,7 @@ impl Engine<'_> {
             Op::DESTROY_CQC => self.destroy::<Cqc>(tag),
             Op::DESTROY_SRQ => self.destroy::<Srqc>(tag),
             Op::DESTROY_MPT => self.destroy::<Mpt>(tag),
-            Op::QUERY_QPC => self.copy_out::<Qpc>(tag, output),
+            Op::QUERY_QPC => self.query_qp(tag, output),
             Op::QUERY_CQC => self.copy_out::<Cqc>(tag, output),
             Op::QUERY_SRQC => self.copy_out::<Srqc>(tag, output),
             Op::QUERY_MPT => self.copy_out::<Mpt>(tag, output),
@@ -186,6 +186,18 @@ impl Engine<'_> {
                 len,
             }],
         )
+    }
+
+    /// In owner mode the card does not store a doorbell's index. The model does, to check it, and
+    /// so has to hide it from the driver until a flush sets it.
+    fn query_qp(&mut self, qpn: u32, output: u64) -> Outcome {
+        let len = self.state.tables.entry_bytes(Table::Qpc);
+        let address = self.slot::<Qpc>(qpn)?.address;
+        let mut qpc: Qpc = self.read_layout(address, len)?;
+        if qpc.is_set(Qpc::OWNER_MODE) && qpc.state() == QpState::RTS {
+            qpc.set(Qpc::SQ_PRODUCER_IDX, 0u8);
+        }
+        self.write_layout(output, len, &qpc)
     }
 
     fn check_cq(&mut self, number: u32, cqc: &Cqc) -> Outcome {

@@ -253,7 +253,16 @@ impl Engine<'_> {
         let ring = QpRings::of(&qp).sq;
         while qp.unsent() < ring.depth() {
             let index = qp.get(Qpc::SQ_PRODUCER_IDX) as u32;
-            if self.read_wqe(&qp, index)?.header.is_set(RcWqe::OWNER) != ring.owner(index) {
+            // A look claims no page: QPs that have no ring all look at one dummy.
+            let (spans, mut bytes) = (
+                self.ring_spans(&ring, index, RcWqe::BYTES)?,
+                [0; RcWqe::BYTES],
+            );
+            self.gather(&spans, &mut bytes)?;
+            let header = RcWqe::from_bytes(&bytes);
+            // openEuler's dummy is zeros, which have the right owner bit on every other lap.
+            let is_foreign = qp.is_set(Qpc::DCA_MODE) && !header.names_qp(qpn);
+            if header.is_set(RcWqe::OWNER) != ring.owner(index) || is_foreign {
                 break;
             }
             qp.set_wrapping(Qpc::SQ_PRODUCER_IDX, index + 1);

@@ -3,6 +3,7 @@
 mod arguments;
 mod extension;
 mod faults;
+mod owner_mode;
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;

@@ -30,7 +30,6 @@ fn setups() -> impl Iterator<Item = Setup> {
                 (features.cq_record, features.qp_record, features.srq_record) =
                     (records, records, records);
                 features.owner_mode = records;
-                setup.settings.owner_mode = records;
                 setup.settings.page_shift = page_shift;
             })
         })

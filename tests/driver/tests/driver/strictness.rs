@@ -233,7 +233,7 @@ fn a_cq_that_cannot_be_written_is_reported() {
 #[test]
 fn in_owner_mode_a_doorbell_must_not_outrun_the_owner_bit() {
     let rig = hip09()
-        .with(|setup| (setup.config.features.owner_mode, setup.settings.owner_mode) = (true, true))
+        .with(|setup| setup.config.features.owner_mode = true)
         .boot();
     let cq = rig.user_cq(64).unwrap();
     let queue = rig.looped_qp(&cq, Shape::SMALL);

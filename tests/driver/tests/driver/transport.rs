@@ -309,17 +309,22 @@ fn after_a_reset_the_device_has_no_timer_and_knows_no_context() {
 }
 
 #[test]
-fn owner_mode_ends_at_rts_as_on_the_stock_driver_and_dca_mode_stays() {
-    let rig = hip09()
-        .with(|setup| setup.config.features.owner_mode = true)
-        .boot();
-    let cq = rig.user_cq(64).unwrap();
-    for (shape, borrows) in [(Shape::SMALL, 0), (Shape::BORROWED, 1)] {
-        let queue = rig.looped_qp(&cq, shape);
-        let context = rig.inspect(|device| device.qpc(queue.qp.number())).unwrap();
-        assert_eq!(
-            [Qpc::OWNER_MODE, Qpc::DCA_MODE].map(|mode| context.get(mode)),
-            [0, borrows]
-        );
+fn owner_mode_follows_the_firmware_unless_it_is_turned_off_and_dca_mode_stays() {
+    for (asked, allowed) in [(true, true), (true, false), (false, true)] {
+        let rig = hip09()
+            .with(|setup| {
+                setup.config.features.owner_mode = asked;
+                setup.settings.owner_mode &= allowed;
+            })
+            .boot();
+        let cq = rig.user_cq(64).unwrap();
+        for (shape, borrows) in [(Shape::SMALL, false), (Shape::BORROWED, true)] {
+            let queue = rig.looped_qp(&cq, shape);
+            let context = rig.inspect(|device| device.qpc(queue.qp.number())).unwrap();
+            assert_eq!(
+                [Qpc::OWNER_MODE, Qpc::DCA_MODE].map(|mode| context.is_set(mode)),
+                [asked && allowed, borrows]
+            );
+        }
     }
 }

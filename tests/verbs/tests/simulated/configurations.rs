@@ -68,7 +68,7 @@ fn unchanged_programs_with_dca() {
 /// The cases that are left out count the moves of rings, which that driver makes later.
 #[test]
 fn unchanged_programs_with_openeulers_dca() {
-    let mut command = suite(&ours(Chip::Hip09).enable("openeuler-dca,owner-mode"));
+    let mut command = suite(&ours(Chip::Hip09).enable("openeuler-dca,owner-mode,prefetch"));
     let cases = ["dca::habits", "dca::random::one_short", "event_races::late"];
     passes(command.env("HNS_DCA", "1").args(TRAFFIC).args(cases), "");
 }

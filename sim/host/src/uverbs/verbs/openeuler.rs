@@ -32,19 +32,6 @@ struct Context {
 #[derive(Default)]
 pub struct Imitation(Mutex<HashMap<FileId, Context>>);
 
-fn borrows(granted: u64) -> bool {
-    granted & qp_cap::DCA_ATTACH != 0
-}
-
-/// A borrower gets owner-bit mode too, if the chip has it.
-pub fn grant(call: &Call, granted: u64) -> u64 {
-    let card = &call.uverbs.machine.card;
-    match borrows(granted) && card.with(|model, _| model.config().features.owner_mode) {
-        true => granted | qp_cap::OWNER_DB,
-        false => granted,
-    }
-}
-
 impl Imitation {
     fn with<T>(&self, call: &Call, act: impl FnOnce(&mut Context) -> T) -> T {
         act(self.0.lock().entry(call.file.id).or_default())
@@ -69,7 +56,7 @@ impl Imitation {
 
     /// The QP is failed, reset or destroyed.
     pub fn stop(&self, call: &Call, qp: &Shared) {
-        if borrows(qp.granted) {
+        if qp.granted & qp_cap::DCA_ATTACH != 0 {
             self.with(call, |context| {
                 context.detached.remove(&qp.qp.number());
                 context.restart(&call.uverbs.machine.card);
@@ -83,19 +70,15 @@ impl Imitation {
         shared: &Shared,
         modify: impl FnOnce() -> Result<ModifyQpResp>,
     ) -> Result<ModifyQpResp> {
-        let (qp, card) = (&shared.qp, &call.uverbs.machine.card);
+        let qp = &shared.qp;
         // A QP in ERR that has a ring was failed by the kernel, which then never frees the pages.
         let leaked = qp
             .dca_query(0)
             .ok()
             .filter(|_| qp.state() == QpState::Error);
         let reply = modify()?;
-        match qp.state() {
-            QpState::Error | QpState::Reset => self.stop(call, shared),
-            QpState::Rtr if borrows(shared.granted) && shared.granted & qp_cap::OWNER_DB != 0 => {
-                card.with(|model, bus| model.force_owner_mode(bus, qp.number()));
-            }
-            _ => {}
+        if matches!(qp.state(), QpState::Error | QpState::Reset) {
+            self.stop(call, shared);
         }
         // Our driver can hold back only a whole chunk, and only one that no other QP uses.
         let handle = leaked.and_then(|run| self.with(call, |it| it.chunks.get(&run.key).copied()));

@@ -112,9 +112,6 @@ pub fn create(
         reply.cap_flags &= !qp_cap::DIRECT_WQE;
     }
     reply.dwqe_mmap_key = window.as_ref().map_or(0, Window::key);
-    if call.uverbs.openeuler.is_some() {
-        reply.cap_flags = super::openeuler::grant(call, reply.cap_flags);
-    }
     call.reply_payload(&reply)?;
 
     let (qpn, granted) = (qp.number(), qp.cap());
