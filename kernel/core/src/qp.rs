@@ -6,6 +6,7 @@
 mod congestion;
 mod context;
 mod create;
+mod dip;
 mod layout;
 mod modify;
 mod post;
@@ -16,9 +17,9 @@ use core::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use core::time::Duration;
 
 pub(crate) use congestion::Congestion;
-use congestion::Destination;
 pub(crate) use context::RingView;
 pub use create::QpInit;
+use dip::Destination;
 use hns_hw::registers;
 use hns_kernel_abi::hns::qp_cap;
 pub(crate) use layout::{QpLayout, RECEIVE_SECTION, ReceiveLayout};

@@ -1,6 +1,5 @@
 //! The choice of congestion control, and the state that the device keeps for it (SCC contexts).
 
-use core::net::Ipv6Addr;
 use core::time::Duration;
 
 use hns_hw::Chip;
@@ -10,12 +9,11 @@ use hns_hw::context::Qpc;
 use hns_kernel_abi::hns::CreateQp;
 use hns_kernel_abi::hns::congestion::{DCQCN, DIP, HC3, LDCP};
 
-use crate::collections::{Arc, Common, Map, Mutex};
-use crate::constants::QP_BANKS;
+use super::dip::Destinations;
+use crate::collections::Mutex;
 use crate::device::Core;
 use crate::error::ensure;
 use crate::firmware::Edit;
-use crate::numbers::{Banks, Kind, Number};
 use crate::platform::{LockClass, Platform};
 use crate::verbs::QpType;
 use crate::{Errno, Result};
@@ -24,15 +22,8 @@ use crate::{Errno, Result};
 const TEMPLATES_PER_ALGORITHM: u64 = 64;
 const CLEAR_TIMEOUT: Duration = Duration::from_millis(120);
 
-struct Shared<P: Platform> {
-    /// SCC contexts go by QP number, so a destination takes a number that no QP then has.
-    number: Number<P>,
-    qps: usize,
-}
-
 pub(crate) struct Congestion<P: Platform> {
-    /// By GID, the SCC contexts that DIP shares among QPs.
-    destinations: Mutex<Map<Ipv6Addr, Shared<P>, Common<P>>, P>,
+    pub(super) destinations: Mutex<Destinations<P>, P>,
     /// HIP08 has one "done" flag for all clears, and HIP09 one command for many parameters.
     pub(crate) commands: Mutex<(), P>,
 }
@@ -40,56 +31,9 @@ pub(crate) struct Congestion<P: Platform> {
 impl<P: Platform> Congestion<P> {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
-            destinations: Mutex::new(LockClass::Destinations, Map::new())?,
+            destinations: Mutex::new(LockClass::Destinations, Destinations::new())?,
             commands: Mutex::new(LockClass::Congestion, ())?,
         })
-    }
-}
-
-/// A QP's share in a destination's SCC context.
-#[doc(alias = "hns_roce_dip")]
-pub(super) struct Destination<P: Platform> {
-    core: Arc<Core<P>, P>,
-    gid: Ipv6Addr,
-    pub(super) index: u32,
-}
-
-impl<P: Platform> Destination<P> {
-    pub(super) fn join(core: &Arc<Core<P>, P>, gid: [u8; 16], qpn: u32) -> Result<Self> {
-        let gid = Ipv6Addr::from(gid);
-        let mut destinations = core.congestion.destinations.lock();
-        let index = if let Some(shared) = destinations.get_mut(gid) {
-            shared.qps += 1;
-            shared.number.get()
-        } else {
-            // Where some banks are out of use, that of a real QP is not one of them.
-            let preferred = 1 << (qpn % QP_BANKS);
-            let allowed = if core.caps.has(Feature::LIMIT_BANK) {
-                preferred
-            } else {
-                u8::MAX
-            };
-            let number = Number::take(core, Kind::Qp, Banks { preferred, allowed })?;
-            let index = number.get();
-            destinations
-                .insert(gid, Shared { number, qps: 1 })
-                .map(|()| index)?
-        };
-        Ok(Self {
-            core: core.clone(),
-            gid,
-            index,
-        })
-    }
-}
-
-impl<P: Platform> Drop for Destination<P> {
-    fn drop(&mut self) {
-        let mut destinations = self.core.congestion.destinations.lock();
-        match destinations.get_mut(self.gid) {
-            Some(shared) if shared.qps > 1 => shared.qps -= 1,
-            _ => drop(destinations.remove(self.gid)),
-        }
     }
 }
 

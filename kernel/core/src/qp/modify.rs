@@ -12,7 +12,7 @@ use hns_kernel_abi::dca::NO_SLOT;
 use hns_kernel_abi::hns::ModifyQpResp;
 use hns_kernel_abi::hns::congestion::DIP;
 
-use super::congestion::Destination;
+use super::dip::Destination;
 use super::{Control, Qp, QpShared, Ring, RingView, Side};
 use crate::ah::Route;
 use crate::dca::DcaOffsets;
@@ -234,7 +234,7 @@ impl<P: Platform> QpShared<P> {
         let routable = attr.path.source.kind == GidType::RoceV2 && core.caps.chip == Chip::Hip09;
         let shares = self.algorithm == DIP && mask.has(QpMask::AV) && routable;
         let destination = shares
-            .then(|| Destination::join(core, attr.path.dgid, self.number))
+            .then(|| Destination::join(core, attr.path.dgid, &control.number))
             .transpose()?;
         change.destination = destination.as_ref().map(|destination| destination.index);
 

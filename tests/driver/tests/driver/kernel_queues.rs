@@ -8,12 +8,11 @@ use hns_core::{Cq, Errno, Mr, Qp, QpInit, Result, SrqInit};
 use hns_driver_tests::memory::PAGE;
 use hns_driver_tests::{EVERY_ACCESS, Link, Platform, Rig, Setup, local, remote};
 use hns_hw::context::Qpc;
-use hns_kernel_abi::hns::{CreateQp, congestion};
 use hns_sim::platform::atomically;
 use hns_sim::port;
 
+use crate::hip09;
 use crate::status::{FLUSHED, LOCAL_PROTECTION, SUCCESS};
-use crate::{hip09, traced};
 
 /// `enum ib_wc_opcode`.
 const RECV: u32 = 128;
@@ -492,38 +491,4 @@ fn a_dscp_chooses_the_service_level_and_the_traffic_class_reads_back_whole() {
     );
     let path = link.requester.query().unwrap().path;
     assert_eq!((path.traffic_class, path.sl), (0b1010_0110, 0b101));
-}
-
-#[test]
-fn qps_share_a_dip_context_only_with_those_for_the_same_destination() {
-    let rig = traced().boot();
-    let cq = rig.user_cq(64).unwrap();
-    let connect = |last_byte| {
-        let [buf_addr, db_addr] = [(); 2].map(|()| rig.program.allocate(16 * PAGE));
-        let request = CreateQp {
-            buf_addr,
-            db_addr,
-            log_sq_bb_count: 3,
-            log_sq_stride: 6,
-            comp_mask: CreateQp::MASK_CONGEST_TYPE,
-            cong_type_flags: congestion::DIP,
-            ..CreateQp::default()
-        };
-        let (qp, _) = rig
-            .driver()
-            .create_qp(rig.qp_init(&cq.cq), rig.user(&request))
-            .unwrap();
-        let mut attributes = Rig::attributes(qp.number());
-        attributes.path.dgid[15] = last_byte;
-        Rig::connect(&qp, &attributes).unwrap();
-        let context = rig.traced("qpc:result").pop().unwrap();
-        assert_eq!(context.get("DIP_CTX_IDX_VLD"), Some(1));
-        (context.get("DIP_CTX_IDX").unwrap(), qp)
-    };
-    let qps = [1, 2, 1].map(connect);
-    assert!(qps[0].0 == qps[2].0 && qps[0].0 != qps[1].0);
-    assert!(
-        qps.iter()
-            .all(|(index, _)| qps.iter().all(|(_, qp)| *index != u64::from(qp.number())))
-    );
 }

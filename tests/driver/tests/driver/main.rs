@@ -3,6 +3,7 @@
 mod accounts;
 mod context_tables;
 mod dca;
+mod dip;
 mod events;
 mod fast_registration;
 mod fault_sweep;
