@@ -13,6 +13,7 @@ use crate::device::Core;
 use crate::error::ensure;
 use crate::memory::{Arena, Geometry, Mtr, Record, RecordPages};
 use crate::platform::{Payer, Platform};
+use crate::qp::InlineReceives;
 use crate::{Device, Errno, Result};
 
 /// What a process and the driver have agreed on, and what its objects share.
@@ -23,6 +24,7 @@ pub struct Context<P: Platform> {
     pub(crate) config: u32,
     /// HIP09 is fastest if a QP's two CQs are in one bank, so each context keeps to one.
     pub(crate) cq_bank: u32,
+    pub(crate) inline_receives: Arc<InlineReceives, P>,
     records: RecordPages<P>,
     /// For the tables and lists of its queues.
     pub(crate) arena: Arena<P>,
@@ -79,6 +81,7 @@ impl<P: Platform> Device<P> {
                 .sum::<u32>();
 
         let (records, arena) = (RecordPages::new()?, Arena::new(Payer::Caller)?);
+        let inline_receives = Arc::new(InlineReceives::new(config))?;
         let slots =
             (request.comp & AllocContext::COMP_DCA_MAX_QPS != 0).then_some(request.dca_max_qps);
         let dca = (config & context_config::DCA != 0)
@@ -113,6 +116,7 @@ impl<P: Platform> Device<P> {
                 core: core.clone(),
                 config,
                 cq_bank,
+                inline_receives,
                 records,
                 arena,
                 dca,

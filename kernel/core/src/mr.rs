@@ -16,7 +16,7 @@ use crate::memory::{Arena, Mtr, check_range, page_size_field};
 use crate::numbers::{Banks, Kind, Number};
 use crate::platform::{Platform, Tracepoint};
 use crate::verbs::{Access, MwType, UserRange};
-use crate::{Detail, Device, Errno, Pd, Result};
+use crate::{Context, Detail, Device, Errno, Pd, Result};
 
 const OPS: [MailboxOp; 2] = [MailboxOp::CREATE_MPT, MailboxOp::DESTROY_MPT];
 /// A key is its entry's index above a byte that changes whenever the index is reused.
@@ -86,6 +86,7 @@ impl<P: Platform> UserPages<P> {
         access: Access,
     ) -> Result<Self> {
         let (platform, UserRange { start, len, .. }) = (core.platform(), range);
+        check_access(access)?;
         check_range(platform, start, len)?;
         let pin = || match source {
             Source::Process { writable } => platform.pin(caller, start, len, writable),
@@ -162,31 +163,27 @@ impl<P: Platform> Device<P> {
         range: UserRange,
         access: Access,
     ) -> Result<Mr<P>> {
-        self.register(caller, pd, Source::process(access), range, access)
+        let source = Source::process(access);
+        let pages = UserPages::pin(&self.core, &pd.arena, caller, source, range, access)?;
+        Mr::install(&self.core, pd, pages.describe(access), Backing::User(pages))
     }
 
-    /// Registers a range of the dma-buf `fd`, whose start is an offset in it. Sleeps.
+    /// Registers a range of the dma-buf `fd`, whose start is an offset in it. If receives can write to
+    /// it, the context has no inline receives from then on. Sleeps.
     pub fn reg_dma_buf_mr(
         &self,
+        context: &Context<P>,
         caller: &P::Caller,
         pd: &Pd<P>,
         fd: i32,
         range: UserRange,
         access: Access,
     ) -> Result<Mr<P>> {
-        self.register(caller, pd, Source::DmaBuf { fd }, range, access)
-    }
-
-    fn register(
-        &self,
-        caller: &P::Caller,
-        pd: &Pd<P>,
-        source: Source,
-        range: UserRange,
-        access: Access,
-    ) -> Result<Mr<P>> {
-        check_access(access)?;
+        let source = Source::DmaBuf { fd };
         let pages = UserPages::pin(&self.core, &pd.arena, caller, source, range, access)?;
+        if access.has(Access::LOCAL_WRITE) {
+            context.end_inline_receives()?;
+        }
         Mr::install(&self.core, pd, pages.describe(access), Backing::User(pages))
     }
 

@@ -7,6 +7,7 @@ mod congestion;
 mod context;
 mod create;
 mod dip;
+mod inline;
 mod layout;
 mod modify;
 mod post;
@@ -22,6 +23,7 @@ pub use create::QpInit;
 use dip::Destination;
 use hns_hw::registers;
 use hns_kernel_abi::hns::qp_cap;
+pub(crate) use inline::InlineReceives;
 pub(crate) use layout::{QpLayout, RECEIVE_SECTION, ReceiveLayout};
 use modify::Settings;
 pub use post::SendBatch;
@@ -66,8 +68,8 @@ pub(crate) struct QpShared<P: Platform> {
     layout: QpLayout,
     /// The [`qp_cap`] bits that were granted.
     granted: u64,
-    /// Its context's configuration, or 0 for the kernel.
-    config: u32,
+    /// Its context's, if it is a process's RC QP.
+    inline_receives: Option<Arc<InlineReceives, P>>,
     signal_all: bool,
     algorithm: u64,
     pub(crate) listener: Listener<P>,
@@ -91,6 +93,8 @@ struct Control<P: Platform> {
     settings: Settings,
     /// The device may have a context for it in some state other than RESET.
     known_to_device: bool,
+    /// That context may allow inline receives.
+    may_receive_inline: bool,
     number: SharedNumber<P>,
 }
 

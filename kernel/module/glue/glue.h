@@ -15,7 +15,7 @@ struct hns_rs_calls {
 	int (*init_instance)(struct hnae3_handle *handle);
 	struct ib_mr *(*reg_user_mr)(struct ib_pd *pd, u64 start, u64 length, u64 iova, int access);
 	struct ib_mr *(*reg_dma_buf_mr)(struct ib_pd *pd, u64 offset, u64 length, u64 iova, int fd,
-					int access);
+					int access, struct ib_udata *udata);
 	int (*create_cq)(struct ib_cq *cq, const struct ib_cq_init_attr *attr, struct ib_udata *udata);
 	int (*dca_register)(struct uverbs_attr_bundle *attrs);
 	int (*dca_deregister)(struct ib_uobject *chunk, enum rdma_remove_reason why);

@@ -41,7 +41,11 @@ static struct ib_mr *reg_dma_buf_mr(struct ib_pd *pd, u64 offset, u64 length, u6
 				    struct ib_udata *udata)
 #endif
 {
-	return hns_rs.reg_dma_buf_mr(pd, offset, length, iova, fd, access);
+#ifdef HAVE_reg_user_mr_dmabuf_bundle
+	struct ib_udata *udata = attrs ? &attrs->driver_udata : NULL;
+#endif
+
+	return hns_rs.reg_dma_buf_mr(pd, offset, length, iova, fd, access, udata);
 }
 
 #ifdef HAVE_create_cq_bundle

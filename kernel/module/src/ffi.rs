@@ -244,5 +244,6 @@ callbacks! {
     (a: A, b: B, c: C, d: D)
     (a: A, b: B, c: C, d: D, e: E)
     (a: A, b: B, c: C, d: D, e: E, g: G)
+    (a: A, b: B, c: C, d: D, e: E, g: G, h: H)
     (a: A, b: B, c: C, d: D, e: E, g: G, h: H, i: I)
 }

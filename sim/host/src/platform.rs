@@ -154,6 +154,11 @@ impl Platform for Native {
         )
     }
 
+    fn pin_dma_buf(&self, caller: &Self::Caller, fd: i32, offset: u64, len: u64) -> Result<Pinned> {
+        let addr = caller.dma_buf(fd)?.checked_add(offset);
+        self.pin(caller, addr.ok_or(Errno::EINVAL)?, len, true)
+    }
+
     fn read32(&self, offset: usize) -> u32 {
         let mut bytes = [0; 4];
         self.card

@@ -104,6 +104,11 @@ impl Program {
             .fetch_add(len.next_multiple_of(ALIGNMENT), Relaxed)
     }
 
+    /// The descriptor of a dma-buf that is made of the allocation at `address`.
+    pub fn export(address: u64) -> i32 {
+        (address / ALIGNMENT) as i32
+    }
+
     /// Reads its memory.
     pub fn read(&self, address: u64, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
@@ -132,6 +137,10 @@ impl Program {
 impl Caller for Program {
     fn process(&self) -> &Arc<Process> {
         &self.process
+    }
+
+    fn dma_buf(&self, fd: i32) -> Result<u64> {
+        u64::try_from(fd).map_or(Err(Errno::EINVAL), |fd| Ok(fd * ALIGNMENT))
     }
 
     fn populate(&self, pages: Extent, writable: bool) -> Result {

@@ -200,6 +200,36 @@ impl<'a> Subject<'a> {
     }
 }
 
+/// Short messages may have been arriving inline until the context's first registration, so this comes first.
+fn inline_receives(rig: &Rig) {
+    let srq = rig.pd.create_srq(8, 1).expect("an SRQ");
+    let shared = QpSpec {
+        srq: Some(&srq),
+        ..QpSpec::default()
+    };
+    let pairs = || [QpSpec::default(), shared].map(|spec| (rig.pair(&spec), spec.srq));
+    let earlier = pairs();
+    let mut subject = ordinary(rig, Access::ALL);
+    for (index, ((a, b), srq)) in earlier.into_iter().chain(pairs()).enumerate() {
+        let (at, seed) = (index * SHORT, index as u64 + 1);
+        let bytes = subject.other.fill(0, SHORT, seed);
+        subject.expected[subject.offset + at..][..SHORT].copy_from_slice(&bytes);
+        let receive = [Recv::new(2, [subject.mr.sge(at, SHORT)])];
+        match srq {
+            Some(srq) => srq.post_recv(&receive).expect("a post"),
+            None => b.qp.post_recv(&receive).expect("a post"),
+        }
+        let send = Wr::new(1, Op::Send, [subject.other.sge(0, SHORT)]);
+        a.qp.post(&[send]).expect("a post");
+        a.send_cq.succeeds(1);
+        // The provider copies an inline payload only when the receive is polled.
+        subject.whole.assert_holds(0, &subject.expected);
+        b.recv_cq.succeeds(2);
+    }
+    subject.deregister();
+    println!("ok: the device writes short messages, on QPs from before and after, and on an SRQ");
+}
+
 fn shapes(rig: &Rig) {
     let page = page_size();
     let (scattered, long) = (&SCATTERED[..], 0..(2 << 20) / page + 2);
@@ -303,6 +333,7 @@ fn main() {
     system::fork_init();
     let rig = Rig::new(Context::open(Api::CLASSIC).expect("an hns device"));
     println!("provider: {:?}", rig.context.provider());
+    inline_receives(&rig);
     shapes(&rig);
     uses(&rig);
     bad_arguments(&rig);

@@ -3,11 +3,11 @@
 use hns_hw::caps::Feature;
 use hns_hw::context::{Qpc, Transport};
 use hns_hw::{Chip, Field, PAGE_SHIFT};
-use hns_kernel_abi::hns::{context_config, qp_cap};
+use hns_kernel_abi::hns::qp_cap;
 
 use super::layout::{EXTENDED_SECTION, RECEIVE_SECTION, SEND_SECTION};
 use super::modify::Change;
-use super::{Control, QpShared, congestion};
+use super::{Control, QpShared, congestion, inline};
 use crate::constants::MTU_4096;
 use crate::dca::DcaOffsets;
 use crate::device::{gid_words, mac_word};
@@ -168,15 +168,7 @@ impl<P: Platform> QpShared<P> {
         if self.granted & qp_cap::DCA_ATTACH != 0 {
             edit.set(Qpc::DCA_MODE, true);
         }
-        let rc = self.kind == QpType::Rc;
-        edit.set(
-            Qpc::RQIE,
-            rc && self.config & context_config::RQ_INLINE != 0,
-        );
-        edit.set(
-            Qpc::CQEIE,
-            rc && self.config & context_config::CQE_INLINE != 0,
-        );
+        inline::describe(edit, change.inline_receives);
 
         let mtu = if self.is_datagram() {
             MTU_4096

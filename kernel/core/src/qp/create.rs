@@ -8,7 +8,7 @@ use hns_kernel_abi::dca::LARGEST_RING;
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 
 use super::modify::Settings;
-use super::{Control, KernelQp, Peers, Qp, QpLayout, QpShared, Ring, congestion};
+use super::{Control, InlineReceives, KernelQp, Peers, Qp, QpLayout, QpShared, Ring, congestion};
 use crate::collections::{Arc, Mutex};
 use crate::constants::CQ_BANKS;
 use crate::dca::BorrowedRing;
@@ -245,7 +245,9 @@ impl<P: Platform> Device<P> {
                 arena.take(core.platform(), irrl)?,
                 arena.take(core.platform(), trrl)?,
             ],
-            config: user.as_ref().map(|user| user.context.config),
+            inline_receives: user
+                .as_ref()
+                .map(|user| user.context.inline_receives.clone()),
             number,
             layout,
             algorithm,
@@ -272,8 +274,8 @@ struct Outline<P: Platform> {
     number: SharedNumber<P>,
     layout: QpLayout,
     algorithm: u64,
-    /// The configuration of its process's context.
-    config: Option<u32>,
+    /// Its context's, if it is a process's.
+    inline_receives: Option<Arc<InlineReceives, P>>,
     read_lists: [Block<P>; 2],
 }
 
@@ -290,7 +292,7 @@ impl<P: Platform> Outline<P> {
         let rings = rings?;
         let (qpn, granted) = (
             self.number.get(),
-            rings.granted(core, &self.layout, self.config.is_some()),
+            rings.granted(core, &self.layout, self.inline_receives.is_some()),
         );
         let control = Control {
             ring: rings.ring,
@@ -301,6 +303,7 @@ impl<P: Platform> Outline<P> {
             peers: init.peers(),
             settings: Settings::default(),
             known_to_device: false,
+            may_receive_inline: false,
             number: self.number,
         };
         Arc::new(QpShared {
@@ -309,7 +312,7 @@ impl<P: Platform> Outline<P> {
             kind: init.kind,
             layout: self.layout,
             granted,
-            config: self.config.unwrap_or(0),
+            inline_receives: self.inline_receives.filter(|_| init.kind == QpType::Rc),
             signal_all: init.signal_all,
             algorithm: self.algorithm,
             listener: Listener::new(init.cookie)?,

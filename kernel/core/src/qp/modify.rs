@@ -45,6 +45,8 @@ pub(super) struct Change<'a> {
     pub(super) settings: Settings,
     /// The SCC context of its destination, under DIP.
     pub(super) destination: Option<u32>,
+    /// The kinds of inline receive that it gets, if it goes to RTR.
+    pub(super) inline_receives: u32,
     /// It talks to itself, inside the device.
     pub(super) looped_back: bool,
 }
@@ -218,6 +220,10 @@ impl<P: Platform> QpShared<P> {
             mask,
             settings,
             destination: None,
+            inline_receives: match &self.inline_receives {
+                Some(inline) if to == QpState::Rtr => inline.offered(),
+                _ => 0,
+            },
             looped_back,
         })
     }
@@ -302,6 +308,9 @@ impl<P: Platform> QpShared<P> {
             Err(Errno::ETIMEDOUT) => control.known_to_device = true,
             Err(_) => {}
         }
+        // A command that got no answer may have taken effect.
+        control.may_receive_inline |= change.inline_receives != 0;
+        control.may_receive_inline &= control.known_to_device;
         outcome
     }
 

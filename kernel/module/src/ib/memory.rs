@@ -11,7 +11,7 @@ use hns_core::{Errno, Result, Statistic};
 use hns_kernel_abi::hns as abi;
 
 use super::object::{BoxedMr, Dying, Live, LockedMr, New, box_mr, release};
-use super::udata::Udata;
+use super::udata::{Command, Udata};
 use crate::ffi::{FromC, IntoC, Unused, ensure};
 use crate::linux::heap::KBox;
 use crate::linux::memory::Runs;
@@ -64,10 +64,13 @@ pub fn reg_dma_buf_mr(
     iova: u64,
     fd: i32,
     access: i32,
+    command: Command<'_>,
 ) -> Result<*mut c::ib_mr> {
+    let context = command.context().ok_or(Errno::EINVAL)?;
     // SAFETY: the MR goes to ib_core.
     let driver = unsafe { pd.adapter().driver() };
     let mr = driver.reg_dma_buf_mr(
+        &context.context,
         &(),
         &pd,
         fd,

@@ -32,6 +32,10 @@ pub trait Caller {
     fn process(&self) -> &Arc<Process>;
     /// Faults pages in. Fails with `EFAULT` if one is not mapped, or not writable as asked.
     fn populate(&self, pages: Extent, writable: bool) -> Result;
+    /// Where in its memory the pages of dma-buf `fd` are. Only a test's process has any.
+    fn dma_buf(&self, _fd: i32) -> Result<u64> {
+        Err(Errno::EOPNOTSUPP)
+    }
 }
 
 /// An address space with a limit on locked memory.

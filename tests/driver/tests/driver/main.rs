@@ -4,6 +4,7 @@ mod accounts;
 mod context_tables;
 mod dca;
 mod dip;
+mod dma_bufs;
 mod events;
 mod fast_registration;
 mod fault_sweep;

@@ -1,8 +1,9 @@
-//! The driver's half of DCA under every schedule, up to a bound on preemptions.
+//! The driver's half of DCA, and [`dma_bufs`], under every schedule, up to a bound on preemptions.
 //!
 //! The pool has one ring and two QPs want it. The device is held until the race is over, so if a
 //! ring was ever taken from under a request, the device then finds the other QP's WQE or the dummy's.
 
+mod dma_bufs;
 mod platform;
 
 use std::collections::BTreeSet;
@@ -38,7 +39,8 @@ struct Bench {
 
 impl Bench {
     fn new() -> Arc<Self> {
-        let config = Config::new(Chip::Hip09);
+        let mut config = Config::new(Chip::Hip09);
+        config.features.cqe_inline = true;
         let (vectors, revision) = (config.vectors().into(), config.chip.pci_revision());
         let function = Function {
             vendor_id: 0,
@@ -108,7 +110,7 @@ struct Poster {
 /// A pool, a QP that has its ring and has offered it back, and a QP that has none.
 fn open(bench: &Arc<Bench>) -> (DcaMem<Explored>, Poster, Poster) {
     let request = AllocContext {
-        config: context_config::DCA,
+        config: context_config::DCA | context_config::CQE_INLINE,
         comp: AllocContext::COMP_DCA_MAX_QPS,
         ..AllocContext::default()
     };

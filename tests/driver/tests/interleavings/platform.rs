@@ -150,6 +150,7 @@ impl Platform for Explored {
         fn alloc_dma(len: usize, payer: Payer) -> Result<Self::Dma>;
         fn alloc_shared(len: usize) -> Result<Self::Shared>;
         fn pin(caller: &Self::Caller, addr: u64, len: u64, writable: bool) -> Result<Self::Pinned>;
+        fn pin_dma_buf(caller: &Self::Caller, fd: i32, offset: u64, len: u64) -> Result<Self::Pinned>;
         fn read32(offset: usize) -> u32;
         fn write64(bar: Bar, offset: usize, value: u64);
         fn dma_barrier();

@@ -67,7 +67,7 @@ const fn on_hip09(
     }
 }
 
-/// With inline receives the provider has to map a dma-buf.
+/// The driver has to withdraw inline receives from a context that has a dma-buf.
 const DMA_BUFS: Variant = on_hip09(
     "dma_bufs",
     &["--iommu", "--enable=cqe-inline,rq-inline"],

@@ -1,0 +1,73 @@
+//! The registration of a dma-buf, beside a QP that is being connected and beside another registration.
+//!
+//! Threads change at the QPs' locks. They cannot within a command, whose locks loom does not know.
+
+use hns_core::verbs::{Access, UserRange};
+
+use super::*;
+
+fn is_inline(poster: &Poster) -> bool {
+    let card = &poster.process.bench.card;
+    let context = card.with(|model, bus| model.inspect(bus).qpc(poster.qp.number()));
+    context.unwrap().unwrap().is_set(Qpc::CQEIE)
+}
+
+fn register(Process { bench, context, .. }: &Process) {
+    let (driver, program) = (&bench.driver, &bench.program);
+    let range = UserRange {
+        start: 0,
+        len: PAGE,
+        iova: 0,
+    };
+    let (pd, fd) = (driver.alloc_pd().unwrap(), Program::export(bench.ring));
+    touch_world();
+    let region = driver.reg_dma_buf_mr(context, program, &pd, fd, range, Access::LOCAL_WRITE);
+    region.unwrap();
+}
+
+#[test]
+fn a_qp_that_goes_to_rtr_meanwhile_has_no_inline_receives() {
+    let bench = Bench::new();
+    let schedules = explore(move || {
+        let (_chunk, _owner, poster) = open(&bench);
+        let (process, attributes) = (Arc::clone(&poster.process), Rig::attributes(0));
+        let move_to = move |qp: &Qp<Explored>, state| {
+            let mask = QpMask::STATE | QpMask::PATH_MTU;
+            qp.modify(
+                &QpAttr {
+                    state,
+                    ..attributes
+                },
+                mask,
+            )
+            .unwrap();
+        };
+        assert!(is_inline(&poster));
+        move_to(&poster.qp, QpState::Reset);
+        move_to(&poster.qp, QpState::Init);
+        let connector = spawn(move || {
+            move_to(&poster.qp, QpState::Rtr);
+            poster
+        });
+        register(&process);
+        let poster = connector.join().unwrap();
+        assert!(!is_inline(&poster));
+    });
+    assert!(schedules > 1);
+}
+
+#[test]
+fn neither_of_two_registrations_returns_while_a_qp_has_them() {
+    let bench = Bench::new();
+    let schedules = explore(move || {
+        let (_chunk, first, second) = open(&bench);
+        let check = |poster: Poster| {
+            register(&poster.process);
+            assert!(!is_inline(&poster));
+            poster
+        };
+        let other = spawn(move || check(second));
+        drop((check(first), other.join().unwrap()));
+    });
+    assert!(schedules > 1);
+}
