@@ -1,12 +1,13 @@
 //! Creates, changes and destroys objects of every kind and many shapes, always in the same order.
 //!
 //! It posts nothing, and its peers are on the second card if there is one. Under two drivers, the
-//! device should be told the same. `hns-objects new-rights` only tries some re-registrations.
+//! device should be told the same. `hns-objects new-rights` only tries some re-registrations, and
+//! `hns-objects reset-page` only watches that page.
 
 use std::env;
 
 use hns_verbs::{
-    Access, Api, Buffer, Context, Mtu, Path, Qp, QpSpec, QpType, Rig, State, page_size,
+    Access, Api, Buffer, Context, Mtu, Path, Qp, QpSpec, QpType, ResetPage, Rig, State, page_size,
 };
 
 const KIB: usize = 1 << 10;
@@ -181,7 +182,20 @@ fn new_rights(rig: &Rig) {
     }
 }
 
+/// Prints what the page says for each line of the standard input.
+fn watch_reset_page() {
+    let page = ResetPage::open().expect("a reset page");
+    assert!(!page.can_be_written());
+    for line in std::io::stdin().lines() {
+        let (state, when) = (page.read(), line.expect("a line"));
+        println!("{when}: {} {:#x}", state.reset_state, state.hw_ready);
+    }
+}
+
 fn main() {
+    if env::args().nth(1).is_some_and(|part| part == "reset-page") {
+        return watch_reset_page();
+    }
     let mut rig = Rig::new(Context::open(Api::CLASSIC).expect("an hns device"));
     if env::args().nth(1).is_some_and(|part| part == "new-rights") {
         return new_rights(&rig);

@@ -8,6 +8,7 @@ pub mod dv;
 pub mod memory;
 pub mod post;
 pub mod qp;
+pub mod reset_page;
 pub mod srq;
 
 use std::ffi::c_int;

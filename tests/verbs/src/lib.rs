@@ -29,6 +29,7 @@ pub use ffi::domain::{Ah, Pd, Td, Xrcd};
 pub use ffi::memory::{Buffer, Mr, Mw, Remote, Sge, page_size};
 pub use ffi::post::{Batch, Op, Recv, Refused, Wr};
 pub use ffi::qp::{Path, QKEY, Qp, QpSpec};
+pub use ffi::reset_page::ResetPage;
 pub use ffi::srq::Srq;
 pub use ffi::{dv, zeroed};
 pub use rdma_sys as sys;

@@ -26,6 +26,9 @@ const LOADING: &[Check] = functions![
     loading::unloading_under_traffic_gives_the_fatal_event,
 ];
 
+const RESET_PAGE: &[Check] =
+    functions![loading::the_reset_page_changes_for_a_reset_and_for_an_unload];
+
 const ON_HIP08: &[Check] = functions![loading::programs_are_told_what_the_stock_driver_tells_them];
 
 const STACK: &[Check] = functions![loading::half_of_the_stack_stays_free];
@@ -79,16 +82,17 @@ const DMA_BUFS: Variant = on_hip09(
 #[rustfmt::skip]
 const VARIANTS: &[Variant] = &[
     DMA_BUFS,
-    on_hip09("operated", &[storage::MODULES], &[BESIDE_STOCK, OPERATING, MEMORY, DMA_BUF, STORAGE]),
+    on_hip09("owner_mode", &["--enable=owner-mode"], &[PROBE, FIRST, SELF_TEST, DCA]),
+    on_hip09("operated", &[storage::MODULES], &[BESIDE_STOCK, OPERATING, RESET_PAGE, MEMORY, DMA_BUF, STORAGE]),
     Variant { chips: &Chip::ALL, ..on_hip09("stack", &["--iommu"], &[STACK]) },
     on_hip09(
         "debian_12", &["--kernel=6.1", "--suite=bookworm", storage::MODULES],
-        &[PROBE, FIRST, PROGRAMS, SELF_TEST, DCA, OPERATING, MEMORY, STORAGE, ECC, MISHAPS, RELOAD, FAULTS, SUITE],
+        &[PROBE, FIRST, PROGRAMS, SELF_TEST, DCA, OPERATING, RESET_PAGE, MEMORY, STORAGE, ECC, MISHAPS, RELOAD, FAULTS, SUITE],
     ),
     on_hip09("debug_suite", &["--kernel=debug", "--cards=2"], &[PROBE, FIRST, SUITE, TWO_CARDS]),
     on_hip09(
         "debug_life", &["--kernel=debug", "--cards=2", "--iommu", storage::MODULES],
-        &[PROBE, FIRST, DCA, OPERATING, MEMORY, DMA_BUF, STORAGE, ECC, MISHAPS, RELOADS, FAULTS],
+        &[PROBE, FIRST, DCA, OPERATING, RESET_PAGE, MEMORY, DMA_BUF, STORAGE, ECC, MISHAPS, RELOADS, FAULTS],
     ),
     Variant { chips: &[Chip::Hip08], ..on_hip09("debug_resets", &["--kernel=debug", "--cards=2"], &[PROBE, FIRST, RESETS]) },
 ];

@@ -1,23 +1,20 @@
 //! The system calls that the tests make behind libibverbs's back.
 
 use std::ffi::c_int;
-use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
-use hns_kernel_abi::hns::{AllocContext, AllocContextResp, DRIVER_ID, ResetState};
+use hns_kernel_abi::hns::DRIVER_ID;
+use hns_kernel_abi::uverbs::CmdHdr;
 use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr, RDMA_VERBS_IOCTL};
-use hns_kernel_abi::uverbs::{CmdHdr, GetContext, GetContextResp, command};
-use hns_verbs::{Context, page_size};
+use hns_verbs::Context;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes};
 
 /// Runs `body` in a child, with a stream to its parent. The child fails if `body` panics.
 pub fn fork(body: impl FnOnce(&UnixStream)) -> (Pid, UnixStream) {
@@ -114,55 +111,6 @@ pub fn write_mapped(context: &Context, offset: i64, length: usize, bytes: &[u8])
         }
         ptr::copy(bytes.as_ptr(), mapping.cast(), bytes.len());
         libc::munmap(mapping, length) == 0
-    }
-}
-
-/// Opens a context without a provider, and returns the driver's reply.
-pub fn open_context() -> (File, AllocContextResp) {
-    const CORE: usize = size_of::<GetContextResp>();
-    let path = "/dev/infiniband/uverbs0";
-    let mut file = File::options().read(true).write(true).open(path).unwrap();
-    let mut reply = [0u8; CORE + size_of::<AllocContextResp>()];
-    let response = reply.as_mut_ptr().expose_provenance() as u64;
-    let (core, driver) = (GetContext { response }, AllocContext::default());
-    let header = CmdHdr {
-        command: command::GET_CONTEXT,
-        in_words: ((size_of::<CmdHdr>() + size_of_val(&core) + size_of_val(&driver)) / 4) as u16,
-        out_words: (reply.len() / 4) as u16,
-    };
-    file.write_all(&[header.as_bytes(), core.as_bytes(), driver.as_bytes()].concat())
-        .unwrap();
-    (file, FromBytes::read_from_bytes(&reply[CORE..]).unwrap())
-}
-
-/// A context's reset page. It is never unmapped.
-pub struct ResetPage {
-    start: *mut libc::c_void,
-    _context: File,
-}
-
-impl ResetPage {
-    pub fn map(context: File, key: u64) -> Self {
-        let (null, fd) = (ptr::null_mut(), context.as_raw_fd());
-        let (rights, flags) = (libc::PROT_READ, libc::MAP_SHARED);
-        // SAFETY: a new mapping.
-        let start = unsafe { libc::mmap(null, page_size(), rights, flags, fd, key as i64) };
-        assert_ne!(start, libc::MAP_FAILED);
-        Self {
-            start,
-            _context: context,
-        }
-    }
-
-    pub fn read(&self) -> ResetState {
-        // SAFETY: the page is mapped, and starts with plain data.
-        unsafe { self.start.cast::<ResetState>().read_volatile() }
-    }
-
-    pub fn make_writable(&self) -> nix::Result<()> {
-        let rights = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the mapping is ours, and stays readable.
-        Errno::result(unsafe { libc::mprotect(self.start, page_size(), rights) }).map(drop)
     }
 }
 

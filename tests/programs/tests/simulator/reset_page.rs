@@ -2,13 +2,12 @@
 
 use hns_kernel_abi::hns::ResetState;
 use hns_test_support::Sim;
+use hns_verbs::ResetPage;
 
 use crate::inside::{control, hip09, under};
-use crate::raw::{ResetPage, open_context};
 
 fn map() -> ResetPage {
-    let (file, reply) = open_context();
-    ResetPage::map(file, reply.reset_mmap_key)
+    ResetPage::open().unwrap()
 }
 
 fn changes_for_open_contexts_alone(sim: &Sim, changed: ResetState) {
@@ -35,13 +34,13 @@ fn on_openeuler_they_then_read_as_zeros() {
 #[test]
 fn a_process_cannot_make_it_writable() {
     under(&hip09(), || {
-        assert_eq!(map().make_writable(), Err(nix::errno::Errno::EACCES));
+        assert!(!map().can_be_written());
     });
 }
 
 #[test]
 fn mainline_linux_has_none() {
     under(&hip09().disable("reset-page"), || {
-        assert_eq!(open_context().1.reset_mmap_key, 0);
+        assert!(ResetPage::open().is_none());
     });
 }

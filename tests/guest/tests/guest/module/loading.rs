@@ -1,5 +1,6 @@
 //! Loading and unloading the module.
 
+use crate::device::WATCH_RESETS;
 use crate::guest::Guest;
 
 pub fn neither_driver_loads_beside_the_other(guest: &mut Guest) {
@@ -76,6 +77,52 @@ pub fn unloading_under_traffic_gives_the_fatal_event(guest: &mut Guest) {
         device_works
         ",
     );
+}
+
+/// The page has to change while the hardware's reset is still under way, and to outlast the module.
+pub fn the_reset_page_changes_for_a_reset_and_for_an_unload(guest: &mut Guest) {
+    let output = guest.run(&format!(
+        r#"{WATCH_RESETS}
+        watch_page() {{
+            rm -f /tmp/looks
+            mkfifo /tmp/looks
+            : >/tmp/page
+            hns-objects reset-page </tmp/looks >>/tmp/page &
+            watcher=$!
+            exec 7>/tmp/looks
+        }}
+        look() {{ echo "$1" >&7; eventually grep "^$1:" /tmp/page; }}
+        has_changed() {{ echo waiting >&7; grep -q ': 1 ' /tmp/page; }}
+        stop_watching() {{ exec 7>&-; wait $watcher; }}
+
+        watch_page
+        look 'at first'
+        tell-card resets hang
+        tell-card reset global
+        eventually has_changed
+        if reset_ends; then exit 1; fi
+        tell-card resets work
+        eventually reset_ends
+        look 'after the reset'
+        stop_watching
+
+        start-hns
+        watch_page
+        look 'the new device'
+        rmmod hns_roce_rs
+        look 'after the unload'
+        stop_watching
+        device_works
+        "#
+    ));
+    for expected in [
+        "at first: 0 0xffffffff",
+        "after the reset: 1 0x0",
+        "the new device: 0 0xffffffff",
+        "after the unload: 1 0x0",
+    ] {
+        assert!(output.contains(expected), "{output}");
+    }
 }
 
 /// The kernel's stack has 16 KiB, and reclaim or an exception may come on top of the deepest call.
