@@ -374,6 +374,8 @@ fn draft<'a, T: Transport, const BY_OWNER: bool>(
         // This clears the last lap's destination QP and key.
         wqe.body_middle(composer.extension.next(), 0);
         wqe.set(0, RcWqe::VA, 0);
+    } else {
+        wqe.set_word(RcWqe::MSG_START_SGE_IDX, composer.extension.next());
     }
     // SAFETY: only the batch's thread may write the flags. An atomic load would cost an instruction more.
     let flags = SendFlags::from_bits_retain(unsafe { *verbs.wr_flags.as_ptr() });

@@ -221,7 +221,8 @@ unsafe extern "C" fn set_inline_data<T: Transport>(qp: QpEx, addr: *const u8, le
         sq.enter(Stage::HAS_DATA);
         let mut wqe = wqe(sq.cursor().newest());
         wqe.add_flag(Header::INLINE);
-        wqe.payload(length as u32, (length != 0).into(), 0);
+        wqe.set(0, RcWqe::MSG_LEN, length as u64);
+        wqe.set(0, RcWqe::SGE_NUM, (length != 0).into());
         wqe.inline_data(array(addr, length));
     }
 }

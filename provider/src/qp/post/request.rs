@@ -72,13 +72,14 @@ pub(super) enum Left {
 impl Composer<'_> {
     /// Writes the body of a plain request that has `count` SGEs, and a datagram's path.
     ///
-    /// An operand that the opcode does not use is copied all the same: the device ignores it.
+    /// An operand that the opcode does not use is copied all the same: the device ignores it. The
+    /// device does need the extended ring's index, even in a WQE that has nothing in that ring.
     ///
     /// # Safety
     ///
     /// `T` is the type of the QP that the application has posted `request` to.
     #[inline(always)]
-    unsafe fn put_body<T: Transport, const ONE_SGE: bool>(
+    unsafe fn put_body<T: Transport>(
         &mut self,
         mut wqe: Wqe<'_>,
         request: &SendWr,
@@ -99,8 +100,7 @@ impl Composer<'_> {
             // Word by word, since there are not registers enough for all the operands at once.
             let counted = (RcWqe::SGE_NUM.put(count.into()) >> u32::BITS) as u32;
             wqe.begin(immediate(), srq::<T>(request) | counted);
-            let first_extended = if ONE_SGE { 0 } else { self.extension.next() };
-            wqe.body_middle(first_extended, request.rdma().rkey.get());
+            wqe.body_middle(self.extension.next(), request.rdma().rkey.get());
             wqe.set(0, RcWqe::VA, request.rdma().remote_addr.get());
         }
         Some(())
@@ -119,7 +119,7 @@ impl Composer<'_> {
     ///
     /// As for [`Self::put_body`].
     #[inline(always)]
-    unsafe fn start_plain<'a, T: Transport, const ONE_SGE: bool>(
+    unsafe fn start_plain<'a, T: Transport>(
         &mut self,
         run: &'a FreeRun<'_>,
         request: &SendWr,
@@ -127,7 +127,7 @@ impl Composer<'_> {
     ) -> Option<Wqe<'a>> {
         let wqe = is_plain::<T>(request).then(|| wqe(run.label(request.wr_id)))?;
         // SAFETY: the caller's promise.
-        unsafe { self.put_body::<T, ONE_SGE>(wqe, request, count) }?;
+        unsafe { self.put_body::<T>(wqe, request, count) }?;
         Some(wqe)
     }
 
@@ -163,7 +163,7 @@ impl Composer<'_> {
         #[cfg(not(target_arch = "x86_64"))]
         let sge = request.only_sge().ok_or(Left::All)?;
         // SAFETY: the caller's promise.
-        let mut wqe = unsafe { self.start_plain::<T, true>(run, request, 1) }.ok_or(Left::All)?;
+        let mut wqe = unsafe { self.start_plain::<T>(run, request, 1) }.ok_or(Left::All)?;
         #[cfg(target_arch = "x86_64")]
         let sge = request.only_sge().ok_or(Left::All)?;
         let length = Some(sge.length_and_key() as u32)
@@ -220,7 +220,7 @@ impl Composer<'_> {
         (!request.flags().contains(SendFlags::INLINE)).then_some(())?;
         let sges = request.several_sges(self.extension.max_sge)?;
         // SAFETY: the caller's promise.
-        let wqe = unsafe { self.start_plain::<T, false>(run, request, sges.len() as u8) }?;
+        let wqe = unsafe { self.start_plain::<T>(run, request, sges.len() as u8) }?;
         let length = self.copy_sges::<T>(wqe, sges)?;
         self.seal_plain::<T>(wqe, request, length, Header::NONE);
         Some(())
@@ -242,7 +242,7 @@ impl Composer<'_> {
         // SAFETY: the caller's promise.
         let header = unsafe {
             if is_plain::<T>(request) {
-                self.put_body::<T, true>(wqe, request, 0)
+                self.put_body::<T>(wqe, request, 0)
                     .ok_or(Refusal::NoAddress)?;
                 self.put_payload::<T>(wqe, plain_header::<T>(request), request, sges)?
             } else if T::DATAGRAM {
@@ -316,7 +316,8 @@ impl Composer<'_> {
             WrOpcode(other) => return Err(Refusal::Opcode(other)),
         };
         wqe.begin(0, srq);
-        wqe.remote(atomic.rkey.get(), atomic.remote_addr.get());
+        wqe.body_middle(self.extension.next(), atomic.rkey.get());
+        wqe.set(0, RcWqe::VA, atomic.remote_addr.get());
         wqe.atomic(swap_or_add, compare);
         self.put_atomic_buffer(wqe, sges)?;
         Ok(header(opcode))
