@@ -14,6 +14,7 @@
 //! # Lock order
 //!
 //! A QP's queue, its control, the DCA pool. Whoever holds the pool only ever *tries* a queue's lock.
+//! The control's holder may wait for a post to end, unless that post is waiting for the control.
 //! A CQ comes before a control. Between a CQ and a queue there is no order, since the application
 //! may take either first; the provider never waits for one while it holds the other. The rest are
 //! innermost.

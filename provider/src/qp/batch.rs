@@ -426,8 +426,8 @@ unsafe extern "C" fn complete<const REAL: bool, const DIRECT: bool>(qp: QpEx) ->
             return complete_unusual(qp);
         }
         let mut sq = parked.unpark_as::<REAL>();
-        // Another thread may have reset the QP. Under a thread domain, a reset tells the batch itself.
-        if REAL && sq.owner().sq.inbox.has_news() {
+        // The QP may have failed or been reset since the batch began.
+        if sq.owner().sq.inbox.has_news() {
             return sq.complete_with_news();
         }
         let head = sq.short_head();

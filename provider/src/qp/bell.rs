@@ -30,30 +30,34 @@ impl Ringer<'_> {
         head.wrapping_sub(self.bell.record.get())
     }
 
-    /// Publishes the requests up to `head`. `lone` is the only new one's WQE, if there is but one.
-    /// Returns false if there is news, and then the send queue's `ring_with_news` has to follow.
+    /// Publishes the requests up to `head`, of a QP that had not failed when this call last looked.
+    /// `lone` is the only new one's WQE, if there is but one. Returns false if news has come
+    /// meanwhile, which the caller then has to act on.
+    ///
+    /// The record follows the doorbell. The kernel may flush the QP at any moment, up to the record,
+    /// and the device must get no doorbell for a request that it has already flushed.
     #[inline(always)]
     pub fn ring(self, stamp: &Stamp, head: u16, lone: Option<Wqe<'_>>) -> bool {
-        let Some(mut wqe) = lone.filter(|_| stamp.traits.contains(Traits::DIRECT)) else {
-            return self.record_then(head, |register| {
-                register.ring({ stamp.doorbell }.producer(head))
-            });
-        };
-        let level = { stamp.doorbell }.get(Doorbell::SL) as u8;
-        wqe.header(wqe.current_header() | Header::direct(level, head));
-        self.record_then(head, |register| register.push(wqe.bytes()))
+        let register = self.bell.register;
+        if let Some(mut wqe) = lone.filter(|_| stamp.traits.contains(Traits::DIRECT)) {
+            let level = { stamp.doorbell }.get(Doorbell::SL) as u8;
+            wqe.header(wqe.current_header() | Header::direct(level, head));
+            // The WQEs must be in memory before anything points at them.
+            mmio::to_device();
+            register.push(wqe.bytes());
+        } else {
+            mmio::to_device();
+            register.ring({ stamp.doorbell }.producer(head));
+        }
+        self.bell.record.set(head);
+        !self.inbox.has_news_after_stores()
     }
 
-    /// The record comes first, so that whoever leaves news from now on flushes these requests too.
+    /// Publishes the requests up to `head` for a flush to find, and tells the device nothing.
     #[inline(always)]
-    fn record_then(self, head: u16, tell_device: impl FnOnce(Register)) -> bool {
-        // The WQEs must be in memory before anything points at them.
+    pub fn record_only(self, head: u16) {
+        // Whoever flushes must find the requests' ids in memory.
         mmio::to_device();
         self.bell.record.set(head);
-        if self.inbox.has_news_after_stores() {
-            return false;
-        }
-        tell_device(self.bell.register);
-        true
     }
 }

@@ -53,8 +53,7 @@ impl Sender<'_> {
     #[inline(never)]
     pub(super) fn prepare(&mut self) -> Result<()> {
         let qp = self.owner();
-        let mut control = qp.control.lock();
-        self.catch_up(&mut control);
+        let mut control = self.lock_and_catch_up();
         if qp.borrowing.is_none() || self.may_send().is_err() {
             return Ok(());
         }

@@ -3,6 +3,10 @@
 //! The device flushes only what software tells it of. So the kernel is asked to move a failed QP to
 //! the error state, where it reads both heads from the record, and asked again after each post.
 //!
+//! The send queue's head thus reaches the device both by doorbell and by command, and its flush goes
+//! wrong if the two cross. So the first flush waits for a post that is about to ring, and no later
+//! post rings.
+//!
 //! Every command for the QP is sent under the control lock. So no flush can come after a reset, and
 //! no command meets an ATTACH or a DETACH, for which the kernel would refuse it.
 
@@ -133,6 +137,16 @@ impl Qp {
         }
     }
 
+    /// Tells the queues that the QP is about to be flushed, and waits for a post that could still ring.
+    /// A post that is waiting for the control cannot: it will find the QP failed.
+    ///
+    /// The caller is not in a post of this QP. Under a thread domain nothing shows a post to wait for,
+    /// as on the C provider. Its late doorbell is then for requests that this flush leaves out.
+    fn silence_doorbell(&self, held: &mut Control) {
+        self.alert(held, true);
+        self.sq.outlast_call_unless(|| self.sq.inbox.is_waiting());
+    }
+
     fn enter(&self, control: &mut Control, state: QpState) {
         control.state = state;
         self.verbs.qp_ex.qp_base.state.store(state.0, Relaxed);
@@ -169,7 +183,11 @@ impl Qp {
             self.control.lock(),
             target(attr, mask) == Some(QpState::ERR),
         );
-        self.alert(&mut control, fails);
+        if fails {
+            self.silence_doorbell(&mut control);
+        } else {
+            self.alert(&mut control, false);
+        }
         let reply = self.send_modify(&control, "modify_qp", attr, mask)?;
         control.record(attr, mask, &reply);
         if let Some(state) = target(attr, mask) {
@@ -273,6 +291,7 @@ impl Qp {
     fn fail_if(&self, has_failed: impl FnOnce(&Control) -> Result<bool>) -> Result<()> {
         let mut control = self.control.lock();
         if has_failed(&control)? && self.is_live(&control) {
+            self.silence_doorbell(&mut control);
             self.enter_failure(&mut control);
             drop(control);
             self.return_lost_ring();
@@ -285,7 +304,8 @@ impl Qp {
         self.kind != QpType::XRC_RECV && is_working(control.state)
     }
 
-    /// Acts on the knowledge that the device has stopped the QP.
+    /// Acts on the knowledge that the device has stopped the QP. No post is about to ring: the caller
+    /// holds the send queue, or has waited for it.
     pub(super) fn enter_failure(&self, control: &mut Control) {
         self.alert(control, true);
         self.enter(control, QpState::ERR);

@@ -19,7 +19,7 @@ use crate::errno::{Errno, Result};
 use crate::memory::mmio::Register;
 use crate::memory::{Buffer, Pages};
 use crate::queue::{Cursor, FreeRun, Inbox, Producer, Ring, Run, Segment, WQE_SHIFT, Wqe};
-use crate::sync::{Guard, QueueLock, Resumed};
+use crate::sync::{Guard, MutexGuard, QueueLock, Resumed};
 
 #[repr(C)]
 pub struct SendQueue {
@@ -102,7 +102,7 @@ pub fn wqe(entry: &[Segment]) -> Wqe<'_> {
     Wqe::at(entry).expect("a send queue's entry")
 }
 
-impl Sender<'_> {
+impl<'a> Sender<'a> {
     #[inline(always)]
     pub(super) fn parts(&mut self) -> Parts<'_> {
         let (qp, sq) = (self.owner(), &mut **self);
@@ -171,21 +171,9 @@ impl Sender<'_> {
     #[cold]
     #[inline(never)]
     pub(super) extern "C" fn leave_with_news(mut self) -> c_int {
-        self.ring_with_news();
+        self.act_on_news(true);
         // Hides the result from the optimiser, so that callers jump here and keep no frame.
         std::hint::black_box(0)
-    }
-
-    /// Rings for the requests that are in the record, or has them flushed if the QP has failed.
-    #[cold]
-    fn ring_with_news(&mut self) {
-        self.act_on_news(true);
-        if self.state != QpState::ERR {
-            let doorbell = self.stamp.doorbell;
-            self.bell
-                .register
-                .ring(doorbell.producer(self.short_head()));
-        }
     }
 
     /// Publishes the `fresh` requests before the head, whatever the QP's state.
@@ -198,6 +186,10 @@ impl Sender<'_> {
             }
             return;
         }
+        if self.state == QpState::ERR {
+            self.parts().ringer.record_only(head);
+            return self.act_on_news(true);
+        }
         let direct = fresh == 1 && self.traits().contains(Traits::DIRECT);
         let Parts {
             cursor,
@@ -206,7 +198,7 @@ impl Sender<'_> {
         } = self.parts();
         let last = direct.then(|| cursor.written(head.wrapping_sub(1).into()));
         if !ringer.ring(composer.stamp, head, last.flatten().map(wqe)) {
-            self.ring_with_news();
+            self.act_on_news(true);
         }
     }
 
@@ -257,14 +249,21 @@ impl Sender<'_> {
         }
     }
 
+    /// Takes the control's lock, and brings the queue up to date with it.
+    pub(super) fn lock_and_catch_up(&mut self) -> MutexGuard<'a, Control> {
+        let qp = self.owner();
+        let mut control = qp.sq.inbox.wait_for(|| qp.control.lock());
+        self.catch_up(&mut control);
+        control
+    }
+
     /// Acts on news that has come during a call. If that has `published` requests, and the QP has
     /// failed, they are flushed.
     #[cold]
     #[inline(never)]
     pub(super) fn act_on_news(&mut self, published: bool) {
         let qp = self.owner();
-        let mut control = qp.control.lock();
-        self.catch_up(&mut control);
+        let control = self.lock_and_catch_up();
         if published {
             qp.flush_if_failed(&control);
         }

@@ -4,13 +4,15 @@
 //! looks. And it looks after it has published, for news that came during the call. That second look
 //! is a plain load: the sender runs the heavy fence instead.
 
-use crate::sync::{AtomicBool, AtomicU16, Relaxed, fence};
+use crate::sync::{Acquire, AtomicBool, AtomicU16, Relaxed, Release, fence};
 
 #[repr(C)]
 pub struct Inbox {
     /// The end of the free run; 0 while it is closed. Only the queue's user stores anything else.
     pub(super) stop: AtomicU16,
     news: AtomicBool,
+    /// Whether the queue's user is waiting for the lock that senders of news hold.
+    is_waiting: AtomicBool,
 }
 
 impl Default for Inbox {
@@ -19,6 +21,7 @@ impl Default for Inbox {
         Self {
             stop: AtomicU16::new(0),
             news: AtomicBool::new(true),
+            is_waiting: AtomicBool::new(false),
         }
     }
 }
@@ -58,6 +61,19 @@ impl Inbox {
     pub fn has_news_after_stores(&self) -> bool {
         fence::light();
         self.has_news()
+    }
+
+    /// For the queue's user, which has `lock` take the lock that senders of news hold.
+    pub fn wait_for<T>(&self, lock: impl FnOnce() -> T) -> T {
+        self.is_waiting.store(true, Release);
+        let guard = lock();
+        self.is_waiting.store(false, Relaxed);
+        guard
+    }
+
+    /// For the holder of that lock: whether the queue's user can do nothing until it is released.
+    pub fn is_waiting(&self) -> bool {
+        self.is_waiting.load(Acquire)
     }
 
     /// For the queue's user, under the lock that senders of news hold.

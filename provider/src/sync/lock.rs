@@ -111,7 +111,12 @@ impl<T, I: Default> QueueLock<T, I> {
 
     /// Waits for the call that holds a real lock to return, but not for a parked holder.
     pub fn outlast_call(&self) {
-        self.spin_until(|| self.word.load(Acquire) != HELD || self.is_parked());
+        self.outlast_call_unless(|| false);
+    }
+
+    /// The same, but it also gives up as soon as `is_harmless` says so.
+    pub fn outlast_call_unless(&self, is_harmless: impl Fn() -> bool) {
+        self.spin_until(|| self.word.load(Acquire) != HELD || self.is_parked() || is_harmless());
     }
 
     #[cold]
