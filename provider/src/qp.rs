@@ -16,6 +16,7 @@ mod post;
 mod receive;
 mod refusal;
 mod send;
+mod service_level;
 
 use std::fmt;
 use std::mem::offset_of;

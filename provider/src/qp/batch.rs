@@ -331,31 +331,11 @@ impl<'a> Parked<'a> {
         }
     }
 
-    /// A setter that may come before or after the current request's data.
-    #[inline(always)]
-    fn set(
-        mut self,
-        set: impl FnOnce(&mut Composer<'_>, Wqe<'_>) -> std::result::Result<(), &'static Refusal>,
-    ) {
-        let stage = self.stage();
-        let Parts {
-            cursor,
-            mut composer,
-            ..
-        } = self.parts();
-        let result = match stage.has_request() {
-            true => set(&mut composer, wqe(cursor.newest())),
-            false => Err(&Refusal::NoRequest),
-        };
-        if let Err(refusal) = result {
-            self.refuse_setter(refusal);
-        }
-    }
-
+    /// Fails the batch for a setter that has come before any request.
     #[cold]
     #[inline(never)]
-    extern "C" fn refuse_setter(mut self, refusal: &Refusal) {
-        self.fail_batch(*refusal);
+    extern "C" fn refuse_setter(mut self) {
+        self.fail_batch(Refusal::NoRequest);
     }
 }
 

@@ -4,13 +4,17 @@ use hns_hw::Layout;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_hw::wqe::{
     self, Header, RC_WQE_INLINE_BYTES, RC_WQE_SGES, RcWqe, SendOpcode, Sink, UD_WQE_INLINE_BYTES,
+    UdWqe,
 };
 
 use super::control::Path;
 use super::geometry::Geometry;
 use super::refusal::{Composed, Refusal};
+use super::service_level::ServiceLevel;
 use crate::abi::{InlineBuffer, QpType, SendFlags, Sge};
 use crate::ah::Ah;
+use crate::heap::Ref;
+use crate::log::Log;
 use crate::queue::{Ring, Segment, Wqe, in_register, keep_rolled};
 
 const SGE_BYTES: usize = wqe::Sge::BYTES;
@@ -130,6 +134,7 @@ pub struct Extension {
     inline_limit: u32,
     /// The doorbell, less its service level too.
     tag: Doorbell,
+    pub datagram_level: ServiceLevel,
 }
 
 /// All of a send queue's state that goes into a WQE or a doorbell.
@@ -154,7 +159,7 @@ impl Stamp {
 }
 
 impl Extension {
-    pub fn new(geometry: &Geometry) -> Self {
+    pub fn new(geometry: &Geometry, log: Ref<Log>) -> Self {
         Self {
             ring: Ring::default(),
             next: 0,
@@ -163,6 +168,7 @@ impl Extension {
             qkey: 0,
             inline_limit: 0,
             tag: Doorbell::ZERO,
+            datagram_level: ServiceLevel::new(log),
         }
     }
 
@@ -370,12 +376,29 @@ impl Composer<'_> {
         Ok(())
     }
 
-    /// Gives a datagram its path, and returns its Q_Key. The doorbell carries the service level of
-    /// the last one.
+    /// Gives a datagram its path, if that has the QP's service level. With `ANY_LEVEL` the path is
+    /// given that level, which the QP's first datagram chooses.
     #[inline(always)]
-    pub fn put_path(&mut self, mut wqe: Wqe<'_>, ah: &Ah, qkey: u32) -> u32 {
-        wqe.ud_path(&ah.path);
-        self.stamp.doorbell = self.extension.tag.service_level(ah.service_level);
+    pub fn put_path<const ANY_LEVEL: bool>(&mut self, mut wqe: Wqe<'_>, ah: &Ah) -> Option<()> {
+        let Extension {
+            datagram_level,
+            tag,
+            ..
+        } = self.extension;
+        if datagram_level.is(ah.service_level) {
+            wqe.ud_path(&ah.path);
+        } else {
+            ANY_LEVEL.then_some(())?;
+            let level = datagram_level.choose(ah.service_level, tag.get(Doorbell::TAG));
+            self.stamp.doorbell = tag.service_level(level);
+            wqe.ud_path(&ah.path.with(UdWqe::SL, level.into()));
+        }
+        Some(())
+    }
+
+    /// The Q_Key that a datagram is sent with, if it asks for `qkey`.
+    #[inline(always)]
+    pub fn qkey(&self, qkey: u32) -> u32 {
         if qkey & USE_OWN_QKEY == 0 {
             qkey
         } else {

@@ -344,6 +344,7 @@ impl Qp {
             register: context.doorbell,
             record: send_record.head(),
         };
+        let sends = SendQueue::new(spec.kind, geometry, bell, context.map(|it| &it.log))?;
         let receives = ReceiveQueue::new(
             geometry,
             receive_record.as_ref().unwrap_or(&send_record).head(),
@@ -351,7 +352,7 @@ impl Qp {
         let qp = Self {
             verbs: abi::VerbsQp::default(),
             kind: spec.kind,
-            sq: QueueLock::new(sharing, SendQueue::new(spec.kind, geometry, bell)?),
+            sq: QueueLock::new(sharing, sends),
             sq_source: Source::new(Side::Send, datagram, None, None),
             send_record,
             rq: QueueLock::new(sharing, receives),

@@ -16,6 +16,8 @@ use super::refusal::{Composed, Explained, Refusal};
 use crate::abi::{QpState, QpType};
 use crate::dca::{Pace, Position};
 use crate::errno::{Errno, Result};
+use crate::heap::Ref;
+use crate::log::Log;
 use crate::memory::mmio::Register;
 use crate::memory::{Buffer, Pages};
 use crate::queue::{Cursor, FreeRun, Inbox, Producer, Ring, Run, Segment, WQE_SHIFT, Wqe};
@@ -50,7 +52,7 @@ pub struct Parts<'a> {
 }
 
 impl SendQueue {
-    pub fn new(kind: QpType, geometry: &Geometry, bell: Bell) -> Result<Self> {
+    pub fn new(kind: QpType, geometry: &Geometry, bell: Bell, log: Ref<Log>) -> Result<Self> {
         const {
             assert!(QueueLock::<Self, Inbox>::fits_a_line(offset_of!(
                 Self, extension
@@ -61,7 +63,7 @@ impl SendQueue {
             bell,
             run,
             stamp: Stamp::new(kind),
-            extension: Extension::new(geometry),
+            extension: Extension::new(geometry, log),
             producer,
             batch_errno: Errno::EINVAL,
             pace: Pace::default(),
@@ -228,6 +230,7 @@ impl<'a> Sender<'a> {
         }
         self.cursor().rewind();
         self.extension.set_next(0);
+        self.extension.datagram_level.forget();
         self.lose_batch();
         self.tenancy.rewind();
     }

@@ -83,28 +83,54 @@ requests! {
 
 unsafe extern "C" fn set_xrc_srqn(qp: QpEx, number: u32) {
     // SAFETY: see the module.
-    unsafe { resume(qp) }.set(|_, mut wqe| {
-        wqe.set(0, RcWqe::XRC_SRQN, number.into());
-        Ok(())
-    });
+    let mut sq = unsafe { resume(qp) };
+    if !sq.stage().has_request() {
+        return sq.refuse_setter();
+    }
+    wqe(sq.cursor().newest()).set(0, RcWqe::XRC_SRQN, number.into());
 }
 
 unsafe extern "C" fn set_ud_addr(qp: QpEx, ah: *mut IbvAh, qpn: u32, qkey: u32) {
     // SAFETY: see the module.
-    let (sq, ah) = unsafe { (resume(qp), Ref::<Ah>::from_c(ah)) };
-    sq.set(|composer, mut wqe| {
-        let ah = ah.ok_or(&Refusal::NoAddress)?;
-        let qkey = composer.put_path(wqe, &ah, qkey);
-        // Field by field, since inline data may already lie between them.
-        wqe.set(0, UdWqe::PD, ah.pdn.into());
-        wqe.set(0, UdWqe::UDPSPN, ah.path.get(UdWqe::UDPSPN));
-        wqe.set(
-            0,
-            RcWqe::VA,
-            Operands::datagram(0, 0, &ah.path, qpn, qkey).address,
-        );
-        Ok(())
-    });
+    let (mut sq, ah) = unsafe { (resume(qp), Ref::<Ah>::from_c(ah)) };
+    if put_address::<false>(&mut sq, ah, qpn, qkey).is_none() {
+        set_unusual_address(sq, ah, qpn, qkey);
+    }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn set_unusual_address(mut sq: Parked<'_>, ah: Option<Ref<Ah>>, qpn: u32, qkey: u32) {
+    if put_address::<true>(&mut sq, ah, qpn, qkey).is_none() {
+        sq.fail_batch(match sq.stage().has_request() {
+            true => Refusal::NoAddress,
+            false => Refusal::NoRequest,
+        });
+    }
+}
+
+/// Addresses the current request, before or after its data. `ANY_LEVEL` is as for `put_path`.
+#[inline(always)]
+fn put_address<const ANY_LEVEL: bool>(
+    sq: &mut Parked<'_>,
+    ah: Option<Ref<Ah>>,
+    qpn: u32,
+    qkey: u32,
+) -> Option<()> {
+    let ah = ah.filter(|_| sq.stage().has_request())?;
+    let Parts {
+        cursor,
+        mut composer,
+        ..
+    } = sq.parts();
+    let mut wqe = wqe(cursor.newest());
+    composer.put_path::<ANY_LEVEL>(wqe, &ah)?;
+    // Field by field, since inline data may already lie between them.
+    wqe.set(0, UdWqe::PD, ah.pdn.into());
+    wqe.set(0, UdWqe::UDPSPN, ah.path.get(UdWqe::UDPSPN));
+    let destination = Operands::datagram(0, 0, &ah.path, qpn, composer.qkey(qkey));
+    wqe.set(0, RcWqe::VA, destination.address);
+    Some(())
 }
 
 unsafe extern "C" fn set_sge<T: Transport>(qp: QpEx, lkey: u32, addr: u64, length: u32) {

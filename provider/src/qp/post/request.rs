@@ -70,7 +70,8 @@ pub(super) enum Left {
 }
 
 impl Composer<'_> {
-    /// Writes the body of a plain request that has `count` SGEs, and a datagram's path.
+    /// Writes the body of a plain request that has `count` SGEs, and a datagram's path, for which
+    /// see [`Self::put_path`].
     ///
     /// An operand that the opcode does not use is copied all the same: the device ignores it. The
     /// device does need the extended ring's index, even in a WQE that has nothing in that ring.
@@ -79,7 +80,7 @@ impl Composer<'_> {
     ///
     /// `T` is the type of the QP that the application has posted `request` to.
     #[inline(always)]
-    unsafe fn put_body<T: Transport>(
+    unsafe fn put_body<T: Transport, const ANY_LEVEL: bool>(
         &mut self,
         mut wqe: Wqe<'_>,
         request: &SendWr,
@@ -90,7 +91,8 @@ impl Composer<'_> {
             let to = request.datagram();
             // SAFETY: a request on a UD QP names an address handle.
             let ah = unsafe { Ref::<Ah>::from_c(to.ah.assume_init()) }?;
-            let qkey = self.put_path(wqe, &ah, to.remote_qkey.get());
+            self.put_path::<ANY_LEVEL>(wqe, &ah)?;
+            let qkey = self.qkey(to.remote_qkey.get());
             let Operands { rkey, address, .. } =
                 Operands::datagram(0, 0, &ah.path, to.remote_qpn.get(), qkey);
             wqe.set(0, RcWqe::VA, address);
@@ -127,7 +129,7 @@ impl Composer<'_> {
     ) -> Option<Wqe<'a>> {
         let wqe = is_plain::<T>(request).then(|| wqe(run.label(request.wr_id)))?;
         // SAFETY: the caller's promise.
-        unsafe { self.put_body::<T>(wqe, request, count) }?;
+        unsafe { self.put_body::<T, false>(wqe, request, count) }?;
         Some(wqe)
     }
 
@@ -242,7 +244,7 @@ impl Composer<'_> {
         // SAFETY: the caller's promise.
         let header = unsafe {
             if is_plain::<T>(request) {
-                self.put_body::<T>(wqe, request, 0)
+                self.put_body::<T, true>(wqe, request, 0)
                     .ok_or(Refusal::NoAddress)?;
                 self.put_payload::<T>(wqe, plain_header::<T>(request), request, sges)?
             } else if T::DATAGRAM {
