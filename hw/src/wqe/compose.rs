@@ -70,6 +70,21 @@ impl Header {
             .or(Self::field(RcWqe::WQE_IDX, head as u64))
     }
 
+    /// The form in which software can keep an opcode and flags in a WQE without writing the byte that
+    /// has the owner bit. The opcode moves to the third byte.
+    #[inline(always)]
+    pub const fn drafted(self) -> Self {
+        let [opcode, flags, ..] = self.0.to_le_bytes();
+        Self(u32::from_le_bytes([0, flags, opcode, 0]))
+    }
+
+    /// Undoes [`Self::drafted`], whatever the first byte holds.
+    #[inline(always)]
+    pub const fn undrafted(self) -> Self {
+        let [_, flags, opcode, _] = self.0.to_le_bytes();
+        Self(u32::from_le_bytes([opcode, flags, 0, 0]))
+    }
+
     /// A WQE's first word.
     #[inline(always)]
     pub const fn with_length(self, length: u32) -> u64 {

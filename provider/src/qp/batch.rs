@@ -2,7 +2,8 @@
 //!
 //! The queue's lock is parked from start to completion, with the batch's [`Stage`] as its note.
 //! Requests go straight into the ring, and the batch's are those past the head in the record. In
-//! owner-bit mode they carry the wrong owner bit until the batch completes, so none can run early.
+//! owner-bit mode the byte with their owner bit is left alone until the batch completes, so none can
+//! run early. Even the wrong bit would not do: another thread may reset the QP, which makes it right.
 //!
 //! # Safety
 //!
@@ -14,7 +15,7 @@ mod calls;
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use hns_hw::wqe::{Header, RcWqe, SendOpcode, Sink};
+use hns_hw::wqe::{RcWqe, SendOpcode, Sink};
 
 use super::Qp;
 use super::compose::{self, Composer, Traits, Transport};
@@ -196,7 +197,8 @@ impl Sender<'_> {
             // Every request is whole before any becomes valid, so one barrier serves the batch.
             mmio::to_device();
             for index in first..head {
-                self.change_header(index, |header| header ^ Header::OWNER);
+                let common = self.common_header(index);
+                self.change_header(index, |header| header.undrafted() | common);
             }
         }
         self.publish(head - first);
@@ -359,15 +361,12 @@ fn draft<'a, T: Transport, const BY_OWNER: bool>(
     }
     // SAFETY: only the batch's thread may write the flags. An atomic load would cost an instruction more.
     let flags = SendFlags::from_bits_retain(unsafe { *verbs.wr_flags.as_ptr() });
-    let header = compose::header::<T>(opcode, flags) | composer.stamp.header;
-    wqe.seal(
-        if BY_OWNER {
-            header ^ Header::OWNER
-        } else {
-            header
-        },
-        0,
-    );
+    let header = compose::header::<T>(opcode, flags);
+    if BY_OWNER {
+        wqe.draft_header(header);
+    } else {
+        wqe.seal(header | composer.stamp.header, 0);
+    }
     wqe
 }
 

@@ -149,23 +149,25 @@ impl<'a> Sender<'a> {
         self.may_send()
     }
 
+    /// What the header of request `index` has whatever it asks: its lap's owner bit and, under DCA,
+    /// the QP's number.
+    #[inline(always)]
+    pub(super) fn common_header(&self, index: u64) -> Header {
+        let qp = self.owner();
+        let name = (qp.borrowing.as_ref()).map_or(Header::NONE, |_| Header::dca(qp.number()));
+        Header::owner(index, self.producer.depth()) | name
+    }
+
     /// The head's place in a new free run, of a queue that is ready.
     #[inline(always)]
     pub(super) fn open_run(&mut self) -> Composed<(FreeRun<'_>, Composer<'_>)> {
-        let (qp, owner) = (
-            self.owner(),
-            Header::owner(self.head(), self.producer.depth()),
-        );
-        let name = qp
-            .borrowing
-            .as_ref()
-            .map_or(Header::NONE, |_| Header::dca(qp.number()));
+        let (qp, common) = (self.owner(), self.common_header(self.head()));
         let most = qp.context.pace_run(&self.pace);
         let Parts {
             cursor, composer, ..
         } = self.parts();
         let run = cursor.open(most).ok_or(Refusal::Full)?;
-        composer.stamp.header = owner | name;
+        composer.stamp.header = common;
         Ok((run, composer))
     }
 
@@ -224,10 +226,6 @@ impl<'a> Sender<'a> {
 
     /// Starts again from empty, after a reset.
     fn rewind(&mut self) {
-        if self.owner().by_owner {
-            // Another thread's batch may have written since the reset did this.
-            self.owner().void_send_ring();
-        }
         self.cursor().rewind();
         self.extension.set_next(0);
         self.extension.datagram_level.forget();

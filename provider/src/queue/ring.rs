@@ -147,6 +147,12 @@ impl<'a> Wqe<'a> {
         unsafe { self.bytes().as_ptr().cast::<u64>().write_volatile(word) }
     }
 
+    /// Writes a [drafted](Header::drafted) header and a length of 0, and leaves the first byte alone.
+    #[inline(always)]
+    pub fn draft_header(&mut self, header: Header) {
+        self.write(1, &header.drafted().with_length(0).to_le_bytes()[1..]);
+    }
+
     /// The SGEs that an RC WQE has room for.
     #[inline(always)]
     pub fn sges(self) -> &'a [Segment] {
