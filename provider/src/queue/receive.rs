@@ -38,15 +38,12 @@ impl Default for EntryFormat {
 }
 
 impl EntryFormat {
-    /// The smallest entries that take `sges`, of a device that allows `most`.
+    /// The smallest entries that take `sges`, of a device that allows `most`. HIP08 can hang the bus
+    /// on a list with no mark. So where the kernel leaves no room for one, they take one SGE fewer.
     pub fn new(limits: &Limits, sges: u32, most: u32) -> Self {
         let marked = limits.chip == Chip::Hip08;
-        let mut spare = u32::from(marked);
-        // A list that fills its entry ends there, as in the C provider of those kernels.
-        if limits.old_kernel && (sges + spare).next_power_of_two() > most {
-            spare = 0;
-        }
-        let room = (sges + spare).next_power_of_two();
+        let spare = u32::from(marked);
+        let room = (sges.min(limits.receive_sges(most)) + spare).next_power_of_two();
         Self {
             shift: room.ilog2() + SEGMENT_SHIFT,
             sges: (room - spare).min(most),
