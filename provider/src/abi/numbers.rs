@@ -49,6 +49,7 @@ numbers! {
         ParentMask: u32 = "IBV_PARENT_DOMAIN_INIT_ATTR_" { ALLOCATORS = 1 << 0, PD_CONTEXT = 1 << 1 }
         Access: u32 = "IBV_ACCESS_" {
             LOCAL_WRITE = 1 << 0, REMOTE_WRITE = 1 << 1, REMOTE_READ = 1 << 2, REMOTE_ATOMIC = 1 << 3,
+            MW_BIND = 1 << 4, ZERO_BASED = 1 << 5,
         }
         Rereg: u32 = "IBV_REREG_MR_CHANGE_" { TRANSLATION = 1 << 0, PD = 1 << 1, ACCESS = 1 << 2 }
     }
@@ -66,7 +67,7 @@ numbers! {
         SrqType: u32 = "IBV_SRQT_" { BASIC = 0, XRC = 1 }
         MwType: u32 = "IBV_MW_" { TYPE_1 = 1, TYPE_2 = 2 }
         EventType: u32 = "IBV_EVENT_" {
-            QP_FATAL = 1, QP_REQ_ERR = 2, QP_ACCESS_ERR = 3, QP_LAST_WQE_REACHED = 16,
+            QP_FATAL = 1, QP_REQ_ERR = 2, QP_ACCESS_ERR = 3, DEVICE_FATAL = 8, QP_LAST_WQE_REACHED = 16,
         }
         GidType: u32 = "IBV_GID_TYPE_SYSFS_" { ROCE_V2 = 1 }
         MatchKind: u8 = "VERBS_MATCH_" { SENTINEL = 0, PCI = 1 }

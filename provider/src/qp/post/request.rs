@@ -5,6 +5,7 @@ use hns_hw::wqe::{BindSegment, Binding, Header, Operands, RcWqe, SendOpcode, Sin
 use crate::abi::{Access, InlineBuffer, MwType, SendFlags, SendWr, Sge, WrOpcode};
 use crate::ah::Ah;
 use crate::heap::Ref;
+use crate::keys::KEY_VARIANT;
 use crate::memory::mmio;
 use crate::qp::compose::{self, Composer, PLAIN_FLAGS, Traits, Transport};
 use crate::qp::refusal::{Composed, Refusal};
@@ -328,15 +329,16 @@ impl Composer<'_> {
 
 fn binding(request: &SendWr) -> Option<Binding> {
     let bind = request.bind()?;
-    // An MW has no local rights, but programs pass the flags that they gave the MR.
-    let (info, access) = (
-        &bind.bind_info,
-        Access::from_bits(bind.bind_info.mw_access_flags.bits())?,
-    );
+    let (window, info) = (bind.mw()?, &bind.bind_info);
+    // An MW has no local rights, but programs pass the flags that they gave the MR. No vendor's code
+    // shows how the device would bind a zero-based one.
+    let access = Access::from_bits(info.mw_access_flags.bits())
+        .filter(|access| !access.contains(Access::ZERO_BASED))?;
     let allows = |flag| u64::from(access.contains(flag));
-    let second_type = MwType(bind.mw()?.r#type.load(Relaxed)) == MwType::TYPE_2;
+    let second_type = MwType(window.r#type.load(Relaxed)) == MwType::TYPE_2;
     Some(Binding {
-        new_rkey: bind.rkey,
+        // The device finds the window by the key's index, so the request chooses only the rest.
+        new_rkey: window.rkey.load(Relaxed) & !KEY_VARIANT | bind.rkey & KEY_VARIANT,
         region_rkey: bind.mr().map_or(0, |mr| mr.rkey.load(Relaxed)),
         address: info.addr,
         length: info.length,
