@@ -1,5 +1,7 @@
 //! Memory regions.
 
+mod terms;
+
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,19 +14,23 @@ use crate::keys::Span;
 use crate::libibverbs::DmaBufPart;
 use crate::memory::Mapping;
 use crate::os;
+use crate::sync::Mutex;
+use terms::Terms;
 
 /// The kernel holds its PD for it. As on the C provider, it may outlive a parent domain.
 #[repr(C)]
 pub struct Mr {
     verbs: abi::VerbsMr,
+    terms: Mutex<Terms>,
     /// A dma-buf's pages, for the payloads that arrive inline.
     view: Option<Mapping>,
 }
 
 impl Mr {
-    fn blank(context: &Context) -> Result<Box<Self>> {
+    fn blank(context: &Context, terms: Terms) -> Result<Box<Self>> {
         let mr = try_box(Self {
             verbs: abi::VerbsMr::default(),
+            terms: Mutex::new(terms),
             view: None,
         })?;
         mr.verbs.ibv_mr.context.store(context.verbs.to_c(), Relaxed);
@@ -48,18 +54,19 @@ impl Mr {
                 format_args!("reg_mr: addr {start:?} or length {length} is zero"),
             ));
         }
+        let terms = Terms::new(&context, start, length, iova, access)?;
         let span = Span {
             lkey: 0,
             pd: pd.number,
             writable: access.contains(Access::LOCAL_WRITE),
-            iova,
+            iova: terms.iova,
             length: length as u64,
             address: start as u64,
         };
-        let mr = Self::blank(&context)?;
+        let mr = Self::blank(&context, terms)?;
         // SAFETY: the commands' conditions, and the caller's promise.
         let mr = unsafe {
-            let length = length_for_kernel(&context, start, length);
+            let Terms { iova, length, .. } = terms;
             let answer = context
                 .library
                 .reg_mr(&pd.verbs, &mr.verbs, start, length, iova, access);
@@ -86,7 +93,7 @@ impl Mr {
         access: Access,
     ) -> Result<Handle<Self>> {
         let context = pd.context;
-        let mut mr = Self::blank(&context)?;
+        let mut mr = Self::blank(&context, Terms::exact(iova, part.length, access))?;
         // SAFETY: the commands' conditions, and the caller's promise.
         let answer = unsafe {
             context
@@ -166,39 +173,35 @@ impl Mr {
     ) -> Result<()> {
         let context = self.context();
         let head = pd.as_ref().map(|pd| &pd.verbs);
+        let mut old = self.terms.lock();
+        let access = match what.contains(Rereg::ACCESS) {
+            true => access,
+            false => old.access,
+        };
+        let terms = match what.contains(Rereg::TRANSLATION) {
+            true => Terms::new(context, start, length, start as u64, access)?,
+            false => old.with_access(context, access)?,
+        };
         let mut span = context.keys.remove(self.lkey());
         // SAFETY: the commands' conditions, and the caller's promise.
         let answer = unsafe {
-            let length = length_for_kernel(context, start, length);
-            context
-                .library
-                .rereg_mr(&self.verbs, what, head, start, length, access)
+            let range = (start, terms.length, terms.iova);
+            (context.library).rereg_mr(&self.verbs, what, head, range, access)
         };
+        if answer.is_ok() {
+            *old = terms;
+        }
         if let (Ok(_), Some(span)) = (&answer, &mut span) {
             if let Some(pd) = pd {
                 span.pd = pd.number;
             }
-            if what.contains(Rereg::ACCESS) {
-                span.writable = access.contains(Access::LOCAL_WRITE);
-            }
+            span.writable = access.contains(Access::LOCAL_WRITE);
             if what.contains(Rereg::TRANSLATION) {
-                (span.iova, span.address, span.length) =
-                    (start as u64, start as u64, length as u64);
+                (span.iova, span.address, span.length) = (terms.iova, start as u64, length as u64);
             }
         }
         context.log.kernel("rereg_mr", answer).and(self.list(span))
     }
-}
-
-/// Up to Linux 5.11 the driver counts a region's pages from its length alone, and the device takes a
-/// last page that it has left out for address 0. Such a region grows, within that page, until it is counted.
-fn length_for_kernel(context: &Context, start: *mut c_void, length: usize) -> usize {
-    if !context.limits.old_kernel {
-        return length;
-    }
-    let page = os::page_size();
-    let last = (start as usize % page).saturating_add(length.saturating_sub(1));
-    length.max(last - last % page + 1)
 }
 
 impl Object for Mr {

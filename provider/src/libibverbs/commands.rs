@@ -376,11 +376,10 @@ impl Library {
         mr: &abi::VerbsMr,
         flags: abi::Rereg,
         pd: Option<&abi::IbvPd>,
-        start: Any,
-        length: Size,
+        (start, length, iova): (Any, Size, u64),
         access: abi::Access,
     ) -> Result<()> {
-        call!(self.ibv_cmd_rereg_mr, (mr, flags, start, length, start as u64, access, pd), REREG_MR: () => REREGISTERED_MR)
+        call!(self.ibv_cmd_rereg_mr, (mr, flags, start, length, iova, access, pd), REREG_MR: () => REREGISTERED_MR)
     }
 
     pub unsafe fn dereg_mr(&self, mr: &abi::VerbsMr) -> Result<()> {

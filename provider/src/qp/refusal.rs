@@ -75,7 +75,10 @@ impl fmt::Display for Explained<'_> {
                 write!(f, "an atomic needs a first SGE of {ATOMIC_BYTES} bytes")
             }
             Refusal::NoAddress => write!(f, "it has no address handle"),
-            Refusal::Binding => write!(f, "a binding needs a window, and takes only access rights as flags: no IBV_ACCESS_ZERO_BASED"),
+            Refusal::Binding => write!(
+                f,
+                "a binding needs a window, and takes only access rights as flags: no IBV_ACCESS_ZERO_BASED"
+            ),
             Refusal::NoRequest => write!(f, "a setter has no request, or one that has its data"),
         }
     }

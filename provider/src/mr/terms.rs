@@ -1,0 +1,100 @@
+//! What the kernel is told of a region, so that the device grants just what the program has asked for.
+
+use std::ffi::c_void;
+
+use crate::abi::Access;
+use crate::context::Context;
+use crate::errno::{Errno, Result};
+use crate::log::warn;
+use crate::os::page_size;
+
+/// The rights through which a peer can reach a region.
+const REMOTE: Access = Access::REMOTE_WRITE
+    .union(Access::REMOTE_READ)
+    .union(Access::REMOTE_ATOMIC)
+    .union(Access::MW_BIND);
+
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub iova: u64,
+    pub length: usize,
+    pub access: Access,
+    /// Whether `length` is more than the program has asked for.
+    is_widened: bool,
+}
+
+impl Terms {
+    /// The terms for `length` bytes at `start`, which the program wants to find at `iova`.
+    pub fn new(
+        context: &Context,
+        start: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<Self> {
+        let (start, mut terms) = (start as usize, Self::exact(iova, length, access));
+        // The kernel's hns driver accepts this flag and ignores it.
+        if access.contains(Access::ZERO_BASED) {
+            if start % page_size() != 0 || ![0, start as u64].contains(&iova) {
+                return Err(context.log.refuse(
+                    Errno::EINVAL,
+                    format_args!(
+                        "IBV_ACCESS_ZERO_BASED needs an addr that starts a page, and no other iova: \
+                         they are {start:#x} and {iova:#x}"
+                    ),
+                ));
+            }
+            terms.iova = 0;
+        }
+        if context.limits.old_kernel {
+            terms.length = length_to_be_counted(start, length);
+            terms.is_widened = terms.length != length;
+        }
+        terms.unless_exposed()
+    }
+
+    pub fn exact(iova: u64, length: usize, access: Access) -> Self {
+        Self {
+            iova,
+            length,
+            access,
+            is_widened: false,
+        }
+    }
+
+    /// The same range with other rights.
+    pub fn with_access(self, context: &Context, access: Access) -> Result<Self> {
+        if (self.access ^ access).contains(Access::ZERO_BASED) {
+            return Err(context.log.refuse(
+                Errno::EINVAL,
+                format_args!(
+                    "IBV_ACCESS_ZERO_BASED changes only with IBV_REREG_MR_CHANGE_TRANSLATION"
+                ),
+            ));
+        }
+        Self { access, ..self }.unless_exposed()
+    }
+
+    /// Refuses a region that a peer could reach past its end. Nothing in the program's arguments
+    /// looks wrong, so this is said at any log level.
+    fn unless_exposed(self) -> Result<Self> {
+        if !(self.is_widened && self.access.intersects(REMOTE)) {
+            return Ok(self);
+        }
+        warn(format_args!(
+            "refusing remote access to the region at {:#x}: the hns driver before Linux 5.13 can \
+             leave out the last page of one that starts within a page; start it at a page boundary, \
+             or use a later kernel",
+            self.iova
+        ));
+        Err(Errno::EINVAL)
+    }
+}
+
+/// An old kernel's driver counts a region's pages from its length alone, and the device takes a last
+/// page that it has left out for address 0. Such a region grows, within that page, until it is counted.
+fn length_to_be_counted(start: usize, length: usize) -> usize {
+    let page = page_size();
+    let last = (start % page).saturating_add(length.saturating_sub(1));
+    length.max(last - last % page + 1)
+}
