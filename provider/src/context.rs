@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hns_hw::cqe::Cqe;
+use hns_hw::doorbell::Doorbell;
 use hns_hw::{Chip, Layout, registers};
 use hns_kernel_abi::hns::{AllocContext, AllocContextResp, context_config};
 
@@ -13,6 +14,7 @@ use crate::board::Board;
 use crate::dca::{self, Pace, Pool};
 use crate::environment::{parse_switch, variable};
 use crate::errno::{Errno, Result};
+use crate::health::{Health, ResetWatch};
 use crate::heap::{Owned, Ref, try_box};
 use crate::keys::Keys;
 use crate::libibverbs::Library;
@@ -80,10 +82,13 @@ pub struct Context {
     _board: Option<Board>,
     records: Records,
     pub doorbell: Register,
+    pub reset: ResetWatch,
     /// Feeds the UDP source ports of address handles that have no flow label.
     pub entropy: AtomicU32,
     /// After the pool, whose chunks are its.
     pub arena: Owned<Arena>,
+    /// After the pool, which watches it.
+    pub health: Owned<Health>,
     _doorbell_page: Mapping,
 }
 
@@ -123,14 +128,18 @@ impl Context {
             granted(context_config::CQE_INLINE) || congestion != 0 && dialect == Dialect::Mainline;
         let rq_inline = granted(context_config::RQ_INLINE) || !negotiates;
         let arena = Owned::from(try_box(Arena::new(library))?);
-        // SAFETY: the context keeps both until its objects and its pool have gone.
-        let (doorbell, chunks) = unsafe {
+        let health = Health::open(library, verbs, fd, reply.reset_mmap_key);
+        let health = log.kernel("mapping the reset page", health)?;
+        // SAFETY: the context keeps all three until its objects and its pool have gone.
+        let (doorbell, chunks, reset) = unsafe {
             (
                 Register::within(&doorbell_page, registers::DOORBELL as usize),
                 Ref::new(&*arena),
+                Health::watch(Ref::new(&*health)),
             )
         };
-        let pool = wanted.and_then(|config| Pool::open(library, fd, chunks, config, &reply, &log));
+        let pool =
+            wanted.and_then(|config| Pool::open(library, fd, chunks, reset, config, &reply, &log));
         let context = try_box(Self {
             library,
             verbs,
@@ -149,6 +158,8 @@ impl Context {
             doorbell,
             entropy: AtomicU32::new(coarse_time().subsec_nanos() ^ std::process::id()),
             arena,
+            health,
+            reset,
             _doorbell_page: doorbell_page,
             log,
         })?;
@@ -158,6 +169,14 @@ impl Context {
     /// A doorbell record for a new queue object.
     pub fn record(this: Ref<Self>) -> Result<Record> {
         Record::new(this.map(|context| &context.records), this.library)
+    }
+
+    /// Rings the context's doorbell, unless the device is being reset.
+    #[inline(always)]
+    pub fn ring(&self, doorbell: Doorbell) {
+        if !self.reset.is_stopped() {
+            self.doorbell.ring(doorbell);
+        }
     }
 
     /// Gives the DCA pool its turn, if there is one.

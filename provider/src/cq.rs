@@ -6,6 +6,7 @@
 mod decode;
 mod directory;
 mod extended;
+mod flush;
 mod poll;
 mod ring;
 mod source;
@@ -22,11 +23,13 @@ use crate::abi::{self, CqFlags, CqInit, CqMask, Masked};
 use crate::context::Context;
 use crate::domain::{Pd, allocate_ring};
 use crate::errno::Result;
+use crate::health::ResetWatch;
 use crate::heap::{Counted, Handle, Object, Ref, Use, Users, try_box};
 use crate::memory::{Purpose, Record, mmio};
 use crate::rarely;
 use crate::sync::{Apart, Guard, QueueLock, Relaxed, Sharing, owns};
 use directory::{Directory, View};
+use flush::polls_per_look;
 use ring::{Consumer, CqRing, Entry};
 pub use source::{Side, Source, SourceOwner};
 use xrc::XrcSrqs;
@@ -43,8 +46,7 @@ pub struct Cq {
     lock: QueueLock<Polling>,
     /// Whether the device reads the consumer index from `record`.
     recorded: bool,
-    /// Whether an empty poll has a DCA pool to look after.
-    has_pool: bool,
+    reset: ResetWatch,
     record: Record,
     ring: CqRing,
     context: Ref<Context>,
@@ -59,11 +61,16 @@ pub struct Cq {
     _pd: Option<Use<Pd>>,
 }
 
-/// The poller's state. Each part goes with its namesake in [`Cq`].
+/// The poller's state.
 #[repr(C)]
 struct Polling {
     consumer: Consumer,
+    /// Its views of their namesakes in [`Cq`].
     directories: [View; 2],
+    /// Counts empty polls down.
+    polls_until_look: u8,
+    /// Where a flush in software goes on.
+    flush_place: usize,
 }
 
 owns!(Cq, lock: Polling);
@@ -141,13 +148,15 @@ impl Cq {
         let polling = Polling {
             consumer,
             directories: [send_view, receive_view],
+            polls_until_look: polls_per_look(&context),
+            flush_place: 0,
         };
         try_box(Self {
             _apart: [],
             verbs: abi::IbvCqEx::default(),
             lock: QueueLock::new(sharing, polling),
             recorded: false,
-            has_pool: context.pool.is_some(),
+            reset: context.reset,
             record: Context::record(context)?,
             ring,
             context,
@@ -181,7 +190,6 @@ impl Cq {
         let doorbell = Doorbell::new(DoorbellKind::CQ_ARM, self.number)
             .consumer(index, self.sequence.load(Relaxed));
         self.context
-            .doorbell
             .ring(doorbell.with(Doorbell::CQ_NOTIFY, solicited_only.into()));
         self.context.tend_pool();
     }
@@ -241,7 +249,7 @@ impl Poller<'_> {
         } else {
             rarely();
             let doorbell = Doorbell::new(DoorbellKind::CQ, cq.number);
-            cq.context.doorbell.ring(doorbell.consumer(consumed, 1));
+            cq.context.ring(doorbell.consumer(consumed, 1));
         }
     }
 

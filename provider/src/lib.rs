@@ -35,6 +35,8 @@ mod libibverbs;
 mod keys;
 mod memory;
 
+mod health;
+
 mod dca;
 mod queue;
 

@@ -31,7 +31,7 @@ use crate::domain::Pd;
 use crate::heap::{Ref, Use};
 use crate::memory::{Buffer, DirectWqeWindow, Record};
 use crate::queue::Inbox;
-use crate::srq::Srq;
+use crate::srq::Attachment;
 use crate::sync::{APART, Apart, Mutex, QueueLock, Relaxed, gap, owns};
 use borrow::Borrowing;
 use control::Control;
@@ -61,11 +61,10 @@ pub struct Qp {
     context: Ref<Context>,
     send_cq: Option<Use<Cq>>,
     recv_cq: Option<Use<Cq>>,
-    _srq: Option<Use<Srq>>,
     /// Whether the device may fetch a send WQE by its owner bit, before any doorbell.
     by_owner: bool,
     kind: QpType,
-    _gap_0: [u8; gap(LEAD + size_of::<(abi::VerbsQp, [usize; 4], bool, QpType)>())],
+    _gap_0: [u8; gap(LEAD + size_of::<(abi::VerbsQp, [usize; 3], bool, QpType)>())],
 
     sq: QueueLock<SendQueue, Inbox>,
     _gap_1: [u8; gap(size_of::<QueueLock<SendQueue, Inbox>>())],
@@ -93,6 +92,7 @@ pub struct Qp {
     control: Mutex<Control>,
     /// Present if the send ring is borrowed from the context's pool.
     borrowing: Option<Borrowing>,
+    srq: Option<Attachment>,
 }
 
 const _: () = {

@@ -1,5 +1,7 @@
 //! Shared receive queues, as verbs objects. Their queue is `queue::SrqRing`.
 
+mod attachment;
+
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
@@ -14,6 +16,8 @@ use crate::memory::Purpose;
 use crate::queue::receive::EntryFormat;
 use crate::queue::{SrqRing, SrqSetup};
 use crate::sync::Relaxed;
+pub use attachment::Attachment;
+use attachment::ReceiveCqs;
 
 #[repr(C)]
 #[doc(alias = "hns_roce_srq")]
@@ -22,6 +26,8 @@ pub struct Srq {
     pub ring: SrqRing,
     /// Where an XRC SRQ's completions go.
     xrc_cq: Option<Use<Cq>>,
+    /// Where those of its QPs go.
+    receive_cqs: ReceiveCqs,
     users: Users,
     pace: Pace,
     /// After the ring, which may be its allocator's.
@@ -155,6 +161,7 @@ impl Srq {
             sharing: pd.sharing,
             record: Context::record(context)?,
             doorbell: context.doorbell,
+            reset: context.reset,
             log: context.map(|context| &context.log),
             keys: context.map(|context| &context.keys),
             pd: pd.number,
@@ -164,6 +171,7 @@ impl Srq {
             verbs: abi::VerbsSrq::default(),
             ring: SrqRing::new(spec.depth, spec.format, setup, allocate)?,
             xrc_cq: spec.xrc.map(|(_, cq)| Use::new(cq)),
+            receive_cqs: ReceiveCqs::default(),
             users: Users::default(),
             pace: Pace::default(),
             pd: Use::new(pd),

@@ -13,7 +13,11 @@ mod dmabuf;
 mod interleavings;
 mod kernel;
 #[cfg(all(test, not(feature = "loom")))]
+mod old_kernel;
+#[cfg(all(test, not(feature = "loom")))]
 mod policy;
+#[cfg(all(test, not(feature = "loom")))]
+mod removal;
 mod rig;
 #[cfg(all(test, not(feature = "loom")))]
 mod scripted;

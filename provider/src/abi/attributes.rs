@@ -182,6 +182,11 @@ structures! {
 }
 
 impl AsyncEvent {
+    /// Whether the kernel has taken the device from the context.
+    pub fn is_device_fatal(&self) -> bool {
+        self.event_type == EventType::DEVICE_FATAL
+    }
+
     /// The QP that, by this event, has gone to the error state.
     pub fn failed_qp(&self) -> Option<*mut IbvQp> {
         let failures = [

@@ -124,6 +124,24 @@ impl View {
         }
     }
 
+    pub fn buckets(&self) -> usize {
+        self.count as usize
+    }
+
+    /// The queues in one of the buckets.
+    ///
+    /// # Safety
+    ///
+    /// The view's directory is still there, and no queue is removed from it during `'a`.
+    pub unsafe fn chain<'a>(&self, bucket: usize) -> impl Iterator<Item = &'a Source> {
+        assert!(bucket < self.buckets());
+        // SAFETY: the bucket is within the table, which the directory keeps for this view.
+        let first = follow(unsafe { self.buckets.add(bucket).as_ref() });
+        // SAFETY: every link but `END` starts a listed `Source`, which the caller keeps listed.
+        let source = |link: *mut Link| (link != end()).then(|| unsafe { &*link.cast::<Source>() });
+        std::iter::successors(source(first), move |it| source(follow(&it.link.next)))
+    }
+
     /// The queue, if its completions are routine and this view finds it.
     ///
     /// # Safety
@@ -249,6 +267,15 @@ impl Directory {
             self.resize(&mut table, |count| count / 2);
         }
         self.refresh(&mut table, view);
+    }
+
+    /// Makes `view` one of the present table.
+    ///
+    /// # Safety
+    ///
+    /// `view` is this directory's.
+    pub unsafe fn update(&self, view: &mut View) {
+        self.refresh(&mut self.table.lock(), view);
     }
 
     fn refresh(&self, table: &mut Table, view: &mut View) {

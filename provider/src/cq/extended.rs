@@ -118,7 +118,10 @@ impl<'a> Poller<'a> {
     #[inline(always)]
     fn start_session(mut self) -> c_int {
         let Some(entry) = self.peek() else {
-            return self.found_empty(Errno::ENOENT.0);
+            return match self.count_empty_poll() {
+                true => self.start_after_look(),
+                false => Errno::ENOENT.0,
+            };
         };
         // SAFETY: the entry is the oldest.
         match unsafe { self.present_routine(entry) } {
@@ -146,6 +149,11 @@ impl<'a> Poller<'a> {
         }
         self.keep();
         0
+    }
+
+    #[inline(never)]
+    extern "C" fn start_after_look(self) -> c_int {
+        (self.look_around()).map_or(Errno::ENOENT.0, |poller| poller.start_with_any())
     }
 
     #[inline(never)]

@@ -23,7 +23,7 @@ type Output<'a> = &'a mut [MaybeUninit<Wc>];
 pub(super) struct Completed {
     pub wr_id: u64,
     pub status: CqeStatus,
-    datagram: bool,
+    pub datagram: bool,
 }
 
 /// Why a completion is not routine.
@@ -43,7 +43,7 @@ impl Cq {
             return self.poll_contended(output);
         };
         let Some(entry) = poller.peek() else {
-            return poller.found_empty(0);
+            return poller.found_empty(output);
         };
         // SAFETY: the entry is the oldest.
         unsafe {
@@ -59,13 +59,6 @@ impl Cq {
     #[inline(never)]
     fn poll_contended(&self, output: Output<'_>) -> c_int {
         Poller::wait(self).poll_rest(output, 0)
-    }
-
-    #[inline(never)]
-    extern "C" fn look_after_pool(&self, answer: c_int) -> c_int {
-        self.context.tend_pool();
-        // Hides the result from the optimiser, so that callers jump here and keep no frame.
-        std::hint::black_box(answer)
     }
 
     #[cold]
@@ -180,24 +173,16 @@ impl<'a> Poller<'a> {
     }
 
     #[inline(always)]
-    fn finish(self, done: usize) -> c_int {
-        if done == 0 {
-            return self.found_empty(0);
+    fn found_empty(mut self, output: Output<'_>) -> c_int {
+        match self.count_empty_poll() {
+            true => self.poll_after_look(output),
+            false => 0,
         }
-        self.publish(self.owner().ring.consumed());
-        done as c_int
     }
 
-    /// Returns `answer`. Having nothing to do, the thread first looks after the DCA pool.
-    #[inline(always)]
-    pub(super) fn found_empty(self, answer: c_int) -> c_int {
-        let cq = self.owner();
-        drop(self);
-        if cq.has_pool {
-            cq.look_after_pool(answer)
-        } else {
-            answer
-        }
+    #[inline(never)]
+    fn poll_after_look(self, output: Output<'_>) -> c_int {
+        (self.look_around()).map_or(0, |poller| poller.poll_rest(output, 0))
     }
 
     #[inline(never)]
@@ -225,7 +210,11 @@ impl<'a> Poller<'a> {
             unsafe { self.consume(entry) };
             done += 1;
         }
-        self.finish(done)
+        if done == 0 {
+            return self.found_empty(output);
+        }
+        self.publish(self.owner().ring.consumed());
+        done as c_int
     }
 
     /// Frees the slot of a routine completion, and gives its side and its id to `deliver`.
@@ -284,7 +273,8 @@ impl<'a> Poller<'a> {
     }
 
     /// Frees the slot of the oldest completion, delivers its inline payload, and acts on its error.
-    /// Those of a destroyed XRC SRQ are passed over. Fails on one that names no queue of ours.
+    /// Those of a destroyed XRC SRQ, or of an SRQ that software flushes, are passed over.
+    /// Fails on one that names no queue of ours.
     #[inline(always)]
     pub(super) fn complete_oldest(&mut self) -> Result<Option<(Entry<'a>, Completed)>> {
         let cq = self.owner();
@@ -296,11 +286,14 @@ impl<'a> Poller<'a> {
             // SAFETY: the entry is the oldest, and names that queue.
             let completed = unsafe {
                 match (source, side) {
-                    (Some(source), _) => Some(self.complete_on(source, entry)),
+                    (Some(source), _) => self.complete_on(source, entry),
+                    (None, Side::Send) if cq.ring.is_abandoned() => return Ok(self.flush_one()),
                     (None, Side::Send) => return Err(Errno::EIO),
                     (None, Side::Receive) => {
                         let complete = |srq: &SrqRing| self.complete_on_srq(srq, entry, false);
-                        cq.xrc_srqs.with(entry.get(Cqe::XRC_SRQN), complete)?
+                        cq.xrc_srqs
+                            .with(entry.get(Cqe::XRC_SRQN), complete)?
+                            .flatten()
                     }
                 }
             };
@@ -328,7 +321,7 @@ impl<'a> Poller<'a> {
     ///
     /// `entry` is the CQ's oldest, and names `source`.
     #[inline(always)]
-    unsafe fn complete_on(&self, source: &Source, entry: Entry<'a>) -> Completed {
+    unsafe fn complete_on(&self, source: &Source, entry: Entry<'a>) -> Option<Completed> {
         let (outstanding, datagram) = (&source.outstanding, source.datagram);
         // SAFETY: the caller's promise.
         unsafe {
@@ -347,11 +340,11 @@ impl<'a> Poller<'a> {
                     )
                 }
             };
-            Completed {
+            Some(Completed {
                 wr_id,
                 status,
                 datagram,
-            }
+            })
         }
     }
 
@@ -359,16 +352,21 @@ impl<'a> Poller<'a> {
     ///
     /// `entry` is the CQ's oldest, and names `srq`.
     #[inline(always)]
-    unsafe fn complete_on_srq(&self, srq: &SrqRing, entry: Entry<'a>, datagram: bool) -> Completed {
+    unsafe fn complete_on_srq(
+        &self,
+        srq: &SrqRing,
+        entry: Entry<'a>,
+        datagram: bool,
+    ) -> Option<Completed> {
         let slot = entry.get(Cqe::WQE_IDX);
-        Completed {
+        Some(Completed {
             // SAFETY: the caller's promise.
             status: unsafe {
                 self.deliver_inline(entry, |payload| Some(srq.scatter(slot, payload?)))
             },
-            wr_id: srq.complete(slot),
+            wr_id: srq.complete(slot)?,
             datagram,
-        }
+        })
     }
 
     /// The status of a receive, once `deliver` has had any payload that arrived inline. It is given

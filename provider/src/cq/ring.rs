@@ -5,9 +5,9 @@
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 
-use hns_hw::cqe::Cqe;
+use hns_hw::cqe::{Cqe, CqeStatus};
 use hns_hw::{Field, Layout};
 
 use super::{Poller, Side};
@@ -15,6 +15,7 @@ use crate::memory::{Buffer, SHORT_BYTES, mmio};
 use crate::rarely;
 
 const OWNER: u32 = Cqe::OWNER.put(1) as u32;
+const CQE_WORDS: usize = Cqe::BYTES / size_of::<u32>();
 
 /// What any thread may know of the ring.
 #[repr(C)]
@@ -24,9 +25,14 @@ pub struct CqRing {
     depth: u32,
     entry_bytes: usize,
     buffer: Buffer,
+    is_abandoned: AtomicBool,
+    /// Two entries that take the place of an abandoned ring. Software writes its completions to the
+    /// first. The second always looks like an error that names no queue, and is always the oldest. So
+    /// every poll comes to the routine for such errors, and the others need no test of their own.
+    stand_ins: [[AtomicU32; CQE_WORDS]; 2],
 }
 
-/// The poller's place in the ring. Each pointer but `end` is to one of its entries.
+/// The poller's place in the ring. Each pointer but `end` is to one of its entries, or to a stand-in.
 #[repr(C)]
 pub struct Consumer {
     next: *const u32,
@@ -65,7 +71,7 @@ impl Entry<'_> {
     /// Reads 32 bits anew, which is cheaper than keeping them in a register.
     #[inline(always)]
     pub fn word(self, index: u32) -> u32 {
-        assert!((index as usize) < Cqe::BYTES / size_of::<u32>());
+        assert!((index as usize) < CQE_WORDS);
         // SAFETY: the word is within the entry.
         unsafe { self.place.add(index as usize).read() }
     }
@@ -119,6 +125,8 @@ impl CqRing {
             depth,
             entry_bytes,
             buffer,
+            is_abandoned: AtomicBool::new(false),
+            stand_ins: Default::default(),
         };
         (ring, consumer)
     }
@@ -136,6 +144,11 @@ impl CqRing {
         self.consumed.load(Relaxed)
     }
 
+    /// Whether the device is gone, and the poller no longer looks at what it has written.
+    pub fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
+    }
+
     /// The words of completion number `index`, which may be any thread's or the device's to write.
     fn words(&self, index: u32) -> &[AtomicU32] {
         let offset = (index & (self.depth - 1)) as usize * self.entry_bytes;
@@ -150,7 +163,7 @@ impl CqRing {
         let written =
             (self.words(index)[0].load(Relaxed) & OWNER != 0) == (index & self.depth == 0);
         mmio::from_device();
-        written
+        written && !self.is_abandoned()
     }
 
     /// Whether a completion that has not been consumed has `value` in `field`. It needs no lock: a
@@ -295,6 +308,35 @@ impl<'a> Poller<'a> {
     pub(super) unsafe fn oldest(&self) -> Entry<'a> {
         // SAFETY: an entry of the ring.
         unsafe { entry_at(self.consumer.next) }
+    }
+
+    /// Leaves the ring for good. The kernel says that a device is removed a moment before it stops the
+    /// QPs, and a completion from that moment would be a request's second.
+    pub(super) fn abandon_ring(&mut self) {
+        let ring = &self.owner().ring;
+        ring.is_abandoned.store(true, Relaxed);
+        let oldest = &ring.stand_ins[1];
+        oldest[0].store(
+            Cqe::STATUS.put(CqeStatus::WR_FLUSH_ERR.bits()) as u32,
+            Relaxed,
+        );
+        let consumer = &mut self.consumer;
+        (consumer.next, consumer.end) = (oldest.as_ptr().cast(), std::ptr::null());
+        (consumer.entry_bytes, consumer.lap) = (Cqe::BYTES, 0);
+    }
+
+    /// A completion for an abandoned ring. Passing it leads back to the oldest.
+    pub(super) fn make_entry(&mut self, completion: Cqe) -> Entry<'a> {
+        let stand_ins = &self.owner().ring.stand_ins;
+        let halves = completion
+            .0
+            .into_iter()
+            .flat_map(|word| [word, word >> u32::BITS]);
+        for (place, half) in stand_ins[0].iter().zip(halves) {
+            place.store(half as u32, Relaxed);
+        }
+        // SAFETY: a stand-in is as long as an entry, and lasts as long as the CQ.
+        unsafe { entry_at(stand_ins.as_ptr().cast()) }
     }
 
     /// Removes the completions that `unwanted` picks, and keeps the others in order. Returns

@@ -20,6 +20,10 @@ pub trait SourceOwner: Sync {
     /// Acts on a completion that says the QP has stopped.
     fn fail(&self);
 
+    /// Completes the oldest outstanding request of one side, in place of a device that is gone.
+    /// Returns its id.
+    fn flush_oldest(&self, side: Side) -> Option<u64>;
+
     /// Delivers the payload of the oldest receive: `in_completion`, or else the `length` bytes that
     /// the device wrote over the WQE.
     ///

@@ -22,6 +22,15 @@ impl XrcSrqs {
         self.0.lock().is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    /// Flushes a request of the SRQ in place `index`, for a CQ that has abandoned its ring.
+    pub fn flush_oldest(&self, index: usize) -> Option<u64> {
+        self.0.lock().get(index)?.1?.flush_oldest(|| true)
+    }
+
     /// Uses SRQ `number`, which cannot go meanwhile. Gives `None` if it has been destroyed.
     #[inline(always)]
     pub fn with<T>(&self, number: u32, act: impl FnOnce(&SrqRing) -> T) -> Result<Option<T>> {

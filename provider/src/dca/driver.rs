@@ -12,6 +12,7 @@ use hns_kernel_abi::hns::AllocContextResp;
 
 use super::Offer;
 use crate::errno::{Errno, Result};
+use crate::health::ResetWatch;
 use crate::libibverbs::Argument::{Handle, In32, In64, NewHandle, Out32, Out64};
 use crate::libibverbs::{Argument, Library};
 use crate::memory::Mapping;
@@ -51,16 +52,23 @@ enum Manner {
 pub struct Driver {
     library: &'static Library,
     fd: c_int,
+    reset: ResetWatch,
     dialect: Dialect,
     manner: Manner,
 }
 
 impl Driver {
     /// Registers a page to see whether the kernel really has DCA, by which ids, and whose it is.
-    pub fn probe(library: &'static Library, fd: c_int, reply: &AllocContextResp) -> Result<Self> {
+    pub fn probe(
+        library: &'static Library,
+        fd: c_int,
+        reset: ResetWatch,
+        reply: &AllocContextResp,
+    ) -> Result<Self> {
         let mut driver = Self {
             library,
             fd,
+            reset,
             dialect: CURRENT,
             manner: Manner::AtOnce {
                 keeps_receives: false,
@@ -229,9 +237,11 @@ impl Driver {
         ))
     }
 
+    /// Before a reset openEuler's driver turns the status area into zeros, while the device still
+    /// reads the rings. It changes the reset page first.
     pub fn is_attached(&self, slot: u32) -> bool {
-        self.bits(slot)
-            .is_none_or(|(word, _, bit)| word.load(Acquire) & bit != 0)
+        let is_set = |(word, _, bit): (&AtomicU64, _, u64)| word.load(Acquire) & bit != 0;
+        self.bits(slot).is_none_or(is_set) || self.reset.is_stopped()
     }
 
     /// Takes the lock bit of `slot`, if there is one, unless the kernel has it. We keep it for as

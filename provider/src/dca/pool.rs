@@ -15,6 +15,7 @@ use super::{Account, Borrower};
 use crate::abi::hnsdv::hnsdv_dca_counters;
 use crate::board::Board;
 use crate::errno::{Errno, Result};
+use crate::health::ResetWatch;
 use crate::heap::{Ref, try_push};
 use crate::libibverbs::Library;
 use crate::log::Log;
@@ -105,6 +106,7 @@ impl Pool {
         library: &'static Library,
         fd: c_int,
         arena: Ref<Arena>,
+        reset: ResetWatch,
         config: Config,
         reply: &AllocContextResp,
         log: &Log,
@@ -121,7 +123,7 @@ impl Pool {
                 errno.0
             ))
         };
-        let driver = Driver::probe(library, fd, reply)
+        let driver = Driver::probe(library, fd, reset, reply)
             .inspect_err(explain)
             .ok()?;
         Some(Self {

@@ -87,7 +87,10 @@ operations! {
         status(opened.context.library.query_port(&opened.verbs, port, attr))
     }
     // The event's QP cannot be freed until the event is acknowledged.
-    fn async_event(_opened: &Opened, event: &AsyncEvent) {
+    fn async_event(opened: &Opened, event: &AsyncEvent) {
+        if event.is_device_fatal() {
+            opened.context.health.mark_gone();
+        }
         if let Some(qp) = event.failed_qp().and_then(|qp| Ref::<Qp>::from_c(qp)) {
             qp.check_for_failure();
         }

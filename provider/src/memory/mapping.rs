@@ -4,7 +4,9 @@ use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
-use libc::{MAP_ANONYMOUS, MAP_POPULATE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
+use libc::{
+    MAP_ANONYMOUS, MAP_FIXED, MAP_POPULATE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
+};
 
 use crate::errno::{Errno, Result};
 use crate::libibverbs::Library;
@@ -22,8 +24,8 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(length: usize, flags: c_int, fd: c_int, offset: u64) -> Result<Self> {
-        let (protection, offset) = (PROT_READ | PROT_WRITE, offset as libc::off_t);
+    fn new(length: usize, protection: c_int, flags: c_int, fd: c_int, offset: u64) -> Result<Self> {
+        let offset = offset as libc::off_t;
         // SAFETY: the kernel picks an unused address.
         let map = || unsafe { libc::mmap(ptr::null_mut(), length, protection, flags, fd, offset) };
         NonNull::new(uncancellable(map))
@@ -38,12 +40,29 @@ impl Mapping {
     /// Zeroed pages. Unless `resident`, each takes memory only once it is used.
     pub fn anonymous(length: usize, resident: bool) -> Result<Self> {
         let populate = if resident { MAP_POPULATE } else { 0 };
-        Self::new(length, MAP_PRIVATE | MAP_ANONYMOUS | populate, -1, 0)
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | populate;
+        Self::new(length, PROT_READ | PROT_WRITE, flags, -1, 0)
     }
 
     /// What a driver offers at `offset` of its file, which may be a dma-buf.
     pub fn device(fd: c_int, offset: u64, length: usize) -> Result<Self> {
-        Self::new(length, MAP_SHARED, fd, offset)
+        Self::new(length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset)
+    }
+
+    /// The same for pages that only the kernel writes.
+    pub fn read_only(fd: c_int, offset: u64, length: usize) -> Result<Self> {
+        Self::new(length, PROT_READ, MAP_SHARED, fd, offset)
+    }
+
+    /// Makes [read-only](Self::read_only) pages read as zeros, as the kernel does when it revokes
+    /// them. Without the memory for that, they stay as they are.
+    pub fn replace_with_zeros(&self) {
+        let (start, flags) = (
+            self.start.as_ptr().cast(),
+            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+        );
+        // SAFETY: the range is ours, and is replaced in one step, so a reader always finds a page.
+        uncancellable(|| unsafe { libc::mmap(start, self.length, PROT_READ, flags, -1, 0) });
     }
 
     pub fn start(&self) -> NonNull<u8> {

@@ -4,6 +4,7 @@ use hns_hw::doorbell::Doorbell;
 use hns_hw::wqe::{Header, Sink};
 
 use super::compose::{Stamp, Traits};
+use crate::health::ResetWatch;
 use crate::heap::Ref;
 use crate::memory::Head;
 use crate::memory::mmio::{self, Register};
@@ -16,11 +17,12 @@ pub struct Bell {
     pub record: Ref<Head>,
 }
 
-/// The bell, with the inbox that it heeds.
+/// The bell, with the inbox and the reset page that it heeds.
 #[derive(Clone, Copy)]
 pub struct Ringer<'a> {
     pub bell: &'a Bell,
     pub inbox: &'a Inbox,
+    pub reset: &'a ResetWatch,
 }
 
 impl Ringer<'_> {
@@ -39,7 +41,10 @@ impl Ringer<'_> {
     #[inline(always)]
     pub fn ring(self, stamp: &Stamp, head: u16, lone: Option<Wqe<'_>>) -> bool {
         let register = self.bell.register;
-        if let Some(mut wqe) = lone.filter(|_| stamp.traits.contains(Traits::DIRECT)) {
+        if self.reset.is_stopped() {
+            crate::rarely();
+            self.record_only(head);
+        } else if let Some(mut wqe) = lone.filter(|_| stamp.traits.contains(Traits::DIRECT)) {
             let level = { stamp.doorbell }.get(Doorbell::SL) as u8;
             wqe.header(wqe.current_header() | Header::direct(level, head));
             // The WQEs must be in memory before anything points at them.

@@ -6,6 +6,7 @@ use super::Qp;
 use super::control::is_working;
 use super::send::{Parked, Sender, wqe};
 use crate::abi::QpState;
+use crate::cq::Side;
 use crate::dca::{Account, Answer, Borrower, Offer, Position, Request};
 use crate::errno::{Errno, Result};
 use crate::heap::Ref;
@@ -49,7 +50,7 @@ impl Tenancy {
 
 impl Sender<'_> {
     /// Catches up before a post, and borrows a ring if the post will need one. A failed QP needs
-    /// none: the device flushes without reading it.
+    /// none, nor does any QP of a stopped device: a flush does not read it.
     #[inline(never)]
     pub(super) fn prepare(&mut self) -> Result<()> {
         let qp = self.owner();
@@ -57,8 +58,11 @@ impl Sender<'_> {
         if qp.borrowing.is_none() || self.may_send().is_err() {
             return Ok(());
         }
-        if let Some(position) = self.position().filter(|_| !self.tenancy.has_ring) {
+        let health = &qp.context.health;
+        let needs_ring = !self.tenancy.has_ring && !health.is_stopped();
+        if let Some(position) = self.position().filter(|_| needs_ring) {
             match self.attach(position, control.status_slot) {
+                Err(_) if health.is_stopped() => {}
                 Err(errno) if !qp.kernel_says_failed(&control) => return Err(errno),
                 Err(_) => {
                     qp.enter_failure(&mut control);
@@ -250,6 +254,10 @@ unsafe impl Borrower for Qp {
                 }
                 Some(_) => {}
                 None => return false,
+            }
+            // The requests so far have ended well, and a flush in software must not look for their ids.
+            if let Some(first) = &mut control.flush_from[Side::Send as usize] {
+                *first = sq.head();
             }
         }
         // SAFETY: every request has been completed, or has ended well and asked for no completion.

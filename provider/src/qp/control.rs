@@ -20,7 +20,7 @@ use hns_kernel_abi::hns::{ModifyQpResp, TC_MODE_DSCP};
 use super::Qp;
 use crate::abi::{QpAttr, QpInit, QpMask, QpState, QpType};
 use crate::context::Context;
-use crate::cq::SourceOwner;
+use crate::cq::{Side, SourceOwner};
 use crate::errno::Result;
 use crate::memory::Record;
 use crate::queue::Inbox;
@@ -46,6 +46,9 @@ pub struct Control {
     pub status_slot: u32,
     /// Whether the kernel has taken back any ring that the send queue has borrowed.
     pub ring_lost: bool,
+    /// By [`Side`], the first request that a flush in software may complete. `None` from a reset until
+    /// that queue has started again from empty.
+    pub flush_from: [Option<u64>; 2],
 }
 
 /// What the send queue needs of the QP's attributes.
@@ -69,6 +72,7 @@ impl Control {
             peer: None,
             status_slot: NO_SLOT,
             ring_lost: false,
+            flush_from: [Some(0); 2],
         }
     }
 
@@ -147,9 +151,14 @@ impl Qp {
         self.sq.outlast_call_unless(|| self.sq.inbox.is_waiting());
     }
 
-    fn enter(&self, control: &mut Control, state: QpState) {
+    fn set_state(&self, control: &mut Control, state: QpState) {
         control.state = state;
         self.verbs.qp_ex.qp_base.state.store(state.0, Relaxed);
+    }
+
+    /// Notes a state that the kernel has entered.
+    fn enter(&self, control: &mut Control, state: QpState) {
+        self.set_state(control, state);
         if matches!(state, QpState::ERR | QpState::RESET) {
             // The kernel takes back what DCA has lent.
             control.status_slot = NO_SLOT;
@@ -188,7 +197,13 @@ impl Qp {
         } else {
             self.alert(&mut control, false);
         }
-        let reply = self.send_modify(&control, "modify_qp", attr, mask)?;
+        let reply = self.send_modify(&control, "modify_qp", attr, mask);
+        if fails && reply.is_err() && self.context.health.explains_failure() {
+            // The CQs will flush in the device's place, so a program can drain the QP as usual.
+            self.set_state(&mut control, QpState::ERR);
+            return Ok(());
+        }
+        let reply = reply?;
         control.record(attr, mask, &reply);
         if let Some(state) = target(attr, mask) {
             self.enter(&mut control, state);
@@ -213,6 +228,7 @@ impl Qp {
         if answer.is_ok() {
             self.enter(&mut control, QpState::RESET);
             (control.path.mtu, control.peer) = (None, None);
+            control.flush_from = [None; 2];
             self.send_record.clear();
             self.receive_record.iter().for_each(Record::clear);
             if self.by_owner {
@@ -315,7 +331,7 @@ impl Qp {
     /// Has the device complete, as flushed, everything that is in the record. A failure is only
     /// logged: the requests have been accepted, and the device is then gone.
     pub(super) fn flush_if_failed(&self, control: &Control) {
-        if control.state == QpState::ERR && !control.closing {
+        if control.state == QpState::ERR && !control.closing && !self.context.health.is_stopped() {
             let mut attr = QpAttr::default();
             attr.qp_state = QpState::ERR;
             let _ = self.send_modify(control, "flushing", &attr, QpMask::STATE);
@@ -326,6 +342,27 @@ impl Qp {
 impl SourceOwner for Qp {
     fn fail(&self) {
         let _ = self.fail_if(|_| Ok(true));
+    }
+
+    fn flush_oldest(&self, side: Side) -> Option<u64> {
+        let (source, record, depth) = match (side, &self.srq) {
+            (Side::Receive, Some(attachment)) => return attachment.flush_oldest(),
+            (Side::Receive, None) => (
+                &self.rq_source,
+                self.receive_record.as_ref()?,
+                self.geometry.receive_depth,
+            ),
+            (Side::Send, _) => (&self.sq_source, &self.send_record, self.geometry.send_depth),
+        };
+        let control = self.control.lock();
+        let first = control.flush_from[side as usize]?;
+        // SAFETY: a queue has ids for the requests that it has published from `first` on. Only a DCA
+        // queue frees them before they complete, and it first moves `first`, under the control.
+        unsafe {
+            source
+                .outstanding
+                .flush_oldest(first, record.head().get(), depth)
+        }
     }
 
     unsafe fn deliver(&self, in_completion: Option<&[u8]>, length: usize) -> CqeStatus {

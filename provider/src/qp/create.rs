@@ -28,7 +28,7 @@ use crate::heap::{Handle, Object, Ref, Use, create_until, try_box};
 use crate::memory::mmio::Register;
 use crate::memory::{Buffer, DirectWqeWindow, Purpose, Record};
 use crate::queue::{Landing, Ring};
-use crate::srq::Srq;
+use crate::srq::{Attachment, Srq};
 use crate::sync::{Apart, Mutex, QueueLock, Relaxed, Sharing};
 
 /// What `hnsdv_create_qp` adds.
@@ -344,11 +344,12 @@ impl Qp {
             register: context.doorbell,
             record: send_record.head(),
         };
-        let sends = SendQueue::new(spec.kind, geometry, bell, context.map(|it| &it.log))?;
+        let sends = SendQueue::new(spec.kind, geometry, bell, context)?;
         let receives = ReceiveQueue::new(
             geometry,
             receive_record.as_ref().unwrap_or(&send_record).head(),
         )?;
+        let attachment = (spec.srq.zip(spec.recv_cq)).map(|(srq, cq)| Attachment::new(srq, cq));
         let qp = Self {
             verbs: abi::VerbsQp::default(),
             kind: spec.kind,
@@ -370,7 +371,7 @@ impl Qp {
             context,
             send_cq: spec.send_cq.map(Use::new),
             recv_cq: spec.recv_cq.map(Use::new),
-            _srq: spec.srq.map(Use::new),
+            srq: attachment.transpose()?,
             borrowing: None,
             _direct: None,
             buffer,

@@ -11,6 +11,7 @@ use super::Qp;
 use super::control::is_working;
 use super::geometry::Geometry;
 use crate::abi::{QpState, RecvWr};
+use crate::cq::Side;
 use crate::dca::Pace;
 use crate::errno::{Errno, Result};
 use crate::heap::{Ref, try_box, try_slice};
@@ -201,9 +202,10 @@ impl Receiver<'_> {
     #[inline(never)]
     fn act_on_news(&mut self, published: bool) {
         let qp = self.owner();
-        let control = qp.control.lock();
+        let mut control = qp.control.lock();
         if std::mem::replace(&mut self.resets, control.resets) != control.resets {
             self.cursor().rewind();
+            control.flush_from[Side::Receive as usize] = Some(0);
         }
         self.state = control.state();
         // Posts that are refused or flushed have to go on coming by the slow path.
@@ -241,7 +243,7 @@ impl Receiver<'_> {
             self.record_head(head);
             if !qp.receiving.recorded && self.state != QpState::ERR {
                 let doorbell = Doorbell::new(DoorbellKind::RQ, qp.number());
-                qp.context.doorbell.ring(doorbell.producer(head));
+                qp.context.ring(doorbell.producer(head));
             }
         }
         if qp.rq.inbox.has_news_after_stores() {

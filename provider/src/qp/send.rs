@@ -14,10 +14,12 @@ use super::control::{Control, is_working};
 use super::geometry::Geometry;
 use super::refusal::{Composed, Explained, Refusal};
 use crate::abi::{QpState, QpType};
+use crate::context::Context;
+use crate::cq::Side;
 use crate::dca::{Pace, Position};
 use crate::errno::{Errno, Result};
+use crate::health::ResetWatch;
 use crate::heap::Ref;
-use crate::log::Log;
 use crate::memory::mmio::Register;
 use crate::memory::{Buffer, Pages};
 use crate::queue::{Cursor, FreeRun, Inbox, Producer, Ring, Run, Segment, WQE_SHIFT, Wqe};
@@ -25,10 +27,11 @@ use crate::sync::{Guard, MutexGuard, QueueLock, Resumed};
 
 #[repr(C)]
 pub struct SendQueue {
-    /// These three and the lock fill one cache line, which is all that a common post needs.
+    /// These three and the lock fill one cache line. All else that a common post needs is in the next.
     bell: Bell,
     run: Run,
     stamp: Stamp,
+    reset: ResetWatch,
     extension: Extension,
     pub(super) producer: Producer,
     /// Why the open batch has failed, if it has.
@@ -52,10 +55,15 @@ pub struct Parts<'a> {
 }
 
 impl SendQueue {
-    pub fn new(kind: QpType, geometry: &Geometry, bell: Bell, log: Ref<Log>) -> Result<Self> {
+    pub fn new(
+        kind: QpType,
+        geometry: &Geometry,
+        bell: Bell,
+        context: Ref<Context>,
+    ) -> Result<Self> {
         const {
             assert!(QueueLock::<Self, Inbox>::fits_a_line(offset_of!(
-                Self, extension
+                Self, reset
             )))
         };
         let (producer, run) = Producer::new(geometry.send_depth, WQE_SHIFT)?;
@@ -63,7 +71,8 @@ impl SendQueue {
             bell,
             run,
             stamp: Stamp::new(kind),
-            extension: Extension::new(geometry, log),
+            reset: context.reset,
+            extension: Extension::new(geometry, context.map(|context| &context.log)),
             producer,
             batch_errno: Errno::EINVAL,
             pace: Pace::default(),
@@ -122,6 +131,7 @@ impl<'a> Sender<'a> {
             ringer: Ringer {
                 bell: &sq.bell,
                 inbox,
+                reset: &sq.reset,
             },
         }
     }
@@ -242,6 +252,7 @@ impl<'a> Sender<'a> {
         }
         if std::mem::replace(&mut self.resets, control.resets) != control.resets {
             self.rewind();
+            control.flush_from[Side::Send as usize] = Some(0);
         }
         (self.parts().composer).follow(&control.path, qp.granted.max_inline_data);
         self.state = control.state();

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64 as Id;
 
 use crate::errno::Result;
 use crate::memory::Arena;
-use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
+use crate::sync::{Acquire, AtomicU64, Relaxed, Release, order};
 
 /// Stands in for the ids of a queue that has none, so that no completion can lead astray.
 static NO_ID: Id = Id::new(0);
@@ -73,6 +73,25 @@ impl Outstanding {
         let skipped = slot.wrapping_sub(tail) & mask;
         self.tail.store(tail + skipped + 1, Release);
         id
+    }
+
+    /// Completes the oldest request from number `first` on, unless that is the one at `head`. Returns
+    /// its id. The queue has `depth` slots.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the poller. The ids of the requests from `first` up to `head` stay meanwhile.
+    pub unsafe fn flush_oldest(&self, first: u64, head: u16, depth: u32) -> Option<u64> {
+        let oldest = self.tail.load(Relaxed).max(first);
+        // A request can complete before its poster has stored the head, which then lies behind.
+        let waiting = head.wrapping_sub(oldest as u16);
+        (1..=depth).contains(&waiting.into()).then(|| {
+            // The poster has stored the id before the head.
+            order(Acquire);
+            self.tail.store(oldest, Relaxed);
+            // SAFETY: the caller's promise covers request `oldest`.
+            unsafe { self.complete_next() }
+        })
     }
 
     /// # Safety

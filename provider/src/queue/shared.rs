@@ -11,22 +11,26 @@ use hns_hw::cqe::CqeStatus;
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_kernel_abi::hns::{CreateSrq, CreateSrqResp, SRQ_RECORD_DB};
 
-use super::Entries;
 use super::receive::{self, Bad, EntryFormat};
+use super::{Entries, MAX_DEPTH};
 use crate::abi::RecvWr;
 use crate::errno::{Errno, Result};
+use crate::health::ResetWatch;
 use crate::heap::{Ref, try_slice};
 use crate::keys::Keys;
 use crate::log::Log;
 use crate::memory::mmio::{self, Register};
 use crate::memory::{Buffer, Record};
-use crate::sync::{Acquire, Apart, AtomicU64, Guard, QueueLock, Relaxed, Release, Sharing, owns};
+use crate::sync::{
+    Acquire, Apart, AtomicU64, Guard, QueueLock, Relaxed, Release, Sharing, order, owns,
+};
 
 /// What an SRQ takes from its context and its domain.
 pub struct SrqSetup {
     pub sharing: Sharing,
     pub record: Record,
     pub doorbell: Register,
+    pub reset: ResetWatch,
     pub log: Ref<Log>,
     pub keys: Ref<Keys>,
     pub pd: u32,
@@ -34,8 +38,13 @@ pub struct SrqSetup {
 
 /// How many requests have been written.
 pub struct Posted(u64);
-/// How many slots have been freed, counting those that were free at the start.
-struct Freed(u64);
+
+struct Freed {
+    /// How many slots have been freed, counting those that were free at the start.
+    count: u64,
+    /// Whether software has taken over from a device that is gone.
+    is_flushing: bool,
+}
 
 #[repr(C)]
 #[doc(alias = "hns_roce_idx_que")]
@@ -80,7 +89,13 @@ impl SrqRing {
         let ring = Self {
             posting: Apart(QueueLock::new(setup.sharing, Posted(0))),
             pollers: Apart(Pollers {
-                freeing: QueueLock::new(setup.sharing, Freed(depth.into())),
+                freeing: QueueLock::new(
+                    setup.sharing,
+                    Freed {
+                        count: depth.into(),
+                        is_flushing: false,
+                    },
+                ),
                 full_at: AtomicU64::new(depth.into()),
             }),
             number: 0,
@@ -137,16 +152,64 @@ impl SrqRing {
         unsafe { self.ids.get_unchecked((slot & self.mask) as usize) }
     }
 
-    /// Frees the slot that a completion names. Returns its request's id.
+    /// Frees the slot that a completion names. Returns its request's id, unless the completion has come
+    /// too late, and the request is left to [`Self::flush_oldest`].
     #[inline(always)]
-    pub fn complete(&self, slot: u32) -> u64 {
-        let id = self.id(slot).load(Relaxed);
+    pub fn complete(&self, slot: u32) -> Option<u64> {
         let mut freed = Guard::wait(&self.pollers.0.freeing);
+        (!freed.is_flushing).then(|| self.free(&mut freed, slot))
+    }
+
+    #[inline(always)]
+    fn free(&self, freed: &mut Freed, slot: u32) -> u64 {
+        let id = self.id(slot).load(Relaxed);
         // That place is free to write: the device has read as many numbers as it has completed.
-        self.index(freed.0).store(slot & self.mask, Relaxed);
-        freed.0 += 1;
-        self.pollers.0.full_at.store(freed.0, Release);
+        self.index(freed.count).store(slot & self.mask, Relaxed);
+        freed.count += 1;
+        self.pollers.0.full_at.store(freed.count, Release);
         id
+    }
+
+    /// Completes the oldest outstanding request, in place of a device that is gone. Returns its id.
+    /// The first time, it does so only if `may_begin` finds no completion of the device's still to come.
+    pub fn flush_oldest(&self, may_begin: impl FnOnce() -> bool) -> Option<u64> {
+        let mut freed = Guard::wait(&self.pollers.0.freeing);
+        let oldest = freed.count - u64::from(self.depth());
+        let waiting = self.setup.record.head().get().wrapping_sub(oldest as u16);
+        (waiting != 0 && (freed.is_flushing || may_begin())).then_some(())?;
+        // The poster has stored the ids before the head.
+        order(Acquire);
+        if !std::mem::replace(&mut freed.is_flushing, true) {
+            self.restore_outstanding(oldest, oldest + u64::from(waiting));
+        }
+        let slot = self.index(oldest).load(Relaxed);
+        Some(self.free(&mut freed, slot))
+    }
+
+    /// Makes the index ring list the outstanding slots, from position `oldest` up to `head`. It does
+    /// already, unless the device has left a message unfinished and completed a later one. The later
+    /// one's slot then stands there in place of the unfinished one's.
+    fn restore_outstanding(&self, oldest: u64, head: u64) {
+        let mut listed = [0u8; MAX_DEPTH as usize / 8];
+        let mut is_new = |slot: u32| {
+            let (byte, bit) = (
+                &mut listed[(slot & self.mask) as usize / 8],
+                1 << (slot % 8),
+            );
+            std::mem::replace(byte, *byte | bit) & bit == 0
+        };
+        // From the free slots backwards, so that of two places for one slot the later counts.
+        const STALE: u32 = u32::MAX;
+        for position in (oldest..oldest + u64::from(self.depth())).rev() {
+            if !is_new(self.index(position).load(Relaxed)) && position < head {
+                self.index(position).store(STALE, Relaxed);
+            }
+        }
+        let places = (oldest..head).map(|position| self.index(position));
+        let stale = places.filter(|place| place.load(Relaxed) == STALE);
+        for (place, slot) in stale.zip((0..self.depth()).filter(|&slot| is_new(slot))) {
+            place.store(slot, Relaxed);
+        }
     }
 
     /// Delivers a payload that arrived inline.
@@ -267,9 +330,9 @@ impl Guard<'_, SrqRing, Posted> {
         let ring = self.owner();
         // The entries and their numbers must be in memory before the index that covers them.
         mmio::to_device();
-        if ring.recorded {
-            ring.setup.record.head().set(head as u16);
-        } else {
+        // A flush in software reads the record, even where the device does not.
+        ring.setup.record.head().set(head as u16);
+        if !ring.recorded && !ring.setup.reset.is_stopped() {
             let doorbell = Doorbell::new(DoorbellKind::SRQ, ring.number);
             ring.setup.doorbell.ring(doorbell.producer(head as u16));
         }

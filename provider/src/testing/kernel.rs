@@ -26,6 +26,7 @@ type Any = *mut c_void;
 
 pub const STATUS_AREA: u64 = 1 << 16;
 pub const STATUS_BYTES: u32 = 4096;
+pub const RESET_PAGE: u64 = 2 << 16;
 
 /// What kind of kernel to be.
 #[derive(Clone, Copy)]
@@ -39,6 +40,8 @@ pub struct Traits {
     pub strict: bool,
     /// Whether it frees a ring only in [`Kernel::age`], as openEuler's driver does, and lacks our methods.
     pub ages: bool,
+    /// What its reset page first holds, if it has one.
+    pub reset_page: Option<hns::ResetState>,
 }
 
 impl Default for Traits {
@@ -49,6 +52,7 @@ impl Default for Traits {
             dca: Some(reg::CURRENT),
             strict: false,
             ages: false,
+            reset_page: None,
         }
     }
 }
@@ -105,6 +109,11 @@ pub struct Kernel {
     pub cq_ring: u64,
     pub ioctls: usize,
     pub detaches: usize,
+    pub device_queries: usize,
+    /// Whether it has taken the device from the context.
+    pub is_removed: bool,
+    /// The length of the newest region.
+    pub region_length: usize,
     /// What stands for the device's pages and the status area.
     pub file: Option<File>,
     /// The length of each range given to `ibv_dontfork_range`.
@@ -179,14 +188,27 @@ impl Kernel {
         ) else {
             return false;
         };
-        let (offset, mut bytes) = (STATUS_AREA + 8 * word(slot) as u64, [0; 8]);
-        file.read_exact_at(&mut bytes, offset).unwrap();
-        let old = u64::from_le_bytes(bytes);
+        let offset = STATUS_AREA + 8 * word(slot) as u64;
+        let old = self.word_at(offset);
         if let Some(new) = new {
             let word = old & !slot.mask | if new { slot.mask } else { 0 };
             file.write_all_at(&word.to_le_bytes(), offset).unwrap();
         }
         old & slot.mask != 0
+    }
+
+    /// What a page that the provider has mapped holds at `offset` of the device's file.
+    pub fn word_at(&self, offset: u64) -> u64 {
+        let mut bytes = [0; 8];
+        let file = self.file.as_ref().expect("a rig");
+        file.read_exact_at(&mut bytes, offset).unwrap();
+        u64::from_le_bytes(bytes)
+    }
+
+    pub fn set_reset_page(&self, state: hns::ResetState) {
+        let file = self.file.as_ref().expect("a rig");
+        file.write_all_at(&state.word().to_le_bytes(), RESET_PAGE)
+            .unwrap();
     }
 
     /// Frees the detached rings that the device has finished with.
@@ -355,7 +377,7 @@ extern "C" fn unsupported() -> c_int {
 
 functions! {
     succeed verbs_uninit_context, verbs_set_ops, ibv_dofork_range, ibv_cmd_alloc_pd,
-        ibv_cmd_dealloc_pd, ibv_cmd_dereg_mr, ibv_cmd_destroy_cq, ibv_cmd_destroy_srq;
+        ibv_cmd_dealloc_pd, ibv_cmd_rereg_mr, ibv_cmd_dereg_mr, ibv_cmd_destroy_cq, ibv_cmd_destroy_srq;
 
     fn _verbs_init_and_alloc_context(_: Any, fd: c_int, size: usize) -> Any {
         let start = libc::calloc(1, size);
@@ -383,6 +405,7 @@ functions! {
             dca_qps: status * 1000,
             dca_mmap_size: status * STATUS_BYTES,
             dca_mmap_key: STATUS_AREA,
+            reset_mmap_key: traits.reset_page.map_or(0, |_| RESET_PAGE),
             ..Default::default()
         };
         0
@@ -391,9 +414,13 @@ functions! {
         attr.hw_ver = with(|kernel| kernel.traits.chip.hw_version());
         [attr.max_qp_wr, attr.max_cqe, attr.max_srq_wr, attr.max_mr, attr.max_srq] = [1 << 15; 5];
         [attr.max_sge, attr.max_srq_sge] = [64; 2];
-        0
+        with(|kernel| {
+            kernel.device_queries += 1;
+            if kernel.is_removed { libc::EIO } else { 0 }
+        })
     }
-    fn ibv_cmd_reg_mr(_: Any, _: Any, _: usize, _: u64, _: c_int, mr: &abi::VerbsMr) -> c_int {
+    fn ibv_cmd_reg_mr(_: Any, _: Any, length: usize, _: u64, _: c_int, mr: &abi::VerbsMr) -> c_int {
+        with(|kernel| kernel.region_length = length);
         mr.ibv_mr.lkey.store(with(Kernel::number) << 8, Relaxed);
         0
     }

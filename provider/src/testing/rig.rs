@@ -10,7 +10,7 @@ use std::rc::Rc;
 use hns_hw::Layout;
 use hns_hw::cqe::Cqe;
 
-use super::kernel::{self, STATUS_AREA, STATUS_BYTES, Traits};
+use super::kernel::{self, RESET_PAGE, Traits};
 use crate::abi::hnsdv::{hnsdv_context_attr, hnsdv_qp_init_attr};
 use crate::abi::*;
 use crate::context::{Context, Opened};
@@ -59,11 +59,13 @@ impl Rig {
         // SAFETY: the descriptor is new, and this kernel does not look at the device.
         unsafe {
             let file = File::from_raw_fd(libc::memfd_create(c"device".as_ptr(), 0));
-            file.set_len(STATUS_AREA + u64::from(STATUS_BYTES)).unwrap();
-            let opened =
-                crate::entry::open(kernel::library(), &device, file.as_raw_fd(), pool.as_ref())
-                    .unwrap();
-            kernel::with(|kernel| kernel.file = Some(file));
+            file.set_len(RESET_PAGE).unwrap();
+            let fd = file.as_raw_fd();
+            kernel::with(|kernel| {
+                kernel.file = Some(file);
+                kernel.set_reset_page(traits.reset_page.unwrap_or_default());
+            });
+            let opened = crate::entry::open(kernel::library(), &device, fd, pool.as_ref()).unwrap();
             let context = opened.as_ref().context();
             Self {
                 opened,

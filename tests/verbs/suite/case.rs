@@ -117,16 +117,19 @@ pub enum Feature {
     Dca,
     /// A new CQ is not armed.
     UnarmedCqs,
+    /// A way to take the device from its processes.
+    Resets,
 }
 
 impl Feature {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Ud,
         Self::Xrc,
         Self::Windows,
         Self::Hnsdv,
         Self::Dca,
         Self::UnarmedCqs,
+        Self::Resets,
     ];
 
     /// The status with which a case says that it does not apply.
@@ -149,6 +152,7 @@ impl Feature {
                 .is_ok_and(|pooled| dv::query_dca(&pooled).is_ok()),
             Self::Dca => false,
             Self::UnarmedCqs => !linux_is_before([5, 15]),
+            Self::Resets => hns_verbs::simulator::Control::connect().is_some(),
         }
     }
 

@@ -19,6 +19,7 @@ mod protection;
 mod receive;
 mod refusals;
 mod regions;
+mod removal;
 mod send_queue;
 mod situations;
 mod srq;
@@ -57,6 +58,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         dca::environment::CASES,
         dca::habits::CASES,
         dca::random::CASES,
+        removal::CASES,
     ];
     subjects.into_iter().flatten()
 }

@@ -55,6 +55,26 @@ pub fn the_drivers_unload_and_load_again(guest: &mut Guest) {
     );
 }
 
+/// Runs programs that poll, that wait for events and, on our module, that use DCA, while `action` ends the device.
+fn every_request_completes_once(guest: &mut Guest, action: &str) {
+    let report = guest.run(&format!(
+        "HNS_TEST_RESET='{action}' hns-verbs-suite --patience 120 removal::every_request"
+    ));
+    let has_dca = guest.machine.driver == Driver::Rust && guest.machine.chip == Chip::Hip09;
+    assert!(report.contains("1 passed"), "{report}");
+    assert_eq!(report.contains("one program has DCA"), has_dca, "{report}");
+}
+
+pub fn every_request_completes_once_across_a_reset(guest: &mut Guest) {
+    every_request_completes_once(guest, "tell-card reset global");
+    guest.run("device_works");
+}
+
+pub fn every_request_completes_once_across_an_unload(guest: &mut Guest) {
+    every_request_completes_once(guest, "rmmod $HNS_DRIVER");
+    guest.run("device_works");
+}
+
 /// The sender tries eight times, four seconds apart.
 pub fn traffic_outlasts_a_short_loss_of_the_link(guest: &mut Guest) {
     guest.run(

@@ -56,6 +56,10 @@ const EVERY_SIZE: &[Check] = functions![programs::perftest_passes_at_every_size]
 
 const RELOAD: &[Check] = functions![device::the_drivers_unload_and_load_again];
 
+const RESET: &[Check] = functions![device::every_request_completes_once_across_a_reset];
+
+const UNLOAD: &[Check] = functions![device::every_request_completes_once_across_an_unload];
+
 const SUITE: &[Check] = functions![programs::the_verbs_suite_passes];
 
 const FAULTS: &[Check] = functions![
@@ -106,7 +110,7 @@ const SHORT: Variant = Variant {
     chips: &[Chip::Hip09],
     providers: &[Provider::Rust],
     checks: &[
-        FALL_BACK, PROBE, FIRST, PROGRAMS, MANAGER, SELF_TEST, DCA, ECC, RELOAD,
+        FALL_BACK, PROBE, FIRST, PROGRAMS, MANAGER, SELF_TEST, DCA, ECC, RESET, UNLOAD, RELOAD,
     ],
 };
 
@@ -126,7 +130,7 @@ macro_rules! old_system {
             options: &["--package=python3-pyverbs", $($option),*],
             chips: $chips,
             providers: &[Provider::Rust],
-            checks: &[PROBE, PYVERBS, PROGRAMS, SELF_TEST, SUITE, RELOAD],
+            checks: &[PROBE, PYVERBS, PROGRAMS, SELF_TEST, SUITE, RESET, UNLOAD, RELOAD],
         }
     };
 }
@@ -179,7 +183,7 @@ const FULL: &[Variant] = &[
         name: "mishaps",
         options: &["--iommu"],
         chips: &Chip::ALL,
-        checks: &[PROBE, ECC, MISHAPS, RESETS],
+        checks: &[PROBE, ECC, RESET, UNLOAD, MISHAPS, RESETS],
         ..SHORT
     },
     Variant {

@@ -64,7 +64,14 @@ impl Channel {
             if !readable((*self.raw()).fd) {
                 return None;
             }
-            assert_eq!(ibv_get_cq_event(self.raw(), &mut cq, &mut user_context), 0);
+            if ibv_get_cq_event(self.raw(), &mut cq, &mut user_context) != 0 {
+                assert_eq!(
+                    super::last_errno(),
+                    Errno::EIO,
+                    "only a removal closes a channel"
+                );
+                return None;
+            }
             ibv_ack_cq_events(cq, 1);
         }
         Some(cq)

@@ -55,3 +55,20 @@ fn mlockall_costs_little() {
 fn qps_leave_mappings() {
     passes(suite(&ours(Chip::Hip09)).arg("footprint::qps"), "");
 }
+
+#[test]
+fn the_device_dies() {
+    let sims = [
+        ours(Chip::Hip09),
+        ours(Chip::Hip09).enable(EXTRAS),
+        ours(Chip::Hip09).enable("openeuler-dca"),
+        ours(Chip::Hip08).disable("cq-record"),
+    ];
+    for sim in sims {
+        passes(suite(&sim).arg("removal::"), "");
+    }
+    for mainline in ["reset-page", "reset-page,ioctl"] {
+        let mut command = suite(&ours(Chip::Hip09).disable(mainline));
+        passes(command.args(["removal::", "--skip", "no_doorbell"]), "");
+    }
+}

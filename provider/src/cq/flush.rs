@@ -1,0 +1,109 @@
+//! Flushing in software, once the device is [gone](crate::health).
+//!
+//! A CQ first hands out all that the device has written. When it is next found empty it leaves its
+//! ring for good. From then on each poll completes, as flushed, a request that one of its queues has
+//! published and not yet completed. So a poster needs to know nothing of this.
+
+use hns_hw::cqe::{Cqe, CqeStatus};
+
+use super::poll::Completed;
+use super::ring::Entry;
+use super::{Cq, Poller, Side};
+use crate::context::Context;
+
+/// How many empty polls go by between two looks around. A DCA pool has no other thread to run on.
+pub(super) fn polls_per_look(context: &Context) -> u8 {
+    if context.pool.is_some() { 1 } else { u8::MAX }
+}
+
+/// A request to complete as flushed.
+struct Flushed {
+    side: Side,
+    qp: u32,
+    wr_id: u64,
+}
+
+impl Cq {
+    /// Whether the device has completed a receive here that has yet to be polled.
+    pub fn holds_receive(&self) -> bool {
+        self.ring.any_pending(Cqe::S_R, 1)
+    }
+}
+
+impl<'a> Poller<'a> {
+    /// Counts a poll that has found nothing. Returns whether [`Self::look_around`] has to follow.
+    #[inline(always)]
+    pub(super) fn count_empty_poll(&mut self) -> bool {
+        self.polls_until_look = self.polls_until_look.wrapping_sub(1);
+        self.polls_until_look == 0 || self.owner().reset.is_stopped()
+    }
+
+    /// Uses an empty poll to look for a dead device, and to look after the DCA pool. Gives the poller
+    /// back if it now has something to poll for.
+    #[inline(always)]
+    pub(super) fn look_around(mut self) -> Option<Self> {
+        let cq = self.owner();
+        self.polls_until_look = polls_per_look(&cq.context);
+        if !cq.context.health.is_gone() || cq.ring.is_abandoned() {
+            drop(self);
+            cq.context.tend_pool();
+            return None;
+        }
+        // The device may have written more since the poll, and before it went.
+        if !self.is_pending() {
+            self.abandon_ring();
+        }
+        Some(self)
+    }
+
+    /// Completes one outstanding request as flushed, if any is left. The ring has been abandoned.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn flush_one(&mut self) -> Option<(Entry<'a>, Completed)> {
+        let Flushed { side, qp, wr_id } = self.find_outstanding()?;
+        let entry = Cqe::ZERO
+            .with(Cqe::STATUS, CqeStatus::WR_FLUSH_ERR.bits())
+            .with(Cqe::S_R, (side == Side::Receive).into())
+            .with(Cqe::LCL_QPN, qp.into());
+        let completed = Completed {
+            wr_id,
+            status: CqeStatus::WR_FLUSH_ERR,
+            datagram: false,
+        };
+        Some((self.make_entry(entry), completed))
+    }
+
+    /// Goes round the directories' buckets and the XRC SRQs, from where it last found a request.
+    fn find_outstanding(&mut self) -> Option<Flushed> {
+        let cq = self.owner();
+        for (directory, view) in cq.directories.iter().zip(&mut self.directories) {
+            // SAFETY: the poller's views are those of the CQ's directories, in the same order.
+            unsafe { directory.update(view) };
+        }
+        let [sends, receives] = self.directories.each_ref().map(|view| view.buckets());
+        let places = sends + receives + cq.xrc_srqs.len();
+        let flush_bucket = |side: Side, bucket: usize| {
+            // SAFETY: the view is of the CQ's directory, and a queue is removed only under our lock.
+            let mut chain = unsafe { self.directories[side as usize].chain(bucket) };
+            chain.find_map(|source| {
+                let (qp, wr_id) = (source.number(), source.owner()?.flush_oldest(side)?);
+                Some(Flushed { side, qp, wr_id })
+            })
+        };
+        let flush_place = |place: usize| match place.checked_sub(sends + receives) {
+            None if place < sends => flush_bucket(Side::Send, place),
+            None => flush_bucket(Side::Receive, place - sends),
+            // No QP has received anything, so there is none to name.
+            Some(index) => cq.xrc_srqs.flush_oldest(index).map(|wr_id| Flushed {
+                side: Side::Receive,
+                qp: 0,
+                wr_id,
+            }),
+        };
+        let (place, flushed) = (0..places)
+            .map(|step| (self.flush_place + step) % places)
+            .find_map(|place| Some((place, flush_place(place)?)))?;
+        self.flush_place = place;
+        Some(flushed)
+    }
+}

@@ -1,0 +1,157 @@
+//! Whether the device is still in service.
+//!
+//! A device that is reset or removed never comes back to this context. It goes in two steps.
+//!
+//! 1. It is *stopped* once the kernel's reset page has changed. No doorbell is rung from then on,
+//!    since one during a reset can hang HIP08. Requests are still accepted.
+//! 2. It is *gone* once the kernel has taken it from the context, which `IBV_EVENT_DEVICE_FATAL` or
+//!    EIO shows. Only then has it finished with the requests' buffers, so only then do the CQs flush
+//!    what is outstanding.
+//!
+//! A kernel without the page shows only the second step.
+
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use hns_kernel_abi::hns::ResetState;
+
+use crate::abi::{DeviceAttr, IbvContext};
+use crate::errno::{Errno, Result};
+use crate::heap::{Owned, Ref, try_box};
+use crate::libibverbs::Library;
+use crate::memory::Mapping;
+use crate::os::{milliseconds, page_size};
+
+// The milliseconds between two questions to the kernel, by what the page says.
+const INTERVAL_WITHOUT_PAGE: u64 = 1000;
+const INTERVAL_WHILE_STOPPED: u64 = 10;
+/// The milliseconds after which a stopped device counts as gone. The NIC driver tells nobody when it
+/// gives a reset up.
+const PATIENCE: u64 = 30_000;
+const NEVER: u64 = u64::MAX;
+
+pub struct Health {
+    library: &'static Library,
+    verbs: Ref<IbvContext>,
+    page: Option<Mapping>,
+    /// Takes the place of the page's first word, if there is no page.
+    own_word: AtomicU64,
+    /// What that word holds until the device is stopped.
+    running: u64,
+    is_gone: AtomicBool,
+    /// When the kernel may next be asked, and when the device was first seen stopped, in milliseconds.
+    next_question: AtomicU64,
+    stopped_at: AtomicU64,
+}
+
+/// What a queue keeps of its context's [`Health`], to look at before each doorbell.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ResetWatch {
+    word: Ref<AtomicU64>,
+    running: u64,
+}
+
+impl ResetWatch {
+    #[inline(always)]
+    pub fn is_stopped(&self) -> bool {
+        self.word.load(Relaxed) != self.running
+    }
+}
+
+impl Health {
+    /// `key` is the reset page's place in the file `fd`, or 0 if the kernel has none.
+    pub fn open(
+        library: &'static Library,
+        verbs: Ref<IbvContext>,
+        fd: c_int,
+        key: u64,
+    ) -> Result<Owned<Self>> {
+        let page = (key != 0).then(|| Mapping::read_only(fd, key, page_size()));
+        let page = page.transpose()?;
+        // Not every kernel sets `hw_ready`. A reset that has begun already must show as a change.
+        let first_word = |page: &Mapping| page.shared_words()[0].load(Relaxed);
+        let running = page.as_ref().map_or(0, first_word) & ResetState::READY.word();
+        let health = try_box(Self {
+            library,
+            verbs,
+            page,
+            own_word: AtomicU64::new(0),
+            running,
+            is_gone: AtomicBool::new(false),
+            next_question: AtomicU64::new(0),
+            stopped_at: AtomicU64::new(NEVER),
+        })?;
+        Ok(health.into())
+    }
+
+    fn word(&self) -> &AtomicU64 {
+        (self.page.as_ref()).map_or(&self.own_word, |page| &page.shared_words()[0])
+    }
+
+    pub fn watch(this: Ref<Self>) -> ResetWatch {
+        ResetWatch {
+            word: this.map(Self::word),
+            running: this.running,
+        }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_gone.load(Relaxed) || self.word().load(Relaxed) != self.running
+    }
+
+    /// Notes that the kernel has taken the device from the context.
+    pub fn mark_gone(&self) {
+        self.is_gone.store(true, Relaxed);
+        // The queues watch only the word, and the event can come before the page changes.
+        match &self.page {
+            Some(page) if self.running != 0 => page.replace_with_zeros(),
+            _ => self.own_word.store(1, Relaxed),
+        }
+    }
+
+    /// Whether the device is gone. Now and then this asks the kernel, unless the page rules it out.
+    pub fn is_gone(&self) -> bool {
+        if self.may_have_gone() {
+            let (now, mut interval) = (milliseconds(), INTERVAL_WITHOUT_PAGE);
+            if self.is_stopped() {
+                interval = INTERVAL_WHILE_STOPPED;
+                if now.saturating_sub(self.stopped_at.fetch_min(now, Relaxed)) >= PATIENCE {
+                    self.mark_gone();
+                }
+            }
+            let claim = |due| (now >= due).then_some(now + interval);
+            if (self.next_question.fetch_update(Relaxed, Relaxed, claim)).is_ok() {
+                self.ask_kernel();
+            }
+        }
+        self.is_gone.load(Relaxed)
+    }
+
+    /// Whether a command that has just failed did so because the device is out of service.
+    pub fn explains_failure(&self) -> bool {
+        if self.may_have_gone() {
+            self.ask_kernel();
+        }
+        self.is_stopped()
+    }
+
+    /// A page that began as ready never reads so again, not even once the kernel has revoked it.
+    fn may_have_gone(&self) -> bool {
+        !self.is_gone.load(Relaxed) && self.word().load(Relaxed) != ResetState::READY.word()
+    }
+
+    /// The hns drivers answer this query from memory, so only ib_core can make it fail.
+    #[cold]
+    fn ask_kernel(&self) {
+        let (mut attr, size) = (DeviceAttr::default(), size_of::<DeviceAttr>());
+        // SAFETY: the context is open while its health exists, and `attr` has `size` bytes.
+        let answer = unsafe {
+            (self.library).query_device(&self.verbs, std::ptr::null_mut(), &raw mut attr, size)
+        };
+        if answer == Err(Errno::EIO) {
+            self.mark_gone();
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! A device that is reset or removed: when the provider learns of it, and what it then completes.
+
+use hns_hw::cqe::{Cqe, CqeStatus};
+use hns_hw::{Layout, registers};
+use hns_kernel_abi::hns::ResetState;
+
+use super::kernel::{self, Traits};
+use super::rig::{self, Rig, pool, sender, write, write_with};
+use super::scripted::round_trip;
+use crate::abi::{QpCap, QpState, QpType, SendFlags, Wc};
+use crate::dca::Borrower;
+use crate::os::page_size;
+use crate::qp::Qp;
+
+fn with_page(state: ResetState) -> Traits {
+    Traits {
+        reset_page: Some(state),
+        ..Traits::default()
+    }
+}
+
+fn remove_device() {
+    kernel::with(|kernel| {
+        kernel.set_reset_page(ResetState::REVOKED);
+        kernel.is_removed = true;
+    });
+}
+
+fn device_queries() -> usize {
+    kernel::with(|kernel| kernel.device_queries)
+}
+
+/// The ids of all that the CQ has, which must be flushes.
+fn flushed(rig: &Rig) -> Vec<u64> {
+    let is_flush = |wc: &Wc| wc._status_opcode as u32 == CqeStatus::WR_FLUSH_ERR.verbs_status();
+    let all = rig.poll(1000).unwrap();
+    assert!(all.iter().all(is_flush), "{all:?}");
+    all.iter().map(|wc| wc.wr_id).collect()
+}
+
+/// Has the device complete the receive in slot `index` of `qp`'s SRQ.
+fn complete_receive(rig: &Rig, qp: &Qp, index: u64) {
+    let mut bytes = [0; 2 * Cqe::BYTES];
+    let entry = Cqe::ZERO.with(Cqe::S_R, 1).with(Cqe::WQE_IDX, index);
+    (entry.with(Cqe::LCL_QPN, qp.number().into())).write_bytes(&mut bytes);
+    rig.complete(&bytes);
+}
+
+#[test]
+fn without_a_page_polls_ask_once_a_second_and_learn_in_time() {
+    // A look every so many polls, and a question every second, must not add up to more than either limit.
+    for polls_per_second in [1, 400, 500, 600, 1000, 5000] {
+        let rig = Rig::new(Traits::default(), None);
+        let qp = rig.qp(QpType::RC, sender(1), None);
+        assert_eq!(write(&qp, 1), 0);
+        let mut polls = 0;
+        let mut poll = || {
+            polls += 1;
+            rig.wait(polls * 1000 / polls_per_second - (polls - 1) * 1000 / polls_per_second);
+            flushed(&rig)
+        };
+        let before = device_queries();
+        (0..10 * polls_per_second).for_each(|_| assert_eq!(poll(), []));
+        assert!(device_queries() - before <= 10);
+        // The worst moment is just after a question.
+        let asked = device_queries();
+        while device_queries() == asked {
+            assert_eq!(poll(), []);
+        }
+        remove_device();
+        let found = (0..1000.max(2 * polls_per_second)).flat_map(|_| poll());
+        assert_eq!(found.collect::<Vec<_>>(), [1], "{polls_per_second}");
+        assert_eq!(device_queries(), asked + 2);
+    }
+}
+
+#[test]
+fn a_ready_page_spares_the_kernel_every_question() {
+    let rig = Rig::new(with_page(ResetState::READY), None);
+    let before = device_queries();
+    for _ in 0..2000 {
+        rig.wait(100);
+        assert_eq!(flushed(&rig), []);
+    }
+    assert_eq!(device_queries(), before);
+}
+
+#[test]
+fn a_stopped_device_gets_no_doorbell_and_keeps_its_buffers_until_it_is_gone() {
+    let doorbell = || kernel::with(|kernel| kernel.word_at(registers::DOORBELL));
+    // The first kernels with the page left `hw_ready` at 0.
+    for ready in [ResetState::READY, ResetState::REVOKED] {
+        let rig = Rig::new(with_page(ready), None);
+        let (qp, srq) = (rig.qp(QpType::RC, sender(1), None), rig.srq(None));
+        assert_eq!(write(&qp, 1), 0);
+        let last = doorbell();
+        assert_ne!(last, 0);
+
+        kernel::with(|kernel| kernel.set_reset_page(ResetState::STOPPED));
+        assert_eq!([write(&qp, 2), rig::write_in_batch(&qp, 3, || ())], [0; 2]);
+        assert_eq!(rig::receive_shared(&srq, 4, &[]), 0);
+        rig.cq.arm(false);
+        assert_eq!((doorbell(), flushed(&rig)), (last, vec![]));
+
+        kernel::with(|kernel| kernel.is_removed = true);
+        rig.wait(10);
+        assert_eq!((flushed(&rig), doorbell()), (vec![1, 2, 3], last));
+    }
+}
+
+#[test]
+fn a_context_that_opens_during_a_reset_rings_nothing() {
+    let rig = Rig::new(with_page(ResetState::STOPPED), None);
+    rig.cq.arm(false);
+    assert_eq!(kernel::with(|it| it.word_at(registers::DOORBELL)), 0);
+}
+
+#[test]
+fn the_fatal_event_is_enough_whatever_the_page_says() {
+    for traits in [Traits::default(), with_page(ResetState::READY)] {
+        let rig = Rig::new(traits, None);
+        let qp = rig.qp(QpType::RC, sender(1), None);
+        assert_eq!(write(&qp, 1), 0);
+        rig.context.health.mark_gone();
+        assert_eq!(flushed(&rig), [1]);
+    }
+}
+
+#[test]
+fn a_reset_that_never_ends_flushes_after_half_a_minute() {
+    let rig = Rig::new(with_page(ResetState::READY), None);
+    let qp = rig.qp(QpType::RC, sender(1), None);
+    assert_eq!(write(&qp, 1), 0);
+    kernel::with(|kernel| kernel.set_reset_page(ResetState::STOPPED));
+    for (wait, expected) in [(0, vec![]), (29_999, vec![]), (1, vec![1])] {
+        rig.wait(wait);
+        assert_eq!(flushed(&rig), expected);
+    }
+}
+
+#[test]
+fn a_completion_that_the_device_writes_too_late_is_not_a_second_one() {
+    let rig = Rig::new(with_page(ResetState::READY), None);
+    let qp = rig.qp(QpType::RC, sender(1), None);
+    assert_eq!([write(&qp, 1), write(&qp, 2)], [0; 2]);
+    remove_device();
+    assert_eq!(rig.poll(1).unwrap()[0].wr_id, 1);
+    rig.complete_send(&qp, 0);
+    assert_eq!(flushed(&rig), [2]);
+    qp.destroy().unwrap();
+    assert_eq!(flushed(&rig), []);
+}
+
+#[test]
+fn nothing_from_before_a_qps_reset_is_flushed() {
+    let rig = Rig::new(with_page(ResetState::READY), None);
+    // The tail that a reset leaves behind looks, from a head of 0, like a queue that is nearly full.
+    let cap = sender(1 << 15);
+    let [idle, used] = [(); 2].map(|()| rig.qp(QpType::RC, cap, None));
+    for qp in [&idle, &used] {
+        (0..40_000).for_each(|index| round_trip(&rig, qp, index));
+        rig::move_to(qp, QpState::RESET);
+        rig::connect(qp);
+    }
+    assert_eq!(write(&used, 7), 0);
+    remove_device();
+    assert_eq!(flushed(&rig), [7]);
+}
+
+#[test]
+fn an_srq_flushes_a_receive_that_the_device_had_begun_and_passed() {
+    let rig = Rig::new(with_page(ResetState::READY), None);
+    let srq = rig.srq(None);
+    let qp = rig.qp(QpType::RC, sender(1), Some(&srq));
+    let post = |id| assert_eq!(rig::receive_shared(&srq, id, &[]), 0);
+    (0..8).for_each(post);
+    // Messages into slots 0 and 2 are still arriving.
+    for slot in [1, 3] {
+        complete_receive(&rig, &qp, slot);
+        assert_eq!(rig.poll(1).unwrap()[0].wr_id, slot);
+    }
+    post(8);
+    remove_device();
+    let mut ids = flushed(&rig);
+    ids.sort_unstable();
+    assert_eq!(ids, [0, 2, 4, 5, 6, 7, 8]);
+    for lap in 1..4 {
+        (10 * lap..10 * lap + 8).for_each(post);
+        assert_eq!(flushed(&rig), Vec::from_iter(10 * lap..10 * lap + 8));
+    }
+}
+
+#[test]
+fn a_dca_qp_flushes_no_request_whose_id_has_been_freed() {
+    let page = page_size() as u64;
+    let rig = Rig::new(
+        with_page(ResetState::READY),
+        Some(pool(page as u32, page, 0)),
+    );
+    let qp = rig.qp(QpType::RC, sender(page as u32 / 64), None);
+    assert_eq!(write_with(&qp, 1, SendFlags::empty()), 0);
+    kernel::with(|kernel| kernel.qp(qp.handle()).finish());
+    (0..20).for_each(|_| rig.wait(200));
+    assert!(kernel::with(|it| it.qp(qp.handle()).pages.is_empty()));
+    remove_device();
+    assert_eq!(flushed(&rig), []);
+    let ioctls = kernel::with(|kernel| kernel.ioctls);
+    assert_eq!([write(&qp, 2), write(&qp, 3)], [0; 2]);
+    assert_eq!(flushed(&rig), [2, 3]);
+    assert_eq!(kernel::with(|kernel| kernel.ioctls), ioctls);
+}
+
+#[test]
+fn a_status_area_that_a_reset_has_blanked_frees_no_ring() {
+    let page = page_size() as u64;
+    let traits = Traits {
+        ages: true,
+        ..with_page(ResetState::READY)
+    };
+    let rig = Rig::new(traits, Some(pool(page as u32, page, 0)));
+    let qp = rig.qp(QpType::RC, sender(page as u32 / 64), None);
+    assert_eq!(write_with(&qp, 1, SendFlags::empty()), 0);
+    (0..20).for_each(|_| rig.wait(200));
+    kernel::with(|kernel| {
+        assert_eq!(kernel.detaches, 1);
+        kernel.set_reset_page(ResetState::REVOKED);
+        kernel.status_bit(qp.handle(), |slot| slot.attached_word, Some(false));
+    });
+    (0..20).for_each(|_| rig.wait(200));
+    let counters = rig.context.pool.as_ref().unwrap().counters();
+    assert_eq!((counters.attached_qps, counters.free_size), (1, 0));
+}
+
+#[test]
+fn many_qps_flush_each_request_once_and_in_order() {
+    let rig = Rig::new(with_page(ResetState::READY), None);
+    let cap = QpCap {
+        max_recv_wr: 1,
+        max_recv_sge: 1,
+        ..sender(1)
+    };
+    let qps = Vec::from_iter((0..100).map(|_| rig.qp(QpType::RC, cap, None)));
+    for (first, qp) in (0..).step_by(4).zip(&qps) {
+        assert_eq!([write(qp, first), write(qp, first + 1)], [0; 2]);
+        (2..4).for_each(|id| assert_eq!(rig::receive(qp, first + id, &[]), 0));
+    }
+    remove_device();
+    let mut ids = Vec::new();
+    rig.poll_extended(1000, |cq, _| ids.push(cq.wr_id.load(crate::sync::Relaxed)));
+    ids.sort_by_key(|id| id / 2);
+    assert_eq!(ids, Vec::from_iter(0..400));
+}
