@@ -151,6 +151,7 @@ codes! {
         REMOTE_READ = access::IBV_ACCESS_REMOTE_READ.0,
         REMOTE_ATOMIC = access::IBV_ACCESS_REMOTE_ATOMIC.0,
         MW_BIND = access::IBV_ACCESS_MW_BIND.0,
+        ZERO_BASED = access::IBV_ACCESS_ZERO_BASED.0,
         RELAXED_ORDERING = access::IBV_ACCESS_RELAXED_ORDERING.0,
         ALL = Self::LOCAL_WRITE.0
             | Self::REMOTE_WRITE.0

@@ -16,6 +16,8 @@ mod process;
 mod runner;
 mod script;
 mod soak;
+#[allow(unsafe_code)]
+mod stall;
 mod transcript;
 
 use std::process::ExitCode;

@@ -382,6 +382,19 @@ impl Mw {
         range: std::ops::Range<usize>,
         access: Access,
     ) -> Result<Remote> {
+        self.bind_with_key(qp, wr_id, mr, range, access, self.rkey() ^ 1)
+    }
+
+    /// [`Mw::bind`], where a window of type 2 is asked to take `rkey`.
+    pub fn bind_with_key(
+        &self,
+        qp: &Qp,
+        wr_id: u64,
+        mr: &Mr,
+        range: std::ops::Range<usize>,
+        access: Access,
+        rkey: u32,
+    ) -> Result<Remote> {
         let addr = mr.at(range.start).addr;
         let mut bind = ibv_mw_bind {
             wr_id,
@@ -400,7 +413,7 @@ impl Mw {
             let rkey = self.rkey();
             return Ok(Remote { addr, rkey });
         }
-        let (mut request, rkey) = (crate::zeroed::<ibv_send_wr>(), self.rkey() ^ 1);
+        let mut request = crate::zeroed::<ibv_send_wr>();
         (request.wr_id, request.send_flags) = (wr_id, bind.send_flags);
         request.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
         request.bind_mw_tso_union.bind_mw = bind_mw_t {

@@ -13,6 +13,7 @@ cases! {
     no_receive_means_no_datagram,
     one_sided_operations_are_refused: Once,
     error_state_flushes,
+    mixed_service_levels_all_arrive: BeyondC,
 }
 
 /// What hns reports in `sl` for RoCE v2 over IPv4. UCX reads it.
@@ -181,4 +182,33 @@ fn error_state_flushes() {
         .unwrap();
     ud.b.recv_cq.ends(1, Status::WR_FLUSH_ERR);
     ud.b.send_cq.ends(2, Status::WR_FLUSH_ERR);
+}
+
+/// The device allows a QP one level, so the first holds until a reset. The log says so once.
+fn mixed_service_levels_all_arrive() {
+    let said = crate::process::with_env(&[("VERBS_LOG_LEVEL", "1")], || {
+        let rig = open_for(Feature::Ud);
+        let ud = Datagrams::new(&rig, &QpSpec::default());
+        let handle_for = |sl| {
+            let address = rig.context.address_of(&rig.far().context);
+            rig.pd
+                .create_ah(sys::ibv_ah_attr { sl, ..address })
+                .unwrap()
+        };
+        for levels in [[3, 0, 3, 5], [5, 3, 5, 5]] {
+            let (handles, message) = (levels.map(handle_for), ud.a.mr.fill(0, 16, 1));
+            let to_b = |id| {
+                expect(&ud, id);
+                let wr = Wr::new(id, Op::Send, [ud.a.mr.sge(0, 16)]);
+                wr.to(&handles[id as usize], ud.b.qp.number(), QKEY)
+            };
+            for ids in [0..1, 1..2, 2..4] {
+                ud.a.qp.post(&each(ids.clone(), to_b)).unwrap();
+                ud.a.send_cq.all_succeed(ids.clone());
+                ids.for_each(|id| _ = arrives(&ud, id, &message));
+            }
+            reconnect(&ud.a, &ud.b);
+        }
+    });
+    assert_eq!(said.matches("for service level").count(), 2, "{said}");
 }

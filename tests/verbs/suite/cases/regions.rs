@@ -20,6 +20,9 @@ cases! {
     rebinding_retires_the_old_key,
     window_needs_a_region_that_allows_it,
     type_2_window_serves_one_qp_until_invalidated,
+    binding_opens_the_window_that_it_names: Once | BeyondC,
+    zero_based_window_is_refused: Once | BeyondC,
+    zero_based_region_is_reached_by_offsets: Once | CDefect,
 }
 
 /// WRITEs eight bytes to `at` over a new connection, and says how that ended.
@@ -277,4 +280,68 @@ fn type_2_window_serves_one_qp_until_invalidated() {
     assert_eq!(request(Op::SendInv(at.rkey), 2), Status::SUCCESS);
     assert_eq!(request(Op::Write(at), 3), Status::REM_ACCESS_ERR);
     region.assert_holds_only(0, &pattern(1, 8));
+}
+
+fn binding_opens_the_window_that_it_names() {
+    let rig = open_for(Feature::Windows);
+    let region = rig.memory_with(4096, Access::LOCAL_WRITE | Access::MW_BIND);
+    let [named, other] = [(); 2].map(|()| rig.pd.alloc_type_2_mw().unwrap());
+    let (peer, owner) = rig.pair(&QpSpec::default());
+    let others_key = other.rkey() ^ 1;
+    let bound = named.bind_with_key(
+        &owner.qp,
+        7,
+        &region,
+        0..4096,
+        Access::REMOTE_WRITE,
+        others_key,
+    );
+    let addr = bound.unwrap().addr;
+    owner.send_cq.succeeds(7);
+    let own_key = named.rkey() & !0xff | others_key & 0xff;
+    for (rkey, status) in [
+        (own_key, Status::SUCCESS),
+        (others_key, Status::REM_ACCESS_ERR),
+    ] {
+        let wr = Wr::new(1, Op::Write(Remote { addr, rkey }), [peer.mr.sge(0, 8)]);
+        peer.qp.post(&[wr]).unwrap();
+        peer.send_cq.ends(1, status);
+    }
+}
+
+fn zero_based_window_is_refused() {
+    let (w, access) = (
+        Window::bindable(),
+        Access::REMOTE_WRITE | Access::ZERO_BASED,
+    );
+    let bound = w.window.bind(&w.owner.qp, 7, &w.region, 0..4096, access);
+    assert_eq!(bound.err(), Some(Errno::EINVAL));
+}
+
+fn zero_based_region_is_reached_by_offsets() {
+    let (rig, access) = (open(), Access::ALL | Access::ZERO_BASED);
+    let reaches = |region: &Mr| {
+        let by_offset = Remote {
+            addr: 100,
+            ..region.at(0)
+        };
+        assert_eq!(write_to(&rig, region.at(0)), Status::REM_ACCESS_ERR);
+        assert_eq!(write_to(&rig, by_offset), Status::SUCCESS);
+        region.assert_holds_only(100, &pattern(1, 8));
+    };
+    let mut region = rig.memory_with(4096, access);
+    reaches(&region);
+    region
+        .reregister(None, Some(&Buffer::new(4096)), None)
+        .unwrap();
+    reaches(&region);
+    assert_eq!(
+        region.reregister(None, None, Some(Access::ALL)),
+        Err(Errno::EINVAL)
+    );
+    let within_a_page = Buffer::new(4096).slice(8, 100);
+    assert_eq!(
+        rig.pd.register(&within_a_page, access).err(),
+        Some(Errno::EINVAL)
+    );
 }

@@ -1,17 +1,20 @@
 //! Queues that several threads use at once.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use super::prelude::*;
 use crate::case::setup;
 use crate::process::watchdog;
+use crate::stall::{self, Stallable};
 
 cases! {
     posters_share_a_qp,
     pollers_share_a_cq,
     post_races_with_the_move_to_error,
+    stalled_batch_runs_nothing_on_the_next_connection: Once | OnRequest | BeyondC,
     single_threaded_cq_works,
     single_threaded_cq_takes_no_lock: Once | BeyondC,
     stray_thread_domain_leaves_the_cq_locked: Once | CDefect,
@@ -105,6 +108,47 @@ fn post_races_with_the_move_to_error() {
         }
         assert_eq!(a.send_cq.poll(1), []);
         reconnect(&a, &b);
+    }
+}
+
+/// A thread builds batches on the ring's second lap, and aborts each. While it is stalled, the QP is
+/// reset, after which the owner bit that is invalid on that lap is the valid one.
+fn stalled_batch_runs_nothing_on_the_next_connection() {
+    let (a, b) = open_with(Api::EXTENDED).pair(&QpSpec::default());
+    let (lap, target) = (u64::from(a.qp.granted().max_send_wr), a.mr.at(0));
+    let aborted = Wr::new(u64::MAX, Op::Write(target), []);
+    for _ in 0..rounds(100, 2000) {
+        a.qp.post(&each(0..lap, |id| write(&a, &b, id))).unwrap();
+        a.send_cq.all_succeed(0..lap);
+        let (is_over, (tell, told)) = (AtomicBool::new(false), mpsc::channel());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                tell.send(Stallable::this_thread()).unwrap();
+                while !is_over.load(SeqCst) {
+                    let mut batch = a.qp.batch();
+                    (0..lap)
+                        .take_while(|_| !is_over.load(SeqCst))
+                        .for_each(|_| batch.push(&aborted));
+                    // The device gets the time to fetch what the stalled call has gone on to write.
+                    if is_over.load(SeqCst) {
+                        thread::sleep(Duration::from_millis(3));
+                    }
+                }
+            });
+            let batcher = told.recv().unwrap();
+            thread::sleep(Duration::from_micros(200));
+            batcher.stall();
+            is_over.store(true, SeqCst);
+            // A thread that has stalled as it opens or aborts a batch keeps the reset waiting.
+            let (reconnected, waiting) = mpsc::channel::<()>();
+            scope.spawn(move || {
+                let _ = waiting.recv_timeout(Duration::from_millis(20));
+                stall::release();
+            });
+            reconnect(&a, &b);
+            drop(reconnected);
+        });
+        assert_eq!(a.send_cq.poll(1), []);
     }
 }
 

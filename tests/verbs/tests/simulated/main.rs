@@ -1,6 +1,7 @@
 //! The suite under `hns-sim`, on our provider and on the C one. Run `cargo xtask dist` first.
 
 mod c_provider;
+mod card_rules;
 mod comparison;
 mod configurations;
 mod endurance;
