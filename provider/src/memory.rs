@@ -13,5 +13,5 @@ pub use arena::Arena;
 pub use buffer::{Allocator, Buffer, Pages, Purpose};
 pub use direct::DirectWqeWindow;
 pub use mapping::Mapping;
-pub use records::{Head, Record, Records};
+pub use records::{Head, Indices, Record, Records};
 pub use short::{SHORT_BYTES, copy_short};

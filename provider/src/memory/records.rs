@@ -3,7 +3,7 @@
 //! Each queue has a cache line to itself, so that threads do not fight over their records.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU32};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use super::mapping::Unforked;
 use crate::errno::Result;
@@ -30,14 +30,17 @@ impl Head {
     }
 }
 
-/// A work queue uses `head`, and a CQ `consumed`.
+/// A work queue uses `head`, and a CQ `consumed`. The device and the kernel read nothing else of the
+/// line, so the rest can hold what the queue needs whenever it stores its index.
 #[repr(C)]
-struct Indices {
-    head: Head,
+pub struct Indices<T> {
+    pub head: Head,
     consumed: AtomicU32,
+    pub extra: T,
 }
 
-type Line = Apart<Indices>;
+type Room = [AtomicU64; 3];
+type Line = Apart<Indices<Room>>;
 
 /// A context's records. Their memory stays until the context is closed.
 #[derive(Default)]
@@ -93,6 +96,21 @@ impl Record {
     #[inline(always)]
     pub fn head(&self) -> Ref<Head> {
         self.line.map(|line| &line.0.head)
+    }
+
+    /// Puts `extra` into the record's cache line. The result is the queue's for as long as the record is.
+    ///
+    /// # Safety
+    ///
+    /// No result of an earlier call is used again.
+    pub unsafe fn with_extra<T: Copy>(&self, extra: T) -> Ref<Indices<T>> {
+        const { assert!(size_of::<T>() <= size_of::<Room>() && align_of::<T>() <= align_of::<Room>()) };
+        let indices = self.line.to_c::<Indices<T>>();
+        // SAFETY: the value fits the line's room, which is made of cells, and nobody is reading that.
+        unsafe {
+            (&raw mut (*indices).extra).write(extra);
+            Ref::new(&*indices)
+        }
     }
 
     /// The address, for telling the kernel.

@@ -156,11 +156,13 @@ impl Sender<'_> {
         let (head, first) = (self.head(), self.first_of_batch());
         for index in (first..head).rev() {
             let Parts {
-                cursor, composer, ..
+                cursor,
+                mut composer,
+                ..
             } = self.parts();
             let entry = cursor.written(index);
             if let Some(start) = entry.and_then(|entry| composer.first_extended(wqe(entry))) {
-                composer.extension.set_next(start);
+                composer.set_next_extended(start);
             }
         }
         self.cursor().retreat(first);
@@ -354,10 +356,10 @@ fn draft<'a, T: Transport, const BY_OWNER: bool>(
     wqe.body_start(0, 0, 0);
     if T::DATAGRAM {
         // This clears the last lap's destination QP and key.
-        wqe.body_middle(composer.extension.next(), 0);
+        wqe.body_middle(composer.stamp.next_extended(), 0);
         wqe.set(0, RcWqe::VA, 0);
     } else {
-        wqe.set_word(RcWqe::MSG_START_SGE_IDX, composer.extension.next());
+        wqe.set_word(RcWqe::MSG_START_SGE_IDX, composer.stamp.next_extended());
     }
     // SAFETY: only the batch's thread may write the flags. An atomic load would cost an instruction more.
     let flags = SendFlags::from_bits_retain(unsafe { *verbs.wr_flags.as_ptr() });

@@ -6,30 +6,32 @@ use hns_hw::wqe::{Header, Sink};
 use super::compose::{Stamp, Traits};
 use crate::health::ResetWatch;
 use crate::heap::Ref;
-use crate::memory::Head;
+use crate::memory::Indices;
 use crate::memory::mmio::{self, Register};
 use crate::queue::{Inbox, Wqe};
 
+/// Where a send queue rings, and whether it may. It lies beside the queue's record, so that a post
+/// needs no cache line for it.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Bell {
+    pub reset: ResetWatch,
     /// The context's doorbell, or the QP's direct-WQE window.
     pub register: Register,
-    pub record: Ref<Head>,
 }
 
-/// The bell, with the inbox and the reset page that it heeds.
+/// The record and the bell, with the inbox that they heed.
 #[derive(Clone, Copy)]
 pub struct Ringer<'a> {
-    pub bell: &'a Bell,
+    pub record: &'a Ref<Indices<Bell>>,
     pub inbox: &'a Inbox,
-    pub reset: &'a ResetWatch,
 }
 
 impl Ringer<'_> {
     /// How many of the requests before `head` have yet to be published.
     #[inline(always)]
     pub fn unpublished(self, head: u16) -> u16 {
-        head.wrapping_sub(self.bell.record.get())
+        head.wrapping_sub(self.record.head.get())
     }
 
     /// Publishes the requests up to `head`, of a QP that had not failed when this call last looked.
@@ -40,10 +42,12 @@ impl Ringer<'_> {
     /// and the device must get no doorbell for a request that it has already flushed.
     #[inline(always)]
     pub fn ring(self, stamp: &Stamp, head: u16, lone: Option<Wqe<'_>>) -> bool {
-        let register = self.bell.register;
-        if self.reset.is_stopped() {
+        let record = *self.record;
+        let Bell { reset, register } = &record.extra;
+        if reset.is_stopped() {
             crate::rarely();
-            self.record_only(head);
+            // The flush in software must find the requests' ids in memory.
+            mmio::to_device();
         } else if let Some(mut wqe) = lone.filter(|_| stamp.traits.contains(Traits::DIRECT)) {
             let level = { stamp.doorbell }.get(Doorbell::SL) as u8;
             wqe.header(wqe.current_header() | Header::direct(level, head));
@@ -54,7 +58,7 @@ impl Ringer<'_> {
             mmio::to_device();
             register.ring({ stamp.doorbell }.producer(head));
         }
-        self.bell.record.set(head);
+        record.head.set(head);
         !self.inbox.has_news_after_stores()
     }
 
@@ -63,6 +67,6 @@ impl Ringer<'_> {
     pub fn record_only(self, head: u16) {
         // Whoever flushes must find the requests' ids in memory.
         mmio::to_device();
-        self.bell.record.set(head);
+        self.record.head.set(head);
     }
 }

@@ -120,14 +120,14 @@ pub struct Stamp {
     pub header: Header,
     /// The doorbell, less its head.
     pub doorbell: Doorbell,
+    /// The extended ring's producer index. It has 32 bits, but is kept as wide as a WQE's words.
+    next_extended: u64,
 }
 
 /// What only datagrams, and requests that outgrow their WQE, need.
 pub struct Extension {
     /// Holds the SGEs and the inline data that a WQE has no room for.
     pub ring: Ring,
-    /// That ring's producer index. It has 32 bits, but is kept as wide as a WQE's words.
-    next: u64,
     mask: u32,
     pub max_sge: u32,
     qkey: u32,
@@ -154,7 +154,15 @@ impl Stamp {
             },
             header: Header::NONE,
             doorbell: Doorbell::ZERO,
+            next_extended: 0,
         }
+    }
+
+    #[inline(always)]
+    pub fn next_extended(&self) -> u32 {
+        // SAFETY: only a `u32` is ever stored.
+        unsafe { std::hint::assert_unchecked(self.next_extended <= u32::MAX.into()) };
+        self.next_extended as u32
     }
 }
 
@@ -162,7 +170,6 @@ impl Extension {
     pub fn new(geometry: &Geometry, log: Ref<Log>) -> Self {
         Self {
             ring: Ring::default(),
-            next: 0,
             mask: geometry.extended_sges.saturating_sub(1),
             max_sge: geometry.send_sges,
             qkey: 0,
@@ -172,22 +179,10 @@ impl Extension {
         }
     }
 
-    #[inline(always)]
-    pub fn next(&self) -> u32 {
-        // SAFETY: only a `u32` is ever stored.
-        unsafe { std::hint::assert_unchecked(self.next <= u32::MAX.into()) };
-        self.next as u32
-    }
-
-    #[inline(always)]
-    pub fn set_next(&mut self, index: u32) {
-        self.next = (index & self.mask).into();
-    }
-
-    /// Copies inline data to the producer index, and round the ring's end.
-    fn write<'a>(&self, pieces: impl Iterator<Item = &'a [u8]>) {
+    /// Copies inline data to entry `first` and beyond, round the ring's end.
+    fn write<'a>(&self, first: u32, pieces: impl Iterator<Item = &'a [u8]>) {
         let size = (self.mask as usize + 1) * SGE_BYTES;
-        let mut at = self.next() as usize * SGE_BYTES;
+        let mut at = first as usize * SGE_BYTES;
         for bytes in pieces {
             let (before_end, wrapped) = bytes.split_at(bytes.len().min(size - at));
             self.ring.write(at, before_end);
@@ -198,6 +193,11 @@ impl Extension {
 }
 
 impl Composer<'_> {
+    #[inline(always)]
+    pub fn set_next_extended(&mut self, index: u32) {
+        self.stamp.next_extended = (index & self.extension.mask).into();
+    }
+
     /// Takes the number that the kernel has given the QP.
     pub fn adopt(&mut self, qpn: u32) {
         self.extension.tag = Doorbell::new(DoorbellKind::SQ, qpn);
@@ -243,13 +243,13 @@ impl Composer<'_> {
     #[inline(always)]
     pub fn put_sge<T: Transport>(&mut self, wqe: Wqe<'_>, sge: &Sge) -> Option<()> {
         if T::DATAGRAM {
-            let next = self.extension.next();
+            let next = self.stamp.next_extended();
             self.extension
                 .ring
                 .whole()
                 .get(next as usize)?
                 .copy_sge(sge);
-            self.extension.set_next(next + 1);
+            self.set_next_extended(next + 1);
         } else {
             wqe.sges()[0].copy_sge(sge);
         }
@@ -261,7 +261,7 @@ impl Composer<'_> {
     #[inline(always)]
     pub fn copy_sges<T: Transport>(&mut self, wqe: Wqe<'_>, sges: &[Sge]) -> Option<u32> {
         let (own, further) = sges.split_at_checked(if T::DATAGRAM { 0 } else { RC_WQE_SGES })?;
-        let first = self.extension.next() as usize;
+        let first = self.stamp.next_extended() as usize;
         let next = first + further.len();
         let extended = self.extension.ring.whole().get(first..next)?;
         let mut length = sges.len() as u64;
@@ -275,14 +275,14 @@ impl Composer<'_> {
             keep_rolled();
         }
         let length = length.try_into().ok()?;
-        self.extension.set_next(next as u32);
+        self.set_next_extended(next as u32);
         Some(length)
     }
 
     /// Gives a request those of any buffers that are not empty. Their number has been checked.
     #[inline(always)]
     pub fn put_sges<T: Transport>(&mut self, mut wqe: Wqe<'_>, sges: &[Sge]) -> Composed {
-        let first = self.extension.next();
+        let first = self.stamp.next_extended();
         let (mut next, mut count, mut length) = (first, 0, 0u64);
         for sge in sges.iter().filter(|sge| sge.length != 0) {
             let segment = wqe.sges().get(count).filter(|_| !T::DATAGRAM).or_else(|| {
@@ -301,7 +301,7 @@ impl Composer<'_> {
             count as u8,
             first,
         );
-        self.extension.set_next(next);
+        self.set_next_extended(next);
         Ok(())
     }
 
@@ -332,11 +332,11 @@ impl Composer<'_> {
             RC_WQE_INLINE_BYTES
         };
         (length > own && length <= self.extension.inline_limit as usize).then_some(())?;
-        let first = self.extension.next() as usize;
+        let first = self.stamp.next_extended() as usize;
         let next = first + (length - 1) / SGE_BYTES + 1;
         (next <= self.extension.ring.whole().len()).then_some(())?;
         wqe.extended_inline(length as u32, first as u32);
-        self.extension.set_next(next as u32);
+        self.set_next_extended(next as u32);
         self.extension.ring.whole().get(first..next)
     }
 
@@ -359,7 +359,7 @@ impl Composer<'_> {
         }
         // SAFETY: the caller's promise, and the lengths are small.
         let pieces = buffers.iter().map(|buffer| unsafe { buffer.bytes() });
-        let first = self.extension.next();
+        let first = self.stamp.next_extended();
         if T::DATAGRAM && length as usize <= UD_WQE_INLINE_BYTES {
             let mut data = [0; UD_WQE_INLINE_BYTES];
             gather(&mut data, 0, pieces);
@@ -368,10 +368,9 @@ impl Composer<'_> {
             let count = gather(&mut wqe, RcWqe::BYTES, pieces);
             wqe.payload(length, count, first);
         } else {
-            self.extension.write(pieces);
+            self.extension.write(first, pieces);
             wqe.extended_inline(length, first);
-            self.extension
-                .set_next(first + length.div_ceil(SGE_BYTES as u32));
+            self.set_next_extended(first + length.div_ceil(SGE_BYTES as u32));
         }
         Ok(())
     }

@@ -342,9 +342,11 @@ impl Qp {
             .transpose()?;
         let bell = Bell {
             register: context.doorbell,
-            record: send_record.head(),
+            reset: context.reset,
         };
-        let sends = SendQueue::new(spec.kind, geometry, bell, context)?;
+        // SAFETY: the record is new.
+        let record = unsafe { send_record.with_extra(bell) };
+        let sends = SendQueue::new(spec.kind, geometry, record, context.map(|it| &it.log))?;
         let receives = ReceiveQueue::new(
             geometry,
             receive_record.as_ref().unwrap_or(&send_record).head(),
@@ -426,9 +428,13 @@ impl Qp {
                 .ok();
         }
         self.adopt_receives(granted & qp_cap::RQ_RECORD_DB != 0);
-        // SAFETY: the window is the QP's for life.
-        let window =
-            (self._direct.as_ref()).map(|window| unsafe { Register::within(window.mapping(), 0) });
+        // SAFETY: the window is the QP's for life, and the queue drops its old bell for this one.
+        let window = (self._direct.as_ref()).map(|window| unsafe {
+            self.send_record.with_extra(Bell {
+                reset: self.context.reset,
+                register: Register::within(window.mapping(), 0),
+            })
+        });
         let mut sq = Sender::wait(self);
         sq.adopt(self.by_owner, window);
         sq.parts().composer.adopt(self.number());

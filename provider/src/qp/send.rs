@@ -14,24 +14,21 @@ use super::control::{Control, is_working};
 use super::geometry::Geometry;
 use super::refusal::{Composed, Explained, Refusal};
 use crate::abi::{QpState, QpType};
-use crate::context::Context;
 use crate::cq::Side;
 use crate::dca::{Pace, Position};
 use crate::errno::{Errno, Result};
-use crate::health::ResetWatch;
 use crate::heap::Ref;
-use crate::memory::mmio::Register;
-use crate::memory::{Buffer, Pages};
+use crate::log::Log;
+use crate::memory::{Buffer, Indices, Pages};
 use crate::queue::{Cursor, FreeRun, Inbox, Producer, Ring, Run, Segment, WQE_SHIFT, Wqe};
 use crate::sync::{Guard, MutexGuard, QueueLock, Resumed};
 
 #[repr(C)]
 pub struct SendQueue {
-    /// These three and the lock fill one cache line. All else that a common post needs is in the next.
-    bell: Bell,
+    /// These three and the lock fill one cache line, which is all that a common post needs.
+    record: Ref<Indices<Bell>>,
     run: Run,
     stamp: Stamp,
-    reset: ResetWatch,
     extension: Extension,
     pub(super) producer: Producer,
     /// Why the open batch has failed, if it has.
@@ -58,21 +55,20 @@ impl SendQueue {
     pub fn new(
         kind: QpType,
         geometry: &Geometry,
-        bell: Bell,
-        context: Ref<Context>,
+        record: Ref<Indices<Bell>>,
+        log: Ref<Log>,
     ) -> Result<Self> {
         const {
             assert!(QueueLock::<Self, Inbox>::fits_a_line(offset_of!(
-                Self, reset
+                Self, extension
             )))
         };
         let (producer, run) = Producer::new(geometry.send_depth, WQE_SHIFT)?;
         Ok(Self {
-            bell,
+            record,
             run,
             stamp: Stamp::new(kind),
-            reset: context.reset,
-            extension: Extension::new(geometry, context.map(|context| &context.log)),
+            extension: Extension::new(geometry, log),
             producer,
             batch_errno: Errno::EINVAL,
             pace: Pace::default(),
@@ -82,11 +78,11 @@ impl SendQueue {
         })
     }
 
-    /// Takes what the kernel has decided at the QP's creation.
-    pub fn adopt(&mut self, by_owner: bool, window: Option<Register>) {
+    /// Takes what the kernel has decided at the QP's creation. `direct` rings in a direct-WQE window.
+    pub fn adopt(&mut self, by_owner: bool, direct: Option<Ref<Indices<Bell>>>) {
         self.stamp.traits.set(Traits::BY_OWNER, by_owner);
-        self.stamp.traits.set(Traits::DIRECT, window.is_some());
-        self.bell.register = window.unwrap_or(self.bell.register);
+        self.stamp.traits.set(Traits::DIRECT, direct.is_some());
+        self.record = direct.unwrap_or(self.record);
     }
 
     #[inline(always)]
@@ -129,9 +125,8 @@ impl<'a> Sender<'a> {
                 extension: &mut sq.extension,
             },
             ringer: Ringer {
-                bell: &sq.bell,
+                record: &sq.record,
                 inbox,
-                reset: &sq.reset,
             },
         }
     }
@@ -237,7 +232,7 @@ impl<'a> Sender<'a> {
     /// Starts again from empty, after a reset.
     fn rewind(&mut self) {
         self.cursor().rewind();
-        self.extension.set_next(0);
+        self.parts().composer.set_next_extended(0);
         self.extension.datagram_level.forget();
         self.lose_batch();
         self.tenancy.rewind();
@@ -309,7 +304,7 @@ impl<'a> Sender<'a> {
     pub(super) fn position(&self) -> Option<Position> {
         (self.may_send().is_ok() && is_working(self.state)).then(|| Position {
             send: self.producer.slot_of(self.head()) * SEND_WQE_BYTES as u32,
-            extended: self.extension.next() * wqe::Sge::BYTES as u32,
+            extended: self.stamp.next_extended() * wqe::Sge::BYTES as u32,
         })
     }
 }

@@ -200,7 +200,7 @@ unsafe extern "C" fn set_sge_list<T: Transport>(qp: QpEx, count: usize, list: *c
             mut composer,
             ..
         } = sq.parts();
-        let (mut wqe, first) = (wqe(cursor.newest()), composer.extension.next());
+        let (mut wqe, first) = (wqe(cursor.newest()), composer.stamp.next_extended());
         let mut copy = || {
             stage.takes_sges().then_some(())?;
             composer.copy_sges::<T>(wqe, several(list, count, composer.extension.max_sge)?)

@@ -97,13 +97,13 @@ impl Composer<'_> {
             let Operands { rkey, address, .. } =
                 Operands::datagram(0, 0, &ah.path, to.remote_qpn.get(), qkey);
             wqe.set(0, RcWqe::VA, address);
-            wqe.body_middle(self.extension.next(), rkey);
+            wqe.body_middle(self.stamp.next_extended(), rkey);
             wqe.body_start(immediate(), ah.pdn, count);
         } else {
             // Word by word, since there are not registers enough for all the operands at once.
             let counted = (RcWqe::SGE_NUM.put(count.into()) >> u32::BITS) as u32;
             wqe.begin(immediate(), srq::<T>(request) | counted);
-            wqe.body_middle(self.extension.next(), request.rdma().rkey.get());
+            wqe.body_middle(self.stamp.next_extended(), request.rdma().rkey.get());
             wqe.set(0, RcWqe::VA, request.rdma().remote_addr.get());
         }
         Some(())
@@ -319,7 +319,7 @@ impl Composer<'_> {
             WrOpcode(other) => return Err(Refusal::Opcode(other)),
         };
         wqe.begin(0, srq);
-        wqe.body_middle(self.extension.next(), atomic.rkey.get());
+        wqe.body_middle(self.stamp.next_extended(), atomic.rkey.get());
         wqe.set(0, RcWqe::VA, atomic.remote_addr.get());
         wqe.atomic(swap_or_add, compare);
         self.put_atomic_buffer(wqe, sges)?;
