@@ -144,10 +144,13 @@ impl Program {
                 self.writes_done += 1;
                 self.post_write();
             } else {
-                // A removal stops the QPs one by one, so a write may lose its peer first.
-                let lost_peer =
-                    [Status::RETRY_EXC_ERR, Status::REM_ACCESS_ERR].contains(&wc.status);
-                assert!(wc.status == FLUSHED || lost_peer, "{wc:?}");
+                // A removal destroys objects one by one, so a send may lose its memory or its peer first.
+                let sends = [
+                    Status::LOC_PROT_ERR,
+                    Status::REM_ACCESS_ERR,
+                    Status::RETRY_EXC_ERR,
+                ];
+                assert!(wc.status == FLUSHED || sends.contains(&wc.status), "{wc:?}");
                 has_failed = true;
             }
         }
