@@ -12,8 +12,6 @@ use crate::errno::{Errno, Result};
 use crate::heap::{Handle, Object, Ref, try_box};
 use crate::keys::Span;
 use crate::libibverbs::DmaBufPart;
-use crate::memory::Mapping;
-use crate::os;
 use crate::sync::Mutex;
 use terms::Terms;
 
@@ -22,8 +20,6 @@ use terms::Terms;
 pub struct Mr {
     verbs: abi::VerbsMr,
     terms: Mutex<Terms>,
-    /// A dma-buf's pages, for the payloads that arrive inline.
-    view: Option<Mapping>,
 }
 
 impl Mr {
@@ -31,7 +27,6 @@ impl Mr {
         let mr = try_box(Self {
             verbs: abi::VerbsMr::default(),
             terms: Mutex::new(terms),
-            view: None,
         })?;
         mr.verbs.ibv_mr.context.store(context.verbs.to_c(), Relaxed);
         Ok(mr)
@@ -81,7 +76,8 @@ impl Mr {
     }
 
     /// libibverbs marks the region as a dma-buf's, and so neither re-registers it nor has its fork
-    /// handling take the offset for an address.
+    /// handling take the offset for an address. It is not listed for inline payloads: the kernel ends
+    /// those for the whole context before it accepts a dma-buf that receives can write to.
     ///
     /// # Safety
     ///
@@ -93,7 +89,7 @@ impl Mr {
         access: Access,
     ) -> Result<Handle<Self>> {
         let context = pd.context;
-        let mut mr = Self::blank(&context, Terms::exact(iova, part.length, access))?;
+        let mr = Self::blank(&context, Terms::exact(iova, part.length, access))?;
         // SAFETY: the commands' conditions, and the caller's promise.
         let answer = unsafe {
             context
@@ -101,44 +97,8 @@ impl Mr {
                 .reg_dmabuf_mr(&pd.verbs, &mr.verbs, part, iova, access)
         };
         context.log.kernel("reg_dmabuf_mr", answer)?;
-        let listed = match context.inline_receives && access.contains(Access::LOCAL_WRITE) {
-            true => mr.admit_payloads(pd.number, part, iova),
-            false => Ok(()),
-        };
         // SAFETY: the kernel has made the region.
-        let mr = unsafe { Handle::new(mr) };
-        if let Err(errno) = listed {
-            mr.discard();
-            return Err(errno);
-        }
-        Ok(mr)
-    }
-
-    /// Maps the part of a dma-buf that the kernel has just accepted, and lists it. One whose exporter
-    /// keeps the CPU out stays unlisted: it is still good for all that the device does by itself.
-    fn admit_payloads(&mut self, pd: u32, part: DmaBufPart, iova: u64) -> Result<()> {
-        let lead = part.offset % os::page_size() as u64;
-        let view = match Mapping::device(part.fd, part.offset - lead, lead as usize + part.length) {
-            Ok(view) => self.view.insert(view),
-            Err(Errno::ENOMEM) => return Err(Errno::ENOMEM),
-            Err(Errno(errno)) => {
-                self.context().log.note(format_args!(
-                    "reg_dmabuf_mr: cannot map the dma-buf (errno {errno}), so short messages \
-                     into key {:#x} will fail unless HNS_INLINE_RECEIVES=0",
-                    self.lkey()
-                ));
-                return Ok(());
-            }
-        };
-        let address = view.start().as_ptr() as u64 + lead;
-        self.list(Some(Span {
-            lkey: 0,
-            pd,
-            writable: true,
-            iova,
-            length: part.length as u64,
-            address,
-        }))
+        Ok(unsafe { Handle::new(mr) })
     }
 
     pub fn lkey(&self) -> u32 {
@@ -153,8 +113,7 @@ impl Mr {
     /// Lets inline payloads find the MR, whose terms `span` has, if the context has any.
     fn list(&self, span: Option<Span>) -> Result<()> {
         let (keys, lkey) = (&self.context().keys, self.lkey());
-        // SAFETY: the promise made at registration or to `change`. `destroy` removes the span, before
-        // any view goes.
+        // SAFETY: the promise made at registration or to `change`. `destroy` removes the span.
         span.map_or(Ok(()), |span| unsafe { keys.insert(Span { lkey, ..span }) })
     }
 

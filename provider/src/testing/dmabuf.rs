@@ -1,4 +1,4 @@
-//! Payloads that arrive inline for a dma-buf, for which a file stands.
+//! A region of a dma-buf, for which a file stands.
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -79,38 +79,12 @@ fn arrives(rig: &Rig, mr: &Mr, addr: u64) -> bool {
     allowed
 }
 
+/// Only a card that ignored the driver would deliver one.
 #[test]
-fn a_payload_lands_within_the_region_alone() {
+fn the_cpu_never_writes_a_payload_to_a_dma_buf() {
     let (rig, file) = (Rig::new(Traits::default(), None), buffer());
     let mr = register(&rig, file.try_clone().unwrap(), Access::LOCAL_WRITE);
-    let (last, mut expected) = (2 * page_size() - PAYLOAD.len(), contents(&file));
-    for offset in [0, page_size() - LEAD - 3, last] {
-        assert!(arrives(&rig, &mr, IOVA + offset as u64));
-        expected[page_size() + LEAD + offset..][..PAYLOAD.len()].copy_from_slice(&PAYLOAD);
-    }
-    for outside in [IOVA - 1, IOVA + last as u64 + 1] {
-        assert!(!arrives(&rig, &mr, outside));
-    }
-    assert!(contents(&file) == expected);
-    assert!(is_mapped(&file));
-    mr.destroy().unwrap();
-    assert!(!is_mapped(&file));
-}
-
-#[test]
-fn a_buffer_that_cannot_be_mapped_is_registered_but_takes_no_payload() {
-    let (rig, file) = (Rig::new(Traits::default(), None), buffer());
-    let read_only = File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap();
-    let mr = register(&rig, read_only, Access::LOCAL_WRITE);
-    assert!(!arrives(&rig, &mr, IOVA));
-    assert!(contents(&file).iter().all(|&byte| byte == 0));
-    mr.destroy().unwrap();
-}
-
-#[test]
-fn a_region_that_may_not_be_written_is_not_mapped() {
-    let (rig, file) = (Rig::new(Traits::default(), None), buffer());
-    let mr = register(&rig, file.try_clone().unwrap(), Access::REMOTE_READ);
     assert!(!is_mapped(&file) && !arrives(&rig, &mr, IOVA));
+    assert!(contents(&file).iter().all(|&byte| byte == 0));
     mr.destroy().unwrap();
 }
