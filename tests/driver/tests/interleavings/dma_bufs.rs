@@ -62,6 +62,8 @@ fn neither_of_two_registrations_returns_while_a_qp_has_them() {
     let schedules = explore(move || {
         let (_chunk, first, second) = open(&bench);
         let check = |poster: Poster| {
+            // This takes the QP's lock, so that loom also starts one registration within the other.
+            assert!(poster.qp.direct_wqe().is_none());
             register(&poster.process);
             assert!(!is_inline(&poster));
             poster
