@@ -12,6 +12,7 @@ use crate::queue::{QpFields, QpRings, SrqRings, cq_ring};
 impl Engine<'_> {
     pub fn audit(&mut self) -> Outcome {
         self.audit_each(Self::audit_qp)?;
+        self.audit_congestion()?;
         self.audit_each(Self::audit_cq)?;
         self.audit_each(Self::audit_srq)?;
         self.audit_each(Self::audit_region)
@@ -42,6 +43,15 @@ impl Engine<'_> {
             .iter()
             .flatten()
             .try_for_each(|ring| self.audit_ring(ring))
+    }
+
+    /// No command ends a QP, so its congestion context has to last until the function is reset.
+    fn audit_congestion(&mut self) -> Outcome {
+        for qpn in self.used_qps() {
+            self.probe_sccc(qpn)
+                .map_err(|abort| abort.during(format_args!("QP {qpn:#x}")))?;
+        }
+        Ok(())
     }
 
     fn audit_cq(&mut self, cqc: &Cqc) -> Outcome {

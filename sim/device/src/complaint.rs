@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::Rule;
+
 /// The classes of driver mistakes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ComplaintKind {
@@ -19,6 +21,8 @@ pub enum ComplaintKind {
     Wqe,
     /// The device was sent to a ring page that the QP does not own.
     RingOwnership,
+    /// Software has broken a rule that the vendor has stated.
+    Rule(Rule),
 }
 
 /// A driver's mistake. Errors that the verbs define, such as a bad key, are completions instead.

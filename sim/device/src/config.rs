@@ -24,6 +24,8 @@ pub struct Features {
     pub xrc: bool,
     /// Dynamic context attachment: a QP's rings may come and go. HIP09 only.
     pub dca: bool,
+    /// Only some banks of QPs and CQs work.
+    pub limit_bank: bool,
 }
 
 /// The depths of the tables that firmware asks the driver to build.
@@ -96,6 +98,7 @@ impl Config {
                 srq_record: false,
                 xrc: hip09,
                 dca: hip09,
+                limit_bank: false,
             },
             hops: Hops::default(),
             qps: 1 << 12,

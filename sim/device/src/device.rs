@@ -10,7 +10,8 @@ use crate::engine::{Engine, Harness, State};
 use crate::memory::Stored;
 use crate::queue::QpFields;
 use crate::registers::Registers;
-use crate::{Bus, Complaint, Config, FaultHook, Inspector, ReasonSink, trace};
+use crate::rules::History;
+use crate::{Bus, Complaint, Config, FaultHook, Inspector, ReasonSink, Strictness, trace};
 
 /// The NIC's registers begin here.
 const REGISTERS_END: u64 = 0x2_0000;
@@ -202,7 +203,10 @@ impl Device {
     /// A function reset: stops all DMA and forgets every address.
     pub fn reset(&mut self) {
         self.registers = Registers::default();
-        self.state = State::default();
+        self.state = State {
+            history: History::after_reset(),
+            ..State::default()
+        };
     }
 
     /// Stops executing work requests. Commands are still served, and doorbells noted.
@@ -232,6 +236,19 @@ impl Device {
     /// device, it destroys a process's queues before it revokes the process's doorbells.
     pub(crate) fn tolerate_late_doorbells(&mut self) {
         self.harness.late_doorbells = true;
+    }
+
+    /// Whose code is held to the rules that the vendor's own code breaks. At first, everyone's.
+    pub fn strictness(&mut self) -> &mut Strictness {
+        &mut self.harness.strictness
+    }
+
+    /// Says whether the vendor's provider posts to QP `qpn`, and so is excused its own lapses.
+    pub fn set_vendor_qp(&mut self, qpn: u32, is_vendors: bool) {
+        match is_vendors {
+            true => self.harness.vendor_qps.insert(qpn),
+            false => self.harness.vendor_qps.remove(&qpn),
+        };
     }
 
     /// Takes the complaints made since the last call.

@@ -12,6 +12,7 @@ use crate::memory::ContextTables;
 use crate::port::Port;
 use crate::queue::{DirectWqes, EventQueues, Loans};
 use crate::reasons::Reasons;
+use crate::rules::{History, Strictness};
 use crate::trace::{Record, Sink};
 use crate::transport::Scheduler;
 use crate::wire::Sender;
@@ -30,6 +31,7 @@ pub(crate) struct State {
     pub scheduler: Scheduler,
     pub direct_wqes: DirectWqes,
     pub loans: Loans,
+    pub history: History,
 }
 
 /// What lies outside the chip, and so survives a reset.
@@ -42,6 +44,9 @@ pub(crate) struct Harness {
     pub reasons: Reasons,
     pub held: bool,
     pub late_doorbells: bool,
+    pub strictness: Strictness,
+    /// The QPs that the vendor's provider posts to.
+    pub vendor_qps: BTreeSet<u32>,
     pub complaints: Vec<Complaint>,
     pub trace: Option<Sink>,
     pub faults: Option<FaultHook>,

@@ -9,7 +9,7 @@ mod mailbox;
 mod modify_qp;
 mod ring;
 
-pub(crate) use capabilities::{MAX_INLINE, MAX_MTU, MAX_SGES};
+pub(crate) use capabilities::{MAX_INLINE, MAX_MTU, MAX_SGES, MIN_WQES, SERVICE_LEVELS};
 pub(crate) use commands::Firmware;
 pub(crate) use delay::Delays;
 pub use fault::{Command, Fault, FaultHook};

@@ -9,5 +9,6 @@ mod responder;
 mod scheduler;
 mod wqe;
 
+pub(crate) use responder::ATOMIC_BYTES;
 pub(crate) use scheduler::Scheduler;
 pub(crate) use wqe::{SendWqe, Source};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum};
-use hns_device::{Config, Device, trace};
+use hns_device::{Config, Device, Strictness, trace};
 
 use hns_sim_protocol::MOST_CARDS;
 
@@ -137,6 +137,10 @@ pub(crate) enum Capability {
     Deferred,
     /// The kernel may flush a QP that it has just destroyed, as Linux 6.1 does
     LateFlush,
+    /// The provider must obey the rules that C libhns breaks (on, but not for C libhns or QEMU)
+    StrictProvider,
+    /// The driver must obey the rules that Linux's breaks (on, but not for QEMU)
+    StrictDriver,
     /// The kernel offers memory windows (on)
     MemoryWindows,
     /// The kernel takes ioctls as well as written commands (on)
@@ -289,6 +293,15 @@ impl Options {
         Ok(config)
     }
 
+    /// Only whoever boots a guest knows whose code is in it. Plain doorbells hide most of a post.
+    fn strictness(&self) -> Strictness {
+        let ours = self.vfio_user.is_none();
+        Strictness {
+            provider: self.has(Capability::StrictProvider, ours && !self.plain_doorbells),
+            driver: self.has(Capability::StrictDriver, ours),
+        }
+    }
+
     pub(crate) fn provider(&self) -> Provider {
         match env::var_os("HNS_PROVIDER") {
             Some(name) if name.to_string_lossy().trim().eq_ignore_ascii_case("system") => {
@@ -315,6 +328,7 @@ impl Options {
                 card,
                 ..config.clone()
             });
+            *model.strictness() = self.strictness();
             let trace = self
                 .trace
                 .as_deref()
@@ -352,6 +366,7 @@ impl Options {
         Dialect {
             ioctl: self.has(Capability::Ioctl, true),
             windows_for_all: self.has(Capability::DirectWqe, false),
+            strict_for_all: self.has(Capability::StrictProvider, false),
             ext_sge: self.has(Capability::ExtSge, true),
             memory_windows: self.has(Capability::MemoryWindows, true),
             reset_page: self.has(Capability::ResetPage, true),
@@ -364,6 +379,22 @@ impl Options {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn our_code_is_held_to_every_rule_unless_a_guest_may_have_other_code() {
+        for (arguments, provider, driver) in [
+            ("true", true, true),
+            ("--serve=cards", true, true),
+            ("--plain-doorbells true", false, true),
+            ("--disable=strict-driver true", true, false),
+            ("--vfio-user=socket", false, false),
+            ("--vfio-user=socket --enable=strict-provider", true, false),
+        ] {
+            let options = Options::parse_from(["hns-sim"].into_iter().chain(arguments.split(' ')));
+            let found = *options.models().unwrap()[0].strictness();
+            assert_eq!(found, Strictness { provider, driver }, "{arguments}");
+        }
+    }
 
     #[test]
     fn sizes_are_read_as_people_type_them() {

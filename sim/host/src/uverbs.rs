@@ -80,6 +80,8 @@ pub struct Dialect {
     pub ioctl: bool,
     /// It offers direct WQE even to a provider that overruns the window.
     pub windows_for_all: bool,
+    /// It has the model hold even C libhns to the rules that C libhns breaks.
+    pub strict_for_all: bool,
     /// It knows that the extended SGE ring can be sized for inline data.
     pub ext_sge: bool,
     /// It offers memory windows.
@@ -120,6 +122,8 @@ struct File {
     async_events: OnceLock<Arc<EventFile>>,
     windows: Arc<mmap::Windows>,
     offers_windows: bool,
+    /// Its QPs may break the rules that C libhns breaks.
+    is_excused: bool,
     mappings: mmap::Mappings,
     /// False after the fatal event. It is held for reading during each command and doorbell.
     alive: RwLock<bool>,
@@ -159,9 +163,11 @@ impl Uverbs {
         })
     }
 
-    /// Opens the device for `task`, which may want reasons, and may overrun a direct-WQE window.
+    /// Opens the device for `task`, which may want reasons, and may have chosen C libhns.
     /// Returns its new descriptor.
-    pub fn open(&self, task: &Task, verbose: bool, overruns: bool) -> Result<RawFd> {
+    pub fn open(&self, task: &Task, verbose: bool, c_provider: bool) -> Result<RawFd> {
+        // C libhns overruns a direct-WQE window on any processor but Arm.
+        let overruns = c_provider && !cfg!(target_arch = "aarch64");
         let (descriptor, _) = self.pipes.open(task, |id, _| {
             let (handles, context, async_events, windows, mappings) = Default::default();
             Arc::new(File {
@@ -172,6 +178,7 @@ impl Uverbs {
                 async_events,
                 windows,
                 offers_windows: !overruns || self.dialect.windows_for_all,
+                is_excused: c_provider && !self.dialect.strict_for_all,
                 mappings,
                 alive: RwLock::new(true),
                 _interest: verbose.then(Interest::take),

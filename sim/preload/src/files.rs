@@ -43,10 +43,8 @@ pub fn open_card(node: u8) -> Result<c_int> {
     let fd = channel::call(&Request::Open {
         node,
         verbose: system::variable(LOG_VARIABLE).is_some_and(is_raised),
-        // The C provider does, on any processor but Arm.
-        overruns: !cfg!(target_arch = "aarch64")
-            && system::variable(c"HNS_PROVIDER")
-                .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"system")),
+        c_provider: system::variable(c"HNS_PROVIDER")
+            .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"system")),
     })? as c_int;
     // SAFETY: these take no pointer.
     unsafe {

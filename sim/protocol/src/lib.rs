@@ -101,11 +101,11 @@ impl Register {
     reason = "the fields are the arguments of the system calls"
 )]
 pub enum Request {
-    /// `open` of a card's node, by a program that may want reasons, and may overrun a direct-WQE window.
+    /// `open` of a card's node, by a program that may want reasons, and may have chosen C libhns.
     Open {
         node: u8,
         verbose: bool,
-        overruns: bool,
+        c_provider: bool,
     },
     /// `open` of the connection manager's node.
     OpenManager,
@@ -179,8 +179,8 @@ impl Request {
             Self::Open {
                 node,
                 verbose,
-                overruns,
-            } => pack(&[1], &[node.into(), verbose.into(), overruns.into()]),
+                c_provider,
+            } => pack(&[1], &[node.into(), verbose.into(), c_provider.into()]),
             Self::OpenManager => pack(&[8], &[]),
             Self::Identify { file } => pack(&[9], &[file.0]),
             Self::Mapped { file, address } => pack(&[10], &[file.0, address]),
@@ -209,10 +209,10 @@ impl Request {
     /// What a message means, if anything.
     pub fn decode(packet: &Packet) -> Option<Self> {
         Some(match unpack(packet) {
-            [1, node, verbose, overruns, ..] => Self::Open {
+            [1, node, verbose, c_provider, ..] => Self::Open {
                 node: node.try_into().ok()?,
                 verbose: verbose != 0,
-                overruns: overruns != 0,
+                c_provider: c_provider != 0,
             },
             [8, ..] => Self::OpenManager,
             [9, file, ..] => Self::Identify { file: FileId(file) },
@@ -292,7 +292,7 @@ mod tests {
             Request::Open {
                 node: 3,
                 verbose: true,
-                overruns: false,
+                c_provider: false,
             },
             Request::OpenManager,
             Request::Identify { file },

@@ -196,6 +196,15 @@ impl Options {
         ] {
             arguments.extend(values.iter().map(|v| format!("--{option}={v}").into()));
         }
+        for (capability, is_ours) in [
+            ("strict-provider", matches!(self.provider, Provider::Rust)),
+            ("strict-driver", self.driver == Driver::Rust),
+        ] {
+            let mut disabled = self.disable.iter().flat_map(|list| list.split(','));
+            if is_ours && !disabled.any(|name| name.eq_ignore_ascii_case(capability)) {
+                arguments.push(format!("--enable={capability}").into());
+            }
+        }
         if self.is_old() {
             arguments.push("--enable=late-flush".into());
         }

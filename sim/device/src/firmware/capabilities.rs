@@ -16,6 +16,8 @@ pub(crate) const MAX_SGES: u64 = 64;
 pub(crate) const MAX_INLINE: u64 = 1024;
 /// The verbs code of 4096 bytes.
 pub(crate) const MAX_MTU: u64 = 5;
+pub(crate) const MIN_WQES: u64 = 8;
+pub(crate) const SERVICE_LEVELS: u64 = 8;
 pub(super) const MAX_CQ_SHIFT: u64 = 22;
 pub(super) const MAX_EQ_SHIFT: u64 = 12;
 pub(super) const GMV_PAGES: u64 = 2;
@@ -78,7 +80,7 @@ impl Config {
             .with(CapsB::CQC_TIMER_ENTRY_SZ, 4096)
             .with(CapsB::MAX_MTU, MAX_MTU)
             .with(CapsB::MIN_CQES, 64)
-            .with(CapsB::MIN_WQES, 8)
+            .with(CapsB::MIN_WQES, MIN_WQES)
             .with(CapsB::PAGE_SIZE_CAP, 0xfff_f000)
             .with(CapsB::PKEY_TABLE_LEN, 1)
             .with(CapsB::PHY_NUM_UARS, 1)
@@ -147,6 +149,7 @@ impl Config {
             (Feature::DIRECT_WQE, chosen.direct_wqe),
             (Feature::SDI_MODE, chosen.owner_mode),
             (Feature::DCA_MODE, chosen.dca),
+            (Feature::LIMIT_BANK, chosen.limit_bank),
         ]
         .into_iter()
         .fold(Features::default(), |bits, (feature, on)| {
@@ -164,7 +167,7 @@ impl Config {
         let b = FuncResB::ZERO
             .with(FuncResB::SMAC_NUM, 32)
             .with(FuncResB::SGID_NUM, 32)
-            .with(FuncResB::QID_NUM, 8)
+            .with(FuncResB::QID_NUM, SERVICE_LEVELS)
             .with(FuncResB::SCCC_BT_NUM, self.root_slots(Table::Sccc))
             .with(
                 FuncResB::GMV_BT_NUM,

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use hns_hw::command::{
     CONGESTION_COMMANDS, CommandData, CongestionParam, EccResource, EntryKind, EntrySize,
     FuncClear, FuncInfo, FwVersion, GidType, GlobalParam, GmvEntryA, GmvEntryB, GmvPage, HwVersion,
-    LinkEntry, LinkTableA, LinkTableB, MailboxPost, MailboxStatus, Opcode, QpShare, ScccClearDone,
-    SgidEntry, SmacEntry, TableAttr,
+    LinkEntry, LinkTableA, LinkTableB, MailboxPost, MailboxStatus, Opcode, QpShare, ScccClear,
+    ScccClearDone, SgidEntry, SmacEntry, TableAttr,
 };
 use hns_hw::{Layout, PAGE_SHIFT, PAGE_SIZE, PCI_VENDOR_ID};
 
@@ -165,8 +165,11 @@ impl Engine<'_> {
                 );
             }
             (Opcode::FUNC_CLEAR, [_]) => *self.state = State::default(),
-            (Opcode::ALLOC_VF_RES, [_, _])
-            | (Opcode::CLEAR_EXTDB_LIST_INFO | Opcode::RESET_SCCC | Opcode::CLR_SCCC, [_]) => {}
+            (Opcode::CLEAR_EXTDB_LIST_INFO, [_]) => self.note_doorbell_list_clear(),
+            (Opcode::CLR_SCCC, &[data]) => {
+                self.note_sccc_clear(ScccClear(data).get(ScccClear::QPN) as u32);
+            }
+            (Opcode::ALLOC_VF_RES, [_, _]) | (Opcode::RESET_SCCC, [_]) => {}
             (_, &[data]) if setting.is_some() => {
                 check_params(setting.unwrap_or_default(), &data)?;
                 firmware.settings.insert(opcode.0, data);

@@ -56,7 +56,10 @@ impl Engine<'_> {
             Op::MODIFY_SRQC => self.modify::<Srqc>(tag, input),
             Op::DESTROY_CQC => self.destroy::<Cqc>(tag),
             Op::DESTROY_SRQ => self.destroy::<Srqc>(tag),
-            Op::DESTROY_MPT => self.destroy::<Mpt>(tag),
+            Op::DESTROY_MPT => {
+                self.note_region(tag, &Mpt::ZERO);
+                self.destroy::<Mpt>(tag)
+            }
             Op::QUERY_QPC => self.query_qp(tag, output),
             Op::QUERY_CQC => self.copy_out::<Cqc>(tag, output),
             Op::QUERY_SRQC => self.copy_out::<Srqc>(tag, output),
@@ -122,7 +125,10 @@ impl Engine<'_> {
             } else if let Some(step) = step_from(destroy) {
                 self.withdraw_link(table, step, tag)?;
                 self.forget_withdrawn_entries();
-                return Ok(());
+                return match table {
+                    Table::Qpc => self.judge_withdrawal(),
+                    _ => Ok(()),
+                };
             }
         }
         Err(complaint!(Command, "no such command or object"))
@@ -227,6 +233,7 @@ impl Engine<'_> {
             Command,
             "CQ records are not offered"
         );
+        self.judge_new_cq(number);
         let ring = cq_ring(cqc);
         self.trace_ring("cq", &ring);
         self.check_cached_pages(
@@ -277,6 +284,7 @@ impl Engine<'_> {
             );
             self.trace_table("mr", &Translation::of_region(mpt), mpt.get(Mpt::PBL_SIZE));
         }
+        self.note_region(number, mpt);
         Ok(())
     }
 

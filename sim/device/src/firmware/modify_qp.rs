@@ -48,6 +48,7 @@ impl Engine<'_> {
             self.place_rings(&mut qp, &change)?;
         }
         self.write_layout(qp.address, len, &*qp)?;
+        self.judge_modification(old.state(), &qp);
 
         if change.sets(Qpc::WQE_SGE_BA) && qp.is_set(Qpc::DCA_MODE) {
             self.state.loans.begin(qpn);
@@ -60,6 +61,7 @@ impl Engine<'_> {
             }
             S::RTS if qp.is_set(Qpc::OWNER_MODE) => self.state.scheduler.allow_prefetch(qpn),
             S::ERR if change.sets(Qpc::QP_ST) => {
+                self.note_flush(&qp);
                 self.flush(&mut qp)?;
                 self.begin_slow_flush(qpn);
                 if old.state() != S::ERR {
@@ -78,6 +80,10 @@ impl Engine<'_> {
             Command,
             "no transport {transport:?}"
         );
+        self.probe_sccc(qpn)
+    }
+
+    pub fn probe_sccc(&mut self, qpn: u32) -> Outcome {
         let congestion = self.locate(Table::Sccc, qpn)?;
         self.probe(
             congestion.ok_or_else(|| complaint!(Table, "the QP has no SCCC chunk"))?,

@@ -44,13 +44,16 @@ impl Engine<'_> {
             Register,
             "no direct WQE window at {offset:#x}"
         );
-        if !self.state.tables.are_configured() {
-            return Ok(());
-        }
         let (qpn, within) = (
             (offset / DIRECT_WQE_STRIDE) as u32,
             (offset % DIRECT_WQE_STRIDE) as usize,
         );
+        if !self.state.tables.are_configured() {
+            if within == 0 {
+                self.judge_doorbell_in_reset(Doorbell::new(DoorbellKind::SQ, qpn));
+            }
+            return Ok(());
+        }
         let outcome = self.collect_direct(qpn, within, data);
         outcome.map_err(|abort| abort.during(format_args!("window of QP {qpn:#x}")))
     }
@@ -106,6 +109,7 @@ impl Engine<'_> {
         self.trace(|| describe::direct_wqe(qpn, &header));
         let producer = header.get(RcWqe::WQE_IDX);
         let qp = self.rung::<Qpc>(qpn)?;
+        self.judge_direct_wqe(&qp, &header);
         // A prefetch may have taken the ring's copy already.
         if qp.get(Qpc::SQ_PRODUCER_IDX) != producer {
             self.state

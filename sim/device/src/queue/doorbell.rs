@@ -25,6 +25,7 @@ impl Engine<'_> {
     pub fn ring(&mut self, doorbell: Doorbell) -> Outcome {
         // Processes go on ringing until they hear of a reset.
         if !self.state.tables.are_configured() {
+            self.judge_doorbell_in_reset(doorbell);
             return Ok(());
         }
         self.trace(|| describe::doorbell(doorbell));
@@ -32,9 +33,10 @@ impl Engine<'_> {
         let kind = DoorbellKind::from_bits(doorbell.get(Doorbell::CMD));
         let producer = doorbell.get(Doorbell::PI);
         let outcome = match kind {
-            DoorbellKind::SQ => self
-                .rung(tag)
-                .and_then(|qp| self.move_sq_producer(qp, producer)),
+            DoorbellKind::SQ => self.rung(tag).and_then(|qp| {
+                self.judge_doorbell(&qp, doorbell);
+                self.move_sq_producer(qp, producer)
+            }),
             DoorbellKind::RQ => self
                 .rung(tag)
                 .and_then(|qp| self.move_rq_producer(qp, producer)),

@@ -68,6 +68,8 @@ pub(crate) struct Receive {
     /// What its completion calls it.
     pub index: u32,
     pub list: Vec<Sge>,
+    /// The WQE's slots after the list.
+    pub unused: Vec<Sge>,
     pub owner: Accessor,
     pub cqn: u32,
     /// Where the WQE itself lies.
@@ -81,12 +83,12 @@ impl Receive {
     }
 }
 
-fn parse_list(wqe: &[u8]) -> Vec<Sge> {
+/// A WQE's list, and the slots after it.
+fn parse_list(wqe: &[u8]) -> (Vec<Sge>, Vec<Sge>) {
     let is_end = |sge: &Sge| [0, HIP08_LAST_SGE_LEN.into()].contains(&sge.get(Sge::LEN));
-    wqe.chunks(Sge::BYTES)
-        .map(Sge::from_bytes)
-        .take_while(|sge| !is_end(sge))
-        .collect()
+    let mut list: Vec<_> = wqe.chunks(Sge::BYTES).map(Sge::from_bytes).collect();
+    let unused = list.split_off(list.iter().position(is_end).unwrap_or(list.len()));
+    (list, unused)
 }
 
 impl Engine<'_> {
@@ -125,9 +127,11 @@ impl Engine<'_> {
         }
         let mut wqe = vec![0; ring.entry_bytes()];
         let spans = self.read_qp_ring(qp, &ring, consumer as u32, &mut wqe)?;
+        let (list, unused) = parse_list(&wqe);
         Ok(Some(Receive {
             index: consumer as u32,
-            list: parse_list(&wqe),
+            list,
+            unused,
             owner: Accessor {
                 qpn: qp.number,
                 pd: qp.get(Qpc::PD),
@@ -166,9 +170,11 @@ impl Engine<'_> {
         let mut wqe = vec![0; wqes.entry_bytes()];
         let spans = self.ring_spans(&wqes, index, wqe.len())?;
         self.gather(&spans, &mut wqe)?;
+        let (list, unused) = parse_list(&wqe);
         Ok(Some(Receive {
             index,
-            list: parse_list(&wqe),
+            list,
+            unused,
             owner: Accessor {
                 qpn,
                 pd: srq.get(Srqc::PD),
@@ -183,6 +189,7 @@ impl Engine<'_> {
     pub fn consume(&mut self, qp: &mut Stored<Qpc>, receive: Receive) -> Outcome {
         self.trace(|| describe::receive(qp.number, &receive));
         self.trace_list(&receive.list);
+        self.judge_receive(qp, &receive);
         let Some(mut srq) = receive.srq else {
             qp.set_wrapping(Qpc::RQ_CONSUMER_IDX, receive.index + 1);
             return Ok(());

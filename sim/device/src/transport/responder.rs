@@ -14,7 +14,7 @@ use crate::memory::{Accessor, Payload, Right, Side, Stored};
 use crate::port::Path;
 use crate::queue::QpFields;
 
-pub(super) const ATOMIC_BYTES: u64 = 8;
+pub(crate) const ATOMIC_BYTES: u64 = 8;
 
 /// What a request's packets would tell the responder.
 pub(super) struct Request<'a> {

@@ -65,6 +65,11 @@ impl SendWqe {
         self.is_inline() && !self.header.is_set(RcWqe::INLINE_TYPE)
     }
 
+    /// Whether `SGE_NUM` and `MSG_START_SGE_IDX` are themselves, and not a length or inline data.
+    pub fn has_counts(&self) -> bool {
+        !(self.is_local() || self.transport == Transport::UD && self.holds_data())
+    }
+
     pub fn len(&self) -> u32 {
         let len = self.header.get(RcWqe::MSG_LEN) as u32;
         match self.transport {
@@ -195,6 +200,7 @@ impl Engine<'_> {
         if !qp.is_set(Qpc::RNR_RETRY_FLAG) {
             self.trace(|| describe::send(qp.number, index, &wqe));
             self.trace_source(&source);
+            self.judge_send(qp, index, &wqe, &source);
         }
         Ok((wqe, source))
     }

@@ -2,6 +2,7 @@
 
 mod delays;
 mod ecc;
+mod rules;
 mod storms;
 
 use hns_device::{Bar, Bus, BusError, Chip, ComplaintKind, Config, Device, Span, Vector};
@@ -93,7 +94,7 @@ struct Bench {
 }
 
 impl Bench {
-    /// A HIP08 with a command ring, and context tables of one hop.
+    /// A HIP08 with a command ring, context tables of one hop, and QP 0's congestion state cleared.
     fn new() -> Self {
         Self::of(Config::new(Chip::Hip08))
     }
@@ -125,6 +126,7 @@ impl Bench {
             bench.command(Opcode::CFG_BT_ATTR, shape.0),
             CommandStatus::EXEC_SUCCESS
         );
+        bench.command(Opcode::CLR_SCCC, [0; 3]);
         bench
     }
 

@@ -238,14 +238,14 @@ impl Server {
             Request::Open {
                 node,
                 verbose,
-                overruns,
+                c_provider,
             } => {
                 let station = self
                     .stations
                     .iter()
                     .find(|station| station.node == node)
                     .ok_or(Errno(libc::ENOENT))?;
-                value = station.uverbs.open(task, verbose, overruns)?.into();
+                value = station.uverbs.open(task, verbose, c_provider)?.into();
             }
             Request::OpenManager => value = self.manager.open(task)?.into(),
             Request::Identify { file } => {

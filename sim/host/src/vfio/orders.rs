@@ -7,7 +7,8 @@ use hns_device::{Bus, Device, EccResource};
 
 pub(super) const ORDERS: &str = "link up|down, delay mailbox|flush MILLISECONDS, \
     burst events QPN COUNT, storm events QPN COUNT, storm completions CQN COUNT, ecc TABLE INDEX, \
-    reset global|imp [at N], reset cancel, resets work|hang|fail, or show commands|events|ecc";
+    reset global|imp [at N], reset cancel, resets work|hang|fail, \
+    strict provider|driver [on|off], or show commands|events|ecc";
 
 /// What became of an order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -104,12 +105,25 @@ fn carry_out_on_roce(roce: &mut Device, bus: &mut dyn Bus, words: &[&str]) -> Op
             .storm_completions(bus, number(cqn)?, number(count)?)
             .into(),
         ["ecc", name, index] => roce.report_ecc(bus, table(name)?, number(index)?).into(),
+        ["strict", whom] => Verdict::Shown((*strictness(roce, whom)?).into()),
+        ["strict", whom, state @ ("on" | "off")] => {
+            *strictness(roce, whom)? = state == "on";
+            Verdict::Done
+        }
         ["show", "ecc"] => Verdict::Shown(roce.pending_ecc().into()),
         ["show", "events"] => {
             Verdict::Shown(roce.outstanding_events().try_into().unwrap_or(u32::MAX))
         }
         _ => return None,
     })
+}
+
+fn strictness<'a>(roce: &'a mut Device, whom: &str) -> Option<&'a mut bool> {
+    match whom {
+        "provider" => Some(&mut roce.strictness().provider),
+        "driver" => Some(&mut roce.strictness().driver),
+        _ => None,
+    }
 }
 
 fn number(word: &str) -> Option<u32> {

@@ -14,7 +14,7 @@ use hns_core::{
     Context, Cq, CqInit, DcaMem, DcaOffsets, Errno, Mr, Mw, Pd, Qp, QpInit, Srq, SrqInit, User,
     Xrcd,
 };
-use hns_device::{Chip, ComplaintKind, Hops};
+use hns_device::{Chip, ComplaintKind, Hops, Rule};
 use hns_kernel_abi::hns::{AllocContext, CreateCq, CreateQp, CreateSrq};
 
 use super::{MAX_STEPS, Script};
@@ -84,8 +84,10 @@ pub fn verbs(input: &[u8]) -> usize {
 
 fn check_complaints(rig: &Rig, out_of_step: bool) {
     for complaint in rig.machine.card.take_complaints() {
+        // The program chooses that depth, and like Linux's driver ours takes any.
+        let is_the_programs = complaint.kind == ComplaintKind::Rule(Rule::SendDepth);
         assert!(
-            out_of_step && complaint.kind != ComplaintKind::Dma,
+            is_the_programs || out_of_step && complaint.kind != ComplaintKind::Dma,
             "{complaint}"
         );
     }

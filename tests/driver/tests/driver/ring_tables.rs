@@ -208,6 +208,8 @@ fn every_page_of_any_rings_is_where_the_device_looks() {
             setup.settings.scatter = Scatter::Contiguous;
         }
         let rig = setup.boot();
+        // Some of these send rings are smaller than a provider may ask for.
+        rig.model(|model, _| model.strictness().provider = false);
         for _ in 0..effort(3, 50) {
             let shape = Shape {
                 sq: 1 << random.u32(1..=15),

@@ -1,5 +1,7 @@
 //! The model complains of each kind of mistake. Without that, every other test would prove less.
 
+mod rules;
+
 use hns_core::QpInit;
 use hns_core::verbs::AsyncEvent;
 use hns_device::{Bar, ComplaintKind, Span};

@@ -234,6 +234,7 @@ impl Poster {
             (locked && word(slot.attached_word).load(SeqCst) & slot.mask != 0) || self.attach();
         if has_ring {
             let wqe = Wqe::empty()
+                .with(RcWqe::OWNER, 1)
                 .with(RcWqe::SQPN_L, u64::from(number) & 3)
                 .with(RcWqe::SQPN_H, u64::from(number) >> 2);
             touch_world();

@@ -1,6 +1,6 @@
 //! The device's life under a kernel: probe, link, mishaps, reset, removal.
 
-use hns_test_support::Chip;
+use hns_test_support::{Chip, Provider};
 
 use crate::guest::{Driver, Guest};
 
@@ -295,4 +295,14 @@ pub fn the_driver_unloads_after_a_reset_that_was_given_up(guest: &mut Guest) {
         device_works
         "#
     ));
+}
+
+/// The vendor's code is excused the rules that it breaks itself.
+pub fn our_code_is_held_to_every_rule(guest: &mut Guest) {
+    let shown = guest.run("tell-card strict provider; tell-card strict driver");
+    let ours = [
+        guest.machine.provider == Provider::Rust,
+        guest.machine.driver == Driver::Rust,
+    ];
+    assert_eq!(Vec::from_iter(shown.lines().map(|line| line == "1")), ours);
 }

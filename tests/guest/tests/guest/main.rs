@@ -30,6 +30,7 @@ type Check = (&'static str, fn(&mut Guest));
 const PROBE: &[Check] = functions![
     device::the_drivers_probe_without_an_error,
     device::the_port_is_active,
+    device::our_code_is_held_to_every_rule,
 ];
 
 /// This comes before other people's programs, unless pyverbs does: both remove the C provider.

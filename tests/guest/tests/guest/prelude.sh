@@ -38,6 +38,16 @@ pair() {
     serve "$*" "$* 192.0.2.1"
 }
 
+# Runs a command in which the vendor's provider or driver, as the first word says, stands in for ours.
+as_vendor() {
+    whom=$1 was=off
+    shift
+    if [ "$(tell-card strict "$whom")" = 1 ]; then was=on; fi
+    tell-card strict "$whom" off
+    "$@"
+    tell-card strict "$whom" $was
+}
+
 remove_c_provider() {
     # Before release 51 it is only a plug-in.
     rm -f /usr/lib/aarch64-linux-gnu/libhns.so.1*

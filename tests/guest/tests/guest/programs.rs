@@ -31,7 +31,8 @@ pub fn the_chosen_provider_moves_data_intact(guest: &mut Guest) {
 
 /// The vendor's whole stack has its say on the model even in a guest that is about ours.
 pub fn the_c_provider_moves_data_when_ours_stands_aside(guest: &mut Guest) {
-    guest.run("HNS_PROVIDER=system hns-verbs-suite --provider system data::");
+    guest
+        .run("as_vendor provider env HNS_PROVIDER=system hns-verbs-suite --provider system data::");
 }
 
 pub fn the_verbs_suite_passes(guest: &mut Guest) {

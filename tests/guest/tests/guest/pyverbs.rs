@@ -6,9 +6,11 @@ use crate::guest::Guest;
 
 pub fn we_pass_what_the_c_provider_passes(guest: &mut Guest) {
     guest.offer_memory_windows();
-    let [theirs, ours] = ["export HNS_PROVIDER=system", "remove_c_provider"].map(|choice| {
-        Results::parse(&guest.run(&format!("{choice}\npython3 - <<'END'\n{RUNNER}END")))
-    });
+    let [theirs, ours] = [
+        "as_vendor provider env HNS_PROVIDER=system",
+        "remove_c_provider;",
+    ]
+    .map(|choice| Results::parse(&guest.run(&format!("{choice} python3 - <<'END'\n{RUNNER}END"))));
     println!("\nC libhns: {theirs}\nours: {ours}");
     ours.assert_passes_all_of(&theirs);
 }

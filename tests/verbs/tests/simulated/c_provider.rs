@@ -52,3 +52,32 @@ fn documented_defects_show() {
         assert!(output.stdout.contains("FAIL"), "{case}: {output}");
     }
 }
+
+/// Without its variable the simulator takes C libhns for ours, which shows what ours is held to.
+#[test]
+fn only_c_is_excused_the_rules_that_it_breaks() {
+    let sim = theirs(Chip::Hip09).disable("direct-wqe");
+    let run = |sim: &Sim, prefix: &[&str]| {
+        let whole = suite(sim);
+        let arguments: Vec<_> = whole.get_args().collect();
+        let own = arguments.iter().position(|word| *word == "--").unwrap() + 1;
+        Command::new(whole.get_program())
+            .args(&arguments[..own])
+            .args(prefix)
+            .args(&arguments[own..])
+            .arg("script")
+            .run()
+    };
+    const DISGUISE: &[&str] = &["env", "-u", "HNS_PROVIDER"];
+    run(&sim, &[]).success();
+    run(&sim.clone().disable("strict-provider"), DISGUISE).success();
+    for output in [
+        run(&sim, DISGUISE),
+        run(&sim.clone().enable("strict-provider"), &[]),
+    ] {
+        let complained = output
+            .stderr
+            .contains("(rule sge-index of strict-provider)");
+        assert!(complained && output.status.code() == Some(125), "{output}");
+    }
+}

@@ -104,6 +104,8 @@ pub fn create(
     let (qp, mut reply) = call
         .driver()
         .create_qp(init, sends.then(|| call.user(&payload)).transpose()?)?;
+    let card = &call.uverbs.machine.card;
+    card.with(|model, _| model.set_vendor_qp(qp.number(), call.file.is_excused));
     let window = qp
         .direct_wqe()
         .filter(|_| call.file.offers_windows)

@@ -11,10 +11,10 @@ pub fn neither_driver_loads_beside_the_other(guest: &mut Guest) {
         device_works
 
         rmmod hns_roce_rs
-        HNS_DRIVER=hns_roce_hw_v2 start-hns
+        HNS_DRIVER=hns_roce_hw_v2 as_vendor driver start-hns
         if modprobe hns_roce_rs; then exit 1; fi
         dmesg | grep 'unload hns_roce_hw_v2 first'
-        HNS_DRIVER=hns_roce_hw_v2 device_works
+        HNS_DRIVER=hns_roce_hw_v2 as_vendor driver device_works
         rmmod hns_roce_hw_v2
         device_works
         ",
@@ -30,7 +30,7 @@ pub fn programs_are_told_what_the_stock_driver_tells_them(guest: &mut Guest) {
             rmmod $1
         }
         rmmod hns_roce_rs
-        describe hns_roce_hw_v2
+        as_vendor driver describe hns_roce_hw_v2
         if grep -q MEM_WINDOW /tmp/hns_roce_hw_v2; then modprobe hns_roce_rs memory_windows=1; fi
         describe hns_roce_rs
         diff /tmp/hns_roce_hw_v2 /tmp/hns_roce_rs

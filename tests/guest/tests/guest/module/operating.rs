@@ -24,8 +24,11 @@ describe() {
 
 pub fn an_operator_is_shown_what_the_stock_driver_shows(guest: &mut Guest) {
     guest.run("rmmod hns_roce_rs");
-    let [stock, ours] = ["hns_roce_hw_v2", "hns_roce_rs"]
-        .map(|driver| guest.run(&format!("{DESCRIBE} describe {driver}")));
+    let [stock, ours] = [
+        "as_vendor driver describe hns_roce_hw_v2",
+        "describe hns_roce_rs",
+    ]
+    .map(|command| guest.run(&format!("{DESCRIBE} {command}")));
     guest.run("start-hns");
     assert_eq!(ours, stock);
     for expected in [
