@@ -91,3 +91,27 @@ fn records_print_as_they_parse() {
             .contains("sge LEN=32")
     );
 }
+
+#[test]
+fn a_run_with_batches_may_differ_only_in_what_c_leaves_unwritten() {
+    let one = "INLINE=0x0 SGE_NUM=0x1";
+    for (wqe, field, is_stale) in [
+        (format!("SEND {one}"), "MSG_START_SGE_IDX", true),
+        (format!("SEND {one}"), "IMMTDATA", true),
+        (format!("SEND_WITH_IMM {one}"), "IMMTDATA", false),
+        (format!("SEND {one} DQPN=0x9"), "MSG_START_SGE_IDX", false),
+        (
+            "SEND INLINE=0x0 SGE_NUM=0x2".into(),
+            "MSG_START_SGE_IDX",
+            false,
+        ),
+        ("SEND INLINE=0x1 INLINE_TYPE=0x0".into(), "SGE_NUM", true),
+        ("SEND INLINE=0x1 INLINE_TYPE=0x1".into(), "SGE_NUM", false),
+    ] {
+        let [left, right] = [3, 4].map(|value| format!("wqe:{wqe} {field}={value:#x}"));
+        let strict = Comparison::of_providers();
+        assert!(compare(&strict, &left, &right).is_err(), "{left}");
+        let outcome = compare(&strict.with_batches(), &left, &right);
+        assert_eq!(outcome.is_ok(), is_stale, "{left}");
+    }
+}

@@ -51,13 +51,20 @@ enum ProviderName {
 #[derive(Subcommand)]
 enum Workload {
     /// Make a fixed run of verbs, for comparing device traces
-    Script,
+    Script {
+        /// Post through ibv_post_send alone
+        #[arg(long)]
+        no_batches: bool,
+    },
     /// Make a seeded run of verbs and print all that a program can see of it
     Transcript {
         #[arg(long)]
         seed: u64,
         #[arg(long, default_value_t = 200)]
         steps: u32,
+        /// Post through ibv_post_send alone
+        #[arg(long)]
+        no_batches: bool,
     },
     /// Run checked random traffic from several threads while QPs come and go
     Soak(soak::Options),
@@ -81,8 +88,12 @@ fn main() -> ExitCode {
     };
     setup.install();
     match workload {
-        Workload::Script => script::run(),
-        Workload::Transcript { seed, steps } => transcript::run(seed, steps),
+        Workload::Script { no_batches } => script::run(!no_batches),
+        Workload::Transcript {
+            seed,
+            steps,
+            no_batches,
+        } => transcript::run(seed, steps, !no_batches),
         Workload::Soak(options) => soak::run(&options),
     }
     ExitCode::SUCCESS

@@ -8,8 +8,11 @@ use crate::fixtures::*;
 
 const IMMEDIATE: u32 = 0x0102_0304_u32.to_be();
 
-pub fn run() {
-    for api in [Api::CLASSIC, Api::EXTENDED] {
+pub fn run(batches: bool) {
+    for api in [Api::CLASSIC]
+        .into_iter()
+        .chain(batches.then_some(Api::EXTENDED))
+    {
         let rig = open_with(api);
         connected(&rig);
         shared_receives(&rig);

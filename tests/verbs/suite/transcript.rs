@@ -14,14 +14,14 @@ const LANE: usize = 4096;
 const LONGEST_LIST: usize = 12;
 const DATAGRAM_MTU: usize = 1024;
 
-pub fn run(seed: u64, steps: u32) {
+pub fn run(seed: u64, steps: u32, batches: bool) {
     let mut rng = Rng::with_seed(seed);
     let rig = open();
     let mut links = Vec::new();
     for step in 0..steps {
         println!("step {step}");
         if links.is_empty() || links.len() < 4 && rng.u8(..10) == 0 {
-            links.push(Link::new(&rig, &mut rng));
+            links.push(Link::new(&rig, &mut rng, batches));
         }
         let chosen = rng.usize(..links.len());
         let link = &links[chosen];
@@ -52,9 +52,9 @@ struct Link {
 }
 
 impl Link {
-    fn new(rig: &Rig, rng: &mut Rng) -> Self {
+    fn new(rig: &Rig, rng: &mut Rng, batches: bool) -> Self {
         let api = Api {
-            post: [PostApi::List, PostApi::Builder][rng.usize(..2)],
+            post: [PostApi::List, PostApi::Builder][rng.usize(..2) * usize::from(batches)],
             poll: [PollApi::Array, PollApi::Iterator][rng.usize(..2)],
         };
         let rig = rig.with_api(api);

@@ -25,6 +25,7 @@ pub struct Comparison {
     families: Vec<&'static str>,
     /// Prefixes of kinds, each with a field or with none for the whole record.
     ignored: Vec<(String, Option<String>)>,
+    has_batches: bool,
 }
 
 /// The first place where two traces differ.
@@ -42,6 +43,7 @@ impl Comparison {
         let all = Self {
             families: [&CONTEXTS[..], &["doorbell", "wqe", "sge", "inline"]].concat(),
             ignored: Vec::new(),
+            has_batches: false,
         };
         // libhns composes this doorbell on top of whatever its stack held.
         let all = all.ignoring("doorbell:SRQ", "RESERVED");
@@ -55,7 +57,16 @@ impl Comparison {
         Self {
             families: [&CONTEXTS[..], &["eqc", "table"]].concat(),
             ignored: Vec::new(),
+            has_batches: false,
         }
+    }
+
+    /// For runs that use `ibv_wr_*`: leaves out the fields in which those calls of C libhns leave
+    /// an earlier lap's values.
+    #[must_use]
+    pub fn with_batches(mut self) -> Self {
+        self.has_batches = true;
+        self
     }
 
     /// Leaves out `field` of the records whose kind starts with `kind`.
@@ -104,9 +115,13 @@ impl Comparison {
             if self.ignores(&record.kind, None) {
                 continue;
             }
-            record
-                .fields
-                .retain(|(name, _)| !self.ignores(&record.kind, Some(name)));
+            let stale = match self.has_batches {
+                true => stale_in_a_batch(&record),
+                false => Vec::new(),
+            };
+            record.fields.retain(|(name, _)| {
+                !self.ignores(&record.kind, Some(name)) && !stale.contains(&name.as_str())
+            });
             let stream = match record.family() {
                 "sge" | "inline" => "wqe",
                 "table" => &record.kind,
@@ -125,6 +140,27 @@ impl Comparison {
             .iter()
             .any(|(prefix, name)| kind.starts_with(prefix) && name.as_deref() == field)
     }
+}
+
+/// The fields of `record` that C libhns's `ibv_wr_*` calls may not have written.
+fn stale_in_a_batch(record: &Record) -> Vec<&'static str> {
+    if record.family() != "wqe" {
+        return Vec::new();
+    }
+    let holds_data = record.get("INLINE_TYPE") == Some(0);
+    let is_datagram = record.get("DQPN").is_some();
+    let has_one_sge = record.get("INLINE") == Some(0) && record.get("SGE_NUM") <= Some(1);
+    [
+        ("IMMTDATA", !record.kind.ends_with("_WITH_IMM")),
+        ("SGE_NUM", holds_data),
+        (
+            "MSG_START_SGE_IDX",
+            holds_data || has_one_sge && !is_datagram,
+        ),
+    ]
+    .into_iter()
+    .filter_map(|(name, stale)| stale.then_some(name))
+    .collect()
 }
 
 impl fmt::Display for Mismatch {

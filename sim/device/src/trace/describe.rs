@@ -1,6 +1,7 @@
 //! Turns what the device reads and writes into records.
 //!
-//! A WQE's record has only the fields that its opcode uses: providers leave old bytes in the rest.
+//! A WQE's record has the fields that C libhns's `ibv_post_send` writes for such a request. Every
+//! provider leaves old bytes in the rest.
 //! A context's record has the fields that the command sets.
 
 use hns_hw::command::{Descriptor, MailboxPost, Opcode};
@@ -13,6 +14,7 @@ use super::Record;
 use crate::engine::Engine;
 use crate::memory::{Context, Ring, Table, Translation};
 use crate::queue::Receive;
+use crate::rules::direct_level;
 use crate::transport::{SendWqe, Source};
 
 impl Record {
@@ -121,11 +123,10 @@ pub(crate) fn doorbell(doorbell: Doorbell) -> Record {
 }
 
 pub(crate) fn direct_wqe(qpn: u32, header: &RcWqe) -> Record {
-    let service_level = header.get(RcWqe::DB_SL_H) << 2 | header.get(RcWqe::DB_SL_L);
     Record::new("doorbell:DIRECT")
         .with("QPN", qpn)
         .with("PI", header.get(RcWqe::WQE_IDX))
-        .with("SL", service_level)
+        .with("SL", direct_level(header))
 }
 
 pub(crate) fn send(qpn: u32, index: u32, wqe: &SendWqe) -> Record {
@@ -133,11 +134,11 @@ pub(crate) fn send(qpn: u32, index: u32, wqe: &SendWqe) -> Record {
     let mut record = Record::new(format!("wqe:{opcode:?}"))
         .with("QPN", qpn)
         .with("INDEX", index);
-    record = record.with_some(header, &["OWNER", "CQE", "SE"]);
+    record = record
+        .with_some(header, &["OWNER", "CQE", "FENCE", "SO", "SE", "INLINE"])
+        .with_some(header, &["DB_SL_L", "DB_SL_H", "WQE_IDX", "FLAG"]);
     if wqe.transport == Transport::UD {
         record = addressing(record, &wqe.datagram());
-    } else {
-        record = record.with_some(header, &["FENCE", "SO"]);
     }
     if !wqe.is_local() {
         record = placement(record, wqe);
@@ -146,13 +147,13 @@ pub(crate) fn send(qpn: u32, index: u32, wqe: &SendWqe) -> Record {
     let carried = header.get(RcWqe::INV_KEY_IMMTDATA);
     let remote = |record: Record| record.with_some(header, &["RKEY", "VA"]);
     match opcode {
-        SendOpcode::SEND_WITH_IMM => record.with("IMMTDATA", carried),
         SendOpcode::SEND_WITH_INV => record.with("INV_KEY", carried),
-        SendOpcode::RDMA_WRITE | SendOpcode::RDMA_READ => remote(record),
-        SendOpcode::RDMA_WRITE_WITH_IMM => remote(record).with("IMMTDATA", carried),
-        SendOpcode::ATOM_CMP_AND_SWAP | SendOpcode::ATOM_FETCH_AND_ADD => {
-            remote(record).with_all(&wqe.operands::<AtomicSegment>())
+        SendOpcode::RDMA_WRITE | SendOpcode::RDMA_WRITE_WITH_IMM | SendOpcode::RDMA_READ => {
+            remote(record).with("IMMTDATA", carried)
         }
+        SendOpcode::ATOM_CMP_AND_SWAP | SendOpcode::ATOM_FETCH_AND_ADD => remote(record)
+            .with("IMMTDATA", carried)
+            .with_all(&wqe.operands::<AtomicSegment>()),
         SendOpcode::BIND_MW => remote(record)
             .with("NEW_KEY", carried)
             .with_some(header, &["RANGE_LEN"])
@@ -160,7 +161,7 @@ pub(crate) fn send(qpn: u32, index: u32, wqe: &SendWqe) -> Record {
         SendOpcode::FAST_REG_PMR => remote(record)
             .with_some(header, &["PBL_BA", "RANGE_LEN"])
             .with_all(&wqe.segment::<FrmrSegment>()),
-        _ => record,
+        _ => record.with("IMMTDATA", carried),
     }
 }
 
@@ -197,17 +198,27 @@ fn placement(record: Record, wqe: &SendWqe) -> Record {
     let used = [
         ("XRC_SRQN", wqe.transport == Transport::XRC),
         ("INLINE_TYPE", wqe.is_inline()),
-        ("SGE_NUM", !wqe.holds_data()),
-        ("MSG_START_SGE_IDX", wqe.extended_bytes() > 0),
+        ("SGE_NUM", wqe.has_counts()),
+        ("MSG_START_SGE_IDX", wqe.has_counts()),
     ];
     let used: Vec<_> = used
         .into_iter()
         .filter_map(|(name, used)| used.then_some(name))
         .collect();
-    record
+    let record = record
         .with("MSG_LEN", wqe.len())
-        .with("INLINE", wqe.is_inline())
-        .with_some(&wqe.header, &used)
+        .with_some(&wqe.header, &used);
+    if wqe.has_counts() {
+        return record;
+    }
+    // These hold a short datagram, and the zeros after it.
+    let pieces = [
+        "INLINE_DATA_15_0",
+        "INLINE_DATA_23_16",
+        "INLINE_DATA_47_24",
+        "INLINE_DATA_63_48",
+    ];
+    record.with_some(&wqe.datagram(), &pieces)
 }
 
 pub(crate) fn receive(qpn: u32, receive: &Receive) -> Record {

@@ -42,7 +42,7 @@ fn compare_providers(chip: Chip) {
             options: &["--suite=unstable"],
         })
     });
-    let comparison = Comparison::of_providers();
+    let comparison = Comparison::of_providers().with_batches();
     let agreed = comparison.compare(&theirs, &ours).expect("the same traces");
     print!("[{agreed} records agree] ");
 

@@ -35,23 +35,33 @@ const CONFIGURATIONS: [(Chip, Option<&str>); 3] = [
     ),
 ];
 
+/// The suite's arguments for a run with `ibv_wr_*` or without, and how such runs are compared.
+fn interfaces(batches: bool) -> (&'static [&'static str], Comparison) {
+    match batches {
+        true => (&[], Comparison::of_providers().with_batches()),
+        false => (&["--no-batches"], Comparison::of_providers()),
+    }
+}
+
 #[test]
 fn the_script_leaves_equal_traces() {
     for (chip, capabilities) in CONFIGURATIONS {
-        let [ours, theirs] = record(chip, capabilities, &["script"]);
-        let agreed = Comparison::of_providers()
-            .compare(&ours.trace, &theirs.trace)
-            .unwrap();
-        println!("{chip:?} with {capabilities:?}: {agreed} records agree");
-        assert!(agreed > 500, "only {agreed} records");
+        for (arguments, comparison) in [false, true].map(interfaces) {
+            let [ours, theirs] = record(chip, capabilities, &[&["script"], arguments].concat());
+            let agreed = comparison.compare(&ours.trace, &theirs.trace).unwrap();
+            println!("{chip:?} with {capabilities:?} {arguments:?}: {agreed} records agree");
+            assert!(agreed > 400, "only {agreed} records");
+        }
     }
 }
 
 #[test]
 fn one_flipped_field_fails_the_comparison() {
-    let [ours, theirs] = record(Chip::Hip09, None, &["script"]);
+    let [ours, theirs] = record(Chip::Hip09, None, &["script", "--no-batches"]);
     for (kind, field) in [
         ("wqe:SEND", "SE"),
+        ("wqe:RDMA_WRITE", "IMMTDATA"),
+        ("wqe:ATOM_FETCH_AND_ADD", "MSG_START_SGE_IDX"),
         ("doorbell:SQ", "SL"),
         ("qpc:result", "MTU"),
     ] {
@@ -107,12 +117,13 @@ fn reserved_bits_of_an_srq_doorbell_are_zero() {
 
 #[test]
 fn random_verbs_give_equal_completions_memory_and_traces() {
-    let seeds = 0..if full() { 120 } else { 6 };
+    let seeds = 0..if full() { 120 } else { 12 };
     for (seed, (chip, capabilities)) in seeds.zip(CONFIGURATIONS.into_iter().cycle()) {
+        let (arguments, comparison) = interfaces(seed % 2 == 0);
         let [ours, theirs] = record(
             chip,
             capabilities,
-            &["transcript", "--seed", &seed.to_string()],
+            &[&["transcript", "--seed", &seed.to_string()], arguments].concat(),
         );
         let mut step = "";
         for (our_line, their_line) in ours.stdout.lines().zip(theirs.stdout.lines()) {
@@ -126,7 +137,7 @@ fn random_verbs_give_equal_completions_memory_and_traces() {
             ("step 199", theirs.stdout.len()),
             "seed {seed}"
         );
-        if let Err(mismatch) = Comparison::of_providers().compare(&ours.trace, &theirs.trace) {
+        if let Err(mismatch) = comparison.compare(&ours.trace, &theirs.trace) {
             panic!("seed {seed}: {mismatch}");
         }
     }
