@@ -29,7 +29,8 @@ fn documented_defects() -> Vec<Vec<String>> {
         cell.contains("::")
             .then(|| words.map(str::to_owned).collect())
     };
-    page.lines().filter_map(last_cell).collect()
+    let (defects, _) = page.split_once("## Deliberate differences").unwrap();
+    defects.lines().filter_map(last_cell).collect()
 }
 
 #[test]
