@@ -281,6 +281,8 @@ fn no_doorbell_rings_during_a_reset() {
     a.qp.post(&[write(&a, &b, 0)]).unwrap();
     let doorbells = simulator.counts()["doorbells"];
 
+    // In owner-bit mode the device could find these requests without a doorbell.
+    simulator.ask("hold");
     simulator.ask("resetting");
     a.qp.post(&[write(&a, &b, 1)]).unwrap();
     a.qp.post(&each(2..4, |id| write(&a, &b, id))).unwrap();
@@ -292,6 +294,7 @@ fn no_doorbell_rings_during_a_reset() {
     assert_eq!([a.send_cq.poll(8), a.recv_cq.poll(8)], [[]; 2]);
 
     simulator.ask("fatal");
+    simulator.ask("release");
     a.send_cq.all_end(1..4, FLUSHED);
     a.recv_cq.ends(4, FLUSHED);
     shared.recv_cq.ends(5, FLUSHED);
