@@ -79,6 +79,21 @@ fn qps_share_a_context_only_with_those_for_the_same_destination_however_they_mov
 }
 
 #[test]
+fn where_the_firmware_limits_the_banks_a_context_is_in_one_that_works() {
+    let setup = traced().with(|setup| setup.config.features.limit_bank = true);
+    let rig = setup.boot();
+    let cq = rig.user_cq(64).unwrap();
+    let qps = [(); 6].map(|()| create(&rig, &cq).unwrap());
+    // The second round takes the QPs from shared destinations to their own.
+    for hosts in [[1, 1, 1, 2, 2, 2], [3, 4, 5, 6, 7, 8]] {
+        for (qp, host) in qps.iter().zip(hosts) {
+            let bank = connect(&rig, qp, host) % 8;
+            assert!([1, 6].contains(&bank), "bank {bank}");
+        }
+    }
+}
+
+#[test]
 fn no_qp_gets_a_number_while_a_destination_has_its_context() {
     let rig = traced().with(|setup| setup.config.qps = 64).boot();
     let cq = rig.user_cq(64).unwrap();
