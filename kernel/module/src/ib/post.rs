@@ -11,10 +11,11 @@ use bindings as c;
 use hns_core::verbs::{
     Access, Destination, Operation, Payload, QpType, Remote, SendFlags, SendRequest, Sge,
 };
-use hns_core::{Errno, Result};
+use hns_core::{Errno, Result, SendBatch};
 
 use super::object::Live;
 use crate::ffi::{FromC, IntoC, Out, ensure};
+use crate::linux::Linux;
 
 /// The most that any chip sends inline.
 const MAX_INLINE: usize = 1024;
@@ -50,25 +51,42 @@ unsafe fn gather_list<'a>(list: *const c::ib_sge, count: i32) -> Result<&'a [Sge
     }
 }
 
+/// Posts a linked list of requests, as far as the first that fails, which goes to `bad`.
+///
+/// Nothing else is written there: RDS puts its first request in `bad`, and has a `BUG()` for any change.
+fn post_each<W>(
+    first: *const W,
+    bad: Out<'_, *const W>,
+    next: impl Fn(*const W) -> *const W,
+    mut post: impl FnMut(*const W) -> Result,
+) -> Result {
+    let mut current = first;
+    while !current.is_null() {
+        // Once a request is posted, its completion handler may link it anew or free it, on another CPU.
+        let following = next(current);
+        if let Err(error) = post(current) {
+            bad.write(current);
+            return Err(error);
+        }
+        current = following;
+    }
+    Ok(())
+}
+
 impl Chain<'_> {
-    /// Leaves `bad` at the request that fails.
     fn post(
         self,
         bad: Out<'_, *const c::ib_recv_wr>,
         post: impl Fn(u64, &[Sge]) -> Result,
     ) -> Result {
-        let current = bad.write(self.0);
-        // SAFETY: each request is well formed, and its id is 8 bytes however it is seen.
+        // SAFETY: each request is well formed until it is posted, and its id is 8 bytes however it is seen.
         unsafe {
-            while let Some(wr) = current.as_ref() {
-                post(
-                    wr.__bindgen_anon_1.wr_id,
-                    gather_list(wr.sg_list, wr.num_sge)?,
-                )?;
-                *current = wr.next;
-            }
+            let post = |wr: *const c::ib_recv_wr| {
+                let list = gather_list((*wr).sg_list, (*wr).num_sge)?;
+                post((*wr).__bindgen_anon_1.wr_id, list)
+            };
+            post_each(self.0, bad, |wr| (*wr).next, post)
         }
-        Ok(())
     }
 }
 
@@ -89,43 +107,45 @@ pub fn srq_recv(
 }
 
 /// # Safety
-/// `qp` is a live one of ours, `first` is as [`send_chain`] needs it, and `bad` has room for a pointer.
+/// `qp` is a live one of ours, `first` starts a list of requests that are as [`post_send`] needs them,
+/// and `bad` has room for a pointer.
 pub unsafe extern "C" fn send(
     qp: *mut c::ib_qp,
     first: *const c::ib_send_wr,
     bad: *mut *const c::ib_send_wr,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    unsafe { send_chain(Live::from_c(qp), Out::from_c(bad).write(first)) }.into_c()
+    unsafe {
+        let pair = Live::from_c(qp);
+        // Dropping it rings the doorbell, for the requests before a bad one too.
+        let mut batch = pair.qp.send_batch();
+        let post = |wr| post_send(batch.as_mut().map_err(|error| *error)?, pair.kind, wr);
+        post_each(first, Out::from_c(bad), |wr| (*wr).next, post).into_c()
+    }
 }
 
-/// Leaves `current` at the request that fails.
-///
 /// # Safety
-/// `current` starts a list of requests that are well formed for this kind of QP, which decides what
-/// structure each is part of. An inline one names kernel addresses.
-unsafe fn send_chain(pair: Live<'_, c::ib_qp>, current: &mut *const c::ib_send_wr) -> Result {
-    // Dropping it rings the doorbell, for the requests before a bad one too.
-    let mut batch = pair.qp.send_batch()?;
-    while !current.is_null() {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let request = read_send(*current, pair.kind)?;
-            match request.payload {
-                Payload::Gather(list) if (**current).send_flags & c::IB_SEND_INLINE != 0 => {
-                    with_bytes(list, |bytes| {
-                        batch.post(&SendRequest {
-                            payload: Payload::Inline(bytes),
-                            ..request
-                        })
-                    })?;
-                }
-                _ => batch.post(&request)?,
+/// `wr` is as [`read_send`] needs it. If it is inline, it names kernel addresses.
+unsafe fn post_send(
+    batch: &mut SendBatch<'_, Linux>,
+    kind: QpType,
+    wr: *const c::ib_send_wr,
+) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let request = read_send(wr, kind)?;
+        match request.payload {
+            Payload::Gather(list) if (*wr).send_flags & c::IB_SEND_INLINE != 0 => {
+                with_bytes(list, |bytes| {
+                    batch.post(&SendRequest {
+                        payload: Payload::Inline(bytes),
+                        ..request
+                    })
+                })
             }
-            *current = (**current).next;
+            _ => batch.post(&request),
         }
     }
-    Ok(())
 }
 
 /// # Safety
