@@ -166,6 +166,9 @@ fn change(
 }
 
 /// `rdma resource show` asks too.
+///
+/// iSER and SMC use the results even after a failure, as in a reset, and SMC sizes its buffers by them.
+/// So all that is known without the device is filled in first.
 pub fn query(
     visit: Visit<'_, c::ib_qp>,
     out: Out<'_, c::ib_qp_attr>,
@@ -173,8 +176,21 @@ pub fn query(
     init: Out<'_, c::ib_qp_init_attr>,
 ) -> Result {
     let pair = visit.get()?;
+    let (out, init) = (
+        out.write(Default::default()),
+        init.write(Default::default()),
+    );
+    write_cap(pair.qp.cap(), &mut out.cap);
+    init.cap = out.cap;
+    init.sq_sig_type = if pair.qp.signals_all() {
+        c::IB_SIGNAL_ALL_WR
+    } else {
+        c::IB_SIGNAL_REQ_WR
+    };
+    pair.recall(init);
+
     let attr = pair.qp.query()?;
-    let out = out.write(c::ib_qp_attr {
+    *out = c::ib_qp_attr {
         qp_state: attr.state as _,
         cur_qp_state: attr.state as _,
         qp_access_flags: attr.access.0 as _,
@@ -190,8 +206,8 @@ pub fn query(
         max_dest_rd_atomic: attr.max_dest_rd_atomic,
         min_rnr_timer: attr.min_rnr_timer,
         dest_qp_num: attr.dest_qpn,
-        ..Default::default()
-    });
+        ..*out
+    };
     if attr.state != QpState::Reset {
         out.port_num = PORT;
         out.path_mig_state = c::IB_MIG_ARMED;
@@ -199,17 +215,5 @@ pub fn query(
             out.ah_attr = address::write_path(&attr.path);
         }
     }
-    write_cap(pair.qp.cap(), &mut out.cap);
-
-    let init = init.write(c::ib_qp_init_attr {
-        cap: out.cap,
-        ..Default::default()
-    });
-    init.sq_sig_type = if pair.qp.signals_all() {
-        c::IB_SIGNAL_ALL_WR
-    } else {
-        c::IB_SIGNAL_REQ_WR
-    };
-    pair.recall(init);
     Ok(())
 }
