@@ -9,7 +9,7 @@ mod interrupts;
 use core::cell::UnsafeCell;
 use core::ffi::{c_int, c_ulong, c_void};
 use core::mem::{MaybeUninit, offset_of};
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use core::time::Duration;
 
 use bindings as c;
@@ -26,6 +26,7 @@ use crate::nic::Nic;
 
 /// The most interrupt vectors that a function has.
 const MAX_VECTORS: usize = 128;
+const PD_PAUSE: Duration = Duration::from_millis(10);
 
 /// An `ib_device` and what goes with it. ib_core allocates it, zeroed.
 #[repr(C)]
@@ -38,6 +39,7 @@ pub struct Adapter {
     parameters: [UnsafeCell<c::glue_parameter>; Parameter::MOST],
     is_link_up: AtomicBool,
     is_stopped: AtomicBool,
+    pds: AtomicU32,
 }
 
 /// One of our devices, whose driver is running.
@@ -101,6 +103,18 @@ impl Adapter {
 
     pub fn is_stopped(&self) -> bool {
         self.is_stopped.load(Ordering::Relaxed)
+    }
+
+    /// How many PDs it has.
+    pub fn pds(&self) -> &AtomicU32 {
+        &self.pds
+    }
+
+    /// RDS frees its PD, and the regions in it, from a work queue that nothing in the unregistration waits for.
+    fn await_last_pd(&self) {
+        while self.pds.load(Ordering::Acquire) != 0 {
+            self.device().platform().sleep(PD_PAUSE);
+        }
     }
 
     /// # Safety

@@ -71,6 +71,7 @@ impl Hooks {
             let registration = Undo::new(NonNull::from(adapter), |adapter| {
                 adapter.as_ref().device().leave();
                 c::ib_unregister_device(adapter.as_ref().ib());
+                adapter.as_ref().await_last_pd();
             });
 
             let block = adapter.notifier.get();

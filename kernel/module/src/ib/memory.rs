@@ -4,6 +4,7 @@
 
 use core::ffi::c_int;
 use core::ptr;
+use core::sync::atomic::Ordering;
 
 use bindings as c;
 use hns_core::verbs::{Access, UserRange};
@@ -21,7 +22,20 @@ pub fn alloc_pd(new: New<'_, c::ib_pd>, udata: Udata<'_>) -> Result {
     let driver = unsafe { new.adapter().driver() };
     let pd = driver.alloc_pd()?;
     udata.respond(&abi::AllocPdResp { pdn: pd.number() })?;
+    new.adapter().pds().fetch_add(1, Ordering::Relaxed);
     new.install(pd)
+}
+
+/// # Safety
+/// `pd` is one of ours that ib_core is about to free.
+pub unsafe extern "C" fn dealloc_pd(pd: *mut c::ib_pd, _: *mut c::ib_udata) -> c_int {
+    // SAFETY: the caller's promise. The adapter stays for as long as it counts this PD.
+    unsafe {
+        let pds = Live::from_c(pd).adapter().pds();
+        release(Dying::from_c(pd));
+        pds.fetch_sub(1, Ordering::Release);
+    }
+    0
 }
 
 pub fn alloc_xrcd(new: New<'_, c::ib_xrcd>, _: Unused<c::ib_udata>) -> Result {

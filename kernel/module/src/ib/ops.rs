@@ -32,7 +32,7 @@ fn add_common(ops: &mut c::ib_device_ops) {
 
     ops.size_ib_pd = c::ib_pd::SIZE;
     ops.alloc_pd = callback(memory::alloc_pd);
-    ops.dealloc_pd = callback(destroy::<c::ib_pd>);
+    ops.dealloc_pd = Some(memory::dealloc_pd);
     ops.get_dma_mr = callback(memory::get_dma_mr);
     ops.dereg_mr = callback(memory::dereg_mr);
 
@@ -123,7 +123,7 @@ pub unsafe fn register(adapter: &Adapter) -> Result {
 
     // SAFETY: until it is registered the device is ours alone. ib_core copies the tables of operations.
     // It passes each entry what the function's parameter types or conditions ask for. Each function
-    // that creates returns `install`'s result, and each that succeeds has filled its `Out`s.
+    // that creates returns `install`'s result, and each fills its `Out`s whenever consumers read them.
     unsafe {
         (*ib).node_type = c::RDMA_NODE_IB_CA as u8;
         (*ib).node_guid = node_guid(nic.link().mac);
