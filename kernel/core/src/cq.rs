@@ -73,7 +73,10 @@ impl<P: Platform> Device<P> {
             [SHORT_CQE_BYTES, caps.cqe_bytes].contains(&cqe_bytes),
             "the CQE size is one that the chip has",
         )?;
-        let depth = init.entries.max(caps.min_cqes).next_power_of_two();
+        // A CQ is said to hold one entry fewer than its ring. A provider allows for that itself, but
+        // ib_core's pool would go on making CQs for as long as each was smaller than it had asked for.
+        let entries = (init.entries + u32::from(user.is_none())).min(caps.max_cqes);
+        let depth = entries.max(caps.min_cqes).next_power_of_two();
         let geometry = caps.cq_shape.of(u64::from(depth) * u64::from(cqe_bytes))?;
 
         let recorded = caps.has(Feature::CQ_RECORD_DB);

@@ -79,6 +79,12 @@ impl<P: Platform> Core<P> {
         self.event_queues.serve_aeq(self, |entry| self.note(entry))
     }
 
+    /// Notes an event as if it had come from the device.
+    pub(crate) fn raise(&self, kind: EventType, number: u32) {
+        let entry = Aeqe::ZERO.with(Aeqe::EVENT_TYPE, kind.bits());
+        self.note(entry.with(Aeqe::EVENT_QUEUE_NUM, number.into()));
+    }
+
     /// An event can outlive its object, and is then dropped.
     fn note(&self, entry: Aeqe) {
         let kind = EventType::from_bits(entry.get(Aeqe::EVENT_TYPE));

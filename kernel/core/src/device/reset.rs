@@ -76,10 +76,13 @@ impl<P: Platform> Device<P> {
     pub fn fail(&self) {
         let core = &self.core;
         core.decline.stop();
-        core.decline.failed.store(true, Ordering::SeqCst);
-        core.qps
-            .scan(|qp| qp.kernel().map(|_| qp.clone()))
-            .for_each(|qp| qp.wake_consumers());
+        let is_news = !core.decline.failed.swap(true, Ordering::SeqCst);
+        for qp in core.qps.scan(|qp| qp.kernel().map(|_| qp.clone())) {
+            qp.wake_consumers();
+            if is_news {
+                qp.leave_srq();
+            }
+        }
     }
 
     /// Fails the device if its time has come, and otherwise says when to look again.

@@ -136,7 +136,8 @@ impl<P: Platform> Drain<P> {
 #[inline(never)]
 fn silent_cq<P: Platform>(device: &Device<P>) -> Result<Arc<Cq<P>, P>> {
     let init = CqInit {
-        entries: DEPTH,
+        // The ring then has `DEPTH` entries, as in the stock driver.
+        entries: DEPTH - 1,
         vector: 0,
         cookie: Cookie(0),
     };

@@ -65,11 +65,7 @@ impl<P: Platform> FastList<P> {
             list.length += reached - start;
             if reached < end {
                 *offset = (reached - entry.addr.0) as u32;
-                return if taken > 0 {
-                    Ok(taken)
-                } else {
-                    Err(Errno::ENOBUFS)
-                };
+                return Ok(taken);
             }
             (taken, previous_end, *offset) = (taken + 1, Some(end), 0);
         }
@@ -114,7 +110,7 @@ impl<P: Platform> Mr<P> {
     /// Prepares a fast registration of a scatter list, from `offset` bytes into its first entry.
     ///
     /// Returns how many entries it took whole, and leaves in `offset` how much it took of the next.
-    /// Fails with `ENOBUFS` if even the first does not fit. Never sleeps.
+    /// That is none if even the first does not fit: SRP goes on from there in another region. Never sleeps.
     #[doc(alias = "hns_roce_map_mr_sg")]
     pub fn map_sg(
         &mut self,

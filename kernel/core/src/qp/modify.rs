@@ -8,12 +8,13 @@ use core::sync::atomic::Ordering;
 use hns_hw::Chip;
 use hns_hw::command::MailboxOp;
 use hns_hw::context::Qpc;
+use hns_hw::event::EventType;
 use hns_kernel_abi::dca::NO_SLOT;
 use hns_kernel_abi::hns::ModifyQpResp;
 use hns_kernel_abi::hns::congestion::DIP;
 
 use super::dip::Destination;
-use super::{Control, Qp, QpShared, Ring, RingView, Side};
+use super::{Control, KernelQp, Qp, QpShared, Ring, RingView, Side};
 use crate::ah::Route;
 use crate::dca::DcaOffsets;
 use crate::firmware::Edit;
@@ -365,6 +366,14 @@ impl<P: Platform> QpShared<P> {
             self.wake_consumers();
         }
         Ok(())
+    }
+
+    /// Reports, in place of a device that has failed, that a kernel QP takes no more of its SRQ's
+    /// requests. `ib_drain_qp` waits a minute for that event.
+    pub(crate) fn leave_srq(&self) {
+        if self.kernel().is_some_and(KernelQp::has_srq) && self.state() != QpState::Reset {
+            self.core.raise(EventType::SRQ_LAST_WQE_REACH, self.number);
+        }
     }
 
     /// Tells the CQs of a kernel QP to come for the requests that software completes.

@@ -137,6 +137,10 @@ impl<P: Platform> KernelQp<P> {
         &self.queue(side).cq
     }
 
+    pub(super) fn has_srq(&self) -> bool {
+        self.srq.is_some()
+    }
+
     pub(crate) fn is_busy(&self, side: Side) -> bool {
         self.queue(side).outstanding() > 0
     }

@@ -111,6 +111,29 @@ fn a_list_longer_than_the_region_is_mapped_as_far_as_it_fits() {
     assert_registers(&rig, &rig.link(), &region, 4 * PAGE);
 }
 
+/// SRP takes an error for the end of the request, and a count of 0 for progress within the entry.
+#[test]
+fn an_entry_longer_than_the_region_is_mapped_in_pieces() {
+    let rig = hip09()
+        .with(|setup| setup.settings.scatter = Scatter::Contiguous)
+        .boot();
+    let (_pinned, list) = blocks(&rig, 1, 3 * PAGE);
+    let [mut first, mut second] = [(); 2].map(|()| rig.driver().alloc_mr(&rig.pd, 2).unwrap());
+    let mut offset = 0;
+    assert_eq!(first.map_sg(list.iter().copied(), &mut offset, 4096), Ok(0));
+    assert_eq!(u64::from(offset), 2 * PAGE);
+    assert_registers(&rig, &rig.link(), &first, 2 * PAGE);
+    assert_eq!(
+        second.map_sg(list.iter().copied(), &mut offset, 4096),
+        Ok(1)
+    );
+    let rest = second.page_list();
+    assert_eq!(
+        (offset, rest.iova, rest.length),
+        (0, list[0].addr.0 + 2 * PAGE, PAGE)
+    );
+}
+
 #[test]
 fn a_short_list_does_not_expose_what_an_earlier_one_left() {
     let rig = hip09().boot();

@@ -1,10 +1,10 @@
 //! The kernel's own QPs, SRQs and CQs: posting, polling, flushing and the end of the device.
 
 use hns_core::verbs::{
-    Completion, CompletionFlags, Cookie, Destination, Event, Operation, Payload, QpAttr, QpCap,
-    QpMask, QpState, QpType, Remote, SendFlags, SendRequest, Sge, SrqAttr,
+    AsyncEvent, Completion, CompletionFlags, Cookie, Destination, Event, Operation, Payload,
+    QpAttr, QpCap, QpMask, QpState, QpType, Remote, SendFlags, SendRequest, Sge, SrqAttr,
 };
-use hns_core::{Cq, Errno, Mr, Qp, QpInit, Result, SrqInit};
+use hns_core::{Cq, CqInit, Errno, Mr, Qp, QpInit, Result, Srq, SrqInit};
 use hns_driver_tests::memory::PAGE;
 use hns_driver_tests::{EVERY_ACCESS, Link, Platform, Rig, Setup, local, remote};
 use hns_hw::context::Qpc;
@@ -99,6 +99,20 @@ fn outcomes(rig: &Rig, cq: &Cq<Platform>) -> Vec<(u64, u32)> {
         .collect();
     outcomes.sort();
     outcomes
+}
+
+fn kernel_srq(rig: &Rig) -> Srq<Platform> {
+    let init = SrqInit {
+        pd: &rig.pd,
+        attr: SrqAttr {
+            max_wr: 4,
+            max_sge: 1,
+            srq_limit: 0,
+        },
+        xrc: None,
+        cookie: Cookie(0),
+    };
+    rig.driver().create_srq(init, None).unwrap().0
 }
 
 fn looped(rig: &Rig, init: QpInit<Platform>) -> Qp<Platform> {
@@ -385,24 +399,7 @@ fn after_an_error_every_request_is_flushed_once_and_later_ones_too() {
 fn a_destroyed_qp_takes_only_its_own_completions_and_returns_its_srq_slots() {
     for setup in setups() {
         let rig = setup.boot();
-        let cq = rig.kernel_cq().unwrap();
-        let attr = SrqAttr {
-            max_wr: 4,
-            max_sge: 1,
-            srq_limit: 0,
-        };
-        let (srq, _) = rig
-            .driver()
-            .create_srq(
-                SrqInit {
-                    pd: &rig.pd,
-                    attr,
-                    xrc: None,
-                    cookie: Cookie(0),
-                },
-                None,
-            )
-            .unwrap();
+        let (cq, srq) = (rig.kernel_cq().unwrap(), kernel_srq(&rig));
         let sharing = || {
             looped(
                 &rig,
@@ -475,6 +472,42 @@ fn a_reset_completes_every_accepted_request_once_and_lets_everything_close() {
         assert_eq!(rig.events(), [Event::Completion]);
         assert!(cq.arm(false));
         assert_eq!(outcomes(&rig, &cq), [(5, FLUSHED)]);
+    }
+}
+
+#[test]
+fn after_a_reset_a_qp_is_said_once_to_have_left_its_srq() {
+    let rig = hip09().boot();
+    let (cq, srq) = (rig.kernel_cq().unwrap(), kernel_srq(&rig));
+    let _qps = [Some(&srq), None].map(|srq| {
+        let init = rig.qp_init(&cq);
+        looped(&rig, QpInit { srq, ..init })
+    });
+    rig.driver().stop();
+    rig.machine.card.begin_reset();
+    assert_eq!(
+        rig.async_events(),
+        [],
+        "the device may still take a request"
+    );
+    rig.machine.card.reset();
+    rig.driver().fail();
+    assert_eq!(rig.async_events(), [AsyncEvent::LastWqeReached]);
+    rig.driver().fail();
+    assert_eq!(rig.async_events(), []);
+}
+
+#[test]
+fn a_cq_holds_as_many_completions_as_were_asked_for() {
+    let rig = hip09().boot();
+    for (entries, granted) in [(1, 63), (63, 63), (64, 127), (4095, 4095), (4096, 8191)] {
+        let init = CqInit {
+            entries,
+            vector: 0,
+            cookie: Cookie(0),
+        };
+        let (cq, _) = rig.driver().create_cq(init, None).unwrap();
+        assert_eq!(cq.entries(), granted);
     }
 }
 
