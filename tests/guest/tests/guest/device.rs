@@ -209,6 +209,11 @@ pub const WATCH_RESETS: &str = r#"
     reset_ends() { now=$(resets_done) && [ "$now" != "$before" ]; }
 "#;
 
+/// A script that resets the card, and waits until it is back.
+pub fn reset_card() -> String {
+    format!("{WATCH_RESETS} tell-card reset global; eventually reset_ends; start-hns")
+}
+
 fn reset_under_traffic(guest: &mut Guest, kind: &str) {
     guest.run(&format!(
         "{WATCH_RESETS}

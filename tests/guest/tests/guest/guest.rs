@@ -24,7 +24,7 @@ done
 const PRELUDE: &str = include_str!("prelude.sh");
 
 /// Our own programs for the guest, built when the first guest needs them.
-static PROGRAMS: LazyLock<[PathBuf; 6]> = LazyLock::new(|| {
+static PROGRAMS: LazyLock<[PathBuf; 7]> = LazyLock::new(|| {
     let toolchain = cross::Toolchain::fetch().expect("the guest's toolchain");
     [
         ("hns-verbs-tests", "hns-verbs-suite"),
@@ -32,6 +32,7 @@ static PROGRAMS: LazyLock<[PathBuf; 6]> = LazyLock::new(|| {
         ("hns-guest-tests", "hns-objects"),
         ("hns-guest-tests", "hns-dmabuf"),
         ("hns-guest-tests", "hns-qps"),
+        ("hns-guest-tests", "hns-sockets"),
         ("hnsctl", "hnsctl"),
     ]
     .map(|(package, name)| toolchain.program(package, name).expect(name))

@@ -24,6 +24,7 @@ use hns_test_support::{Chip, Provider, full};
 use libtest_mimic::{Arguments, Trial};
 
 use guest::{Driver, Guest, Machine};
+use module::RDS;
 
 type Check = (&'static str, fn(&mut Guest));
 
@@ -107,11 +108,11 @@ struct Variant {
 /// The one boot on each driver of a default run. Without an IOMMU, memory is scattered and tables are deep.
 const SHORT: Variant = Variant {
     name: "linux_6_12",
-    options: &[],
+    options: &["--module=rds_rdma"],
     chips: &[Chip::Hip09],
     providers: &[Provider::Rust],
     checks: &[
-        FALL_BACK, PROBE, FIRST, PROGRAMS, MANAGER, SELF_TEST, DCA, ECC, RESET, UNLOAD, RELOAD,
+        FALL_BACK, PROBE, FIRST, PROGRAMS, MANAGER, SELF_TEST, DCA, RDS, ECC, RESET, UNLOAD, RELOAD,
     ],
 };
 
@@ -147,6 +148,7 @@ const OLD: &[Variant] = &[
 
 const FULL: &[Variant] = &[
     Variant {
+        options: &[],
         chips: &Chip::ALL,
         providers: &Provider::ALL,
         checks: &[PROBE, FIRST, PROGRAMS, EVERY_SIZE, RELOAD, FAULTS],

@@ -1,9 +1,11 @@
 //! What only our kernel module is asked: how it loads, what it leaves, and how it compares.
 
 mod contexts;
+mod iser;
 mod loading;
 mod memory;
 mod operating;
+mod sockets;
 mod storage;
 
 use std::fs;
@@ -54,6 +56,15 @@ const DMA_BUF: &[Check] = functions![memory::a_dma_buf_carries_checked_traffic];
 const STORAGE: &[Check] =
     functions![storage::nvme_moves_data_and_lets_the_driver_unload_through_a_reset];
 
+pub const RDS: &[Check] = functions![sockets::rds_carries_checked_messages];
+
+const CONSUMERS: &[Check] = functions![
+    sockets::rds_loses_no_message_in_a_reset,
+    sockets::rds_writes_to_regions_before_and_after_a_reset,
+    sockets::smc_carries_a_checked_stream_before_and_after_a_reset,
+    iser::iser_reads_back_what_it_wrote_through_a_reset,
+];
+
 const RELOADS: &[Check] = functions![loading::twenty_loads_work];
 
 const fn on_hip09(
@@ -84,6 +95,11 @@ const VARIANTS: &[Variant] = &[
     DMA_BUFS,
     on_hip09("owner_mode", &["--enable=owner-mode"], &[PROBE, FIRST, SELF_TEST, DCA]),
     on_hip09("operated", &[storage::MODULES], &[BESIDE_STOCK, OPERATING, RESET_PAGE, MEMORY, DMA_BUF, STORAGE]),
+    on_hip09(
+        "consumers",
+        &["--iommu", "--package=open-iscsi", "--module=rds_rdma,smc,ib_iser,ib_isert,target_core_file,sd_mod,crc32c_generic"],
+        &[CONSUMERS, RELOAD],
+    ),
     Variant { chips: &Chip::ALL, ..on_hip09("stack", &["--iommu"], &[STACK]) },
     on_hip09(
         "debian_12", &["--kernel=6.1", "--suite=bookworm", storage::MODULES],

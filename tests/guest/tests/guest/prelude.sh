@@ -16,9 +16,10 @@ eventually() {
 }
 
 # Whether the server listens, by TCP or through the connection manager, or has ended instead.
+# The kernel's consumers listen too, but have no process.
 server_is_ready() {
     grep -q ':0000 0A ' /proc/net/tcp /proc/net/tcp6 ||
-        rdma resource show cm_id | grep -q LISTEN ||
+        rdma resource show cm_id | grep -q 'LISTEN.* pid ' ||
         [ ! -e "/proc/$server/fd/1" ]
 }
 
@@ -60,9 +61,14 @@ port_is() {
 
 # Starts checked traffic with the ACK timeout code given, and waits until it flows.
 start_traffic() {
-    rm -f /tmp/stop
     # Without this libibverbs takes a device that has gone for a failure to destroy.
-    RDMAV_ALLOW_DISASSOC_DESTROY=1 hns-traffic "$1" /tmp/stop >>/tmp/traffic &
+    start_flow env RDMAV_ALLOW_DISASSOC_DESTROY=1 hns-traffic "$1"
+}
+
+# The same for any command that reports as hns-traffic does, and takes the stop file last.
+start_flow() {
+    rm -f /tmp/stop
+    "$@" /tmp/stop >>/tmp/traffic &
     traffic=$!
     traffic_flows
 }
@@ -81,6 +87,23 @@ traffic_ends_by() {
 stop_traffic() {
     touch /tmp/stop
     traffic_ends_by 'the stop file'
+}
+
+# HIP09's count of the RC packets that it has received.
+packets() {
+    port=/sys/class/infiniband/hns_0/ports/1
+    echo 0 >$port/hw_counters/lifespan
+    cat $port/hw_counters/rx_rc_pkt
+}
+
+count_packets() {
+    first_packet=$(packets)
+}
+
+# Whether the packets since count_packets can have held that many bytes, at the port's MTU.
+packets_cover() {
+    echo "$1 bytes in $(($(packets) - first_packet)) packets"
+    [ $((($(packets) - first_packet) * 1024)) -ge "$1" ]
 }
 
 device_works() {
