@@ -125,6 +125,11 @@ fn run(timeout: u8, stop: &Path) -> String {
     };
     match (stream.run(stop), stream.first_error) {
         (Err(Fatal), _) => "the fatal event".into(),
+        // The provider flushes as soon as it learns of a reset, which can be before the event.
+        (Ok(()), Some(Status::WR_FLUSH_ERR)) => {
+            stream.context.wait_for(EventKind::DEVICE_FATAL);
+            "the fatal event".into()
+        }
         (Ok(()), Some(status)) => format!("{status:?}"),
         (Ok(()), None) => "the stop file".into(),
     }
