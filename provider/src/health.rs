@@ -23,9 +23,8 @@ use crate::libibverbs::Library;
 use crate::memory::Mapping;
 use crate::os::{milliseconds, page_size};
 
-// The milliseconds between two questions to the kernel, by what the page says.
-const INTERVAL_WITHOUT_PAGE: u64 = 1000;
-const INTERVAL_WHILE_STOPPED: u64 = 10;
+/// The milliseconds between two questions to a kernel that has given no sign of trouble.
+const INTERVAL: u64 = 1000;
 /// The milliseconds after which a stopped device counts as gone. The NIC driver tells nobody when it
 /// gives a reset up.
 const PATIENCE: u64 = 30_000;
@@ -111,19 +110,20 @@ impl Health {
         }
     }
 
-    /// Whether the device is gone. Now and then this asks the kernel, unless the page rules it out.
+    /// Whether the device is gone. Unless the page rules that out, this asks the kernel: each time while
+    /// the device is stopped, and otherwise once a second.
     pub fn is_gone(&self) -> bool {
         if self.may_have_gone() {
-            let (now, mut interval) = (milliseconds(), INTERVAL_WITHOUT_PAGE);
-            if self.is_stopped() {
-                interval = INTERVAL_WHILE_STOPPED;
-                if now.saturating_sub(self.stopped_at.fetch_min(now, Relaxed)) >= PATIENCE {
-                    self.mark_gone();
+            let now = milliseconds();
+            if !self.is_stopped() {
+                let claim = |due| (now >= due).then_some(now + INTERVAL);
+                if (self.next_question.fetch_update(Relaxed, Relaxed, claim)).is_ok() {
+                    self.ask_kernel();
                 }
-            }
-            let claim = |due| (now >= due).then_some(now + interval);
-            if (self.next_question.fetch_update(Relaxed, Relaxed, claim)).is_ok() {
+            } else if now.saturating_sub(self.stopped_at.fetch_min(now, Relaxed)) < PATIENCE {
                 self.ask_kernel();
+            } else {
+                self.mark_gone();
             }
         }
         self.is_gone.load(Relaxed)

@@ -192,7 +192,10 @@ unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
     // SAFETY: see the module.
     let mut session = unsafe { session(cq) };
     let Some(entry) = session.peek() else {
-        return Errno::ENOENT.0;
+        return match session.may_have_to_flush() {
+            true => next_after_stop(session),
+            false => Errno::ENOENT.0,
+        };
     };
     // A session may outlast a lap. The entry about to become current stays ours.
     let consumed = session.owner().ring.consumed();
@@ -222,6 +225,13 @@ unsafe extern "C" fn next_with_payload<const SEARCH: bool>(mut session: Session<
             None => next_with_payload::<true>(session),
         }
     }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn next_after_stop(mut session: Session<'_>) -> c_int {
+    session.take_over_if_gone();
+    next_any(session)
 }
 
 #[inline(never)]

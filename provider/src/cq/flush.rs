@@ -35,7 +35,7 @@ impl<'a> Poller<'a> {
     #[inline(always)]
     pub(super) fn count_empty_poll(&mut self) -> bool {
         self.polls_until_look = self.polls_until_look.wrapping_sub(1);
-        self.polls_until_look == 0 || self.owner().reset.is_stopped()
+        self.polls_until_look == 0 || self.may_have_to_flush()
     }
 
     /// Uses an empty poll to look for a dead device, and to look after the DCA pool. Gives the poller
@@ -44,16 +44,32 @@ impl<'a> Poller<'a> {
     pub(super) fn look_around(mut self) -> Option<Self> {
         let cq = self.owner();
         self.polls_until_look = polls_per_look(&cq.context);
-        if !cq.context.health.is_gone() || cq.ring.is_abandoned() {
-            drop(self);
-            cq.context.tend_pool();
-            return None;
+        if self.take_over_if_gone() {
+            return Some(self);
         }
+        drop(self);
+        cq.context.tend_pool();
+        None
+    }
+
+    /// Whether a poll that has run out of completions must not report that yet. A program takes a
+    /// short count to mean that the CQ is empty, and no event will tell it of a flush.
+    #[inline(always)]
+    pub(super) fn may_have_to_flush(&self) -> bool {
+        self.owner().reset.is_stopped()
+    }
+
+    /// Abandons a ring that has been found empty, if the device is gone. Returns whether there is now
+    /// something to poll for.
+    #[inline(never)]
+    pub(super) fn take_over_if_gone(&mut self) -> bool {
+        let cq = self.owner();
+        let takes_over = cq.context.health.is_gone() && !cq.ring.is_abandoned();
         // The device may have written more since the poll, and before it went.
-        if !self.is_pending() {
+        if takes_over && !self.is_pending() {
             self.abandon_ring();
         }
-        Some(self)
+        takes_over
     }
 
     /// Completes one outstanding request as flushed, if any is left. The ring has been abandoned.

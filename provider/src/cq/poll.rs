@@ -90,7 +90,7 @@ impl<'a> Poller<'a> {
 
     #[inline(always)]
     fn after_first<const PAYLOADS: bool>(mut self, output: Output<'_>) -> c_int {
-        if output.len() > 1 && self.is_pending() {
+        if output.len() > 1 && (self.is_pending() || self.may_have_to_flush()) {
             return self.poll_more::<PAYLOADS>(output, 1);
         }
         let consumed = self.count(1);
@@ -124,6 +124,9 @@ impl<'a> Poller<'a> {
         }
         let done = room - rest.len();
         let consumed = self.count(done as u32);
+        if done < room && self.may_have_to_flush() {
+            return self.poll_rest(output, done);
+        }
         self.publish(consumed);
         done as c_int
     }
@@ -190,6 +193,7 @@ impl<'a> Poller<'a> {
         while let Some(wc) = output.get_mut(done) {
             let (entry, completed) = match self.complete_oldest() {
                 Ok(Some(found)) => found,
+                Ok(None) if self.may_have_to_flush() && self.take_over_if_gone() => continue,
                 Ok(None) => break,
                 // The good completions go out first. The next call reports the stray one.
                 Err(_) if done != 0 => break,

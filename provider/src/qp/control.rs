@@ -354,6 +354,8 @@ impl SourceOwner for Qp {
             ),
             (Side::Send, _) => (&self.sq_source, &self.send_record, self.geometry.send_depth),
         };
+        // An empty poll asks every queue of its CQ, so an idle one answers without the lock.
+        (record.head().get() != source.outstanding.tail() as u16).then_some(())?;
         let control = self.control.lock();
         let first = control.flush_from[side as usize]?;
         // SAFETY: a queue has ids for the requests that it has published from `first` on. Only a DCA

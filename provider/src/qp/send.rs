@@ -190,6 +190,10 @@ impl<'a> Sender<'a> {
     pub(super) fn publish(&mut self, fresh: u64) {
         let head = self.short_head();
         if fresh == 0 {
+            if self.head() == 0 {
+                // A datagram that has been refused or aborted does not choose the level.
+                self.extension.datagram_level.forget();
+            }
             if self.owner().sq.inbox.has_news_after_stores() {
                 self.act_on_news(false);
             }

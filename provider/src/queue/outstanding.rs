@@ -76,19 +76,19 @@ impl Outstanding {
     }
 
     /// Completes the oldest request from number `first` on, unless that is the one at `head`. Returns
-    /// its id. The queue has `depth` slots.
+    /// its id. The slots before `first` are freed either way. The queue has `depth` slots.
     ///
     /// # Safety
     ///
     /// The caller is the poller. The ids of the requests from `first` up to `head` stay meanwhile.
     pub unsafe fn flush_oldest(&self, first: u64, head: u16, depth: u32) -> Option<u64> {
         let oldest = self.tail.load(Relaxed).max(first);
+        self.tail.store(oldest, Release);
         // A request can complete before its poster has stored the head, which then lies behind.
         let waiting = head.wrapping_sub(oldest as u16);
         (1..=depth).contains(&waiting.into()).then(|| {
             // The poster has stored the id before the head.
             order(Acquire);
-            self.tail.store(oldest, Relaxed);
             // SAFETY: the caller's promise covers request `oldest`.
             unsafe { self.complete_next() }
         })

@@ -170,6 +170,12 @@ impl SrqRing {
         id
     }
 
+    /// Whether any request is outstanding. It takes no lock.
+    pub fn is_busy(&self) -> bool {
+        let oldest = self.pollers.0.full_at.load(Relaxed) - u64::from(self.depth());
+        self.setup.record.head().get() != oldest as u16
+    }
+
     /// Completes the oldest outstanding request, in place of a device that is gone. Returns its id.
     /// The first time, it does so only if `may_begin` finds no completion of the device's still to come.
     pub fn flush_oldest(&self, may_begin: impl FnOnce() -> bool) -> Option<u64> {

@@ -40,7 +40,7 @@ impl Attachment {
         let Srq {
             ring, receive_cqs, ..
         } = &*self.srq;
-        let all = receive_cqs.0.lock();
+        let all = ring.is_busy().then(|| receive_cqs.0.lock())?;
         ring.flush_oldest(|| !all.iter().any(|(cq, _)| cq.holds_receive()))
     }
 }

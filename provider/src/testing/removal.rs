@@ -11,6 +11,7 @@ use crate::abi::{QpCap, QpState, QpType, SendFlags, Wc};
 use crate::dca::Borrower;
 use crate::os::page_size;
 use crate::qp::Qp;
+use crate::sync::Relaxed;
 
 fn with_page(state: ResetState) -> Traits {
     Traits {
@@ -103,7 +104,6 @@ fn a_stopped_device_gets_no_doorbell_and_keeps_its_buffers_until_it_is_gone() {
         assert_eq!((doorbell(), flushed(&rig)), (last, vec![]));
 
         kernel::with(|kernel| kernel.is_removed = true);
-        rig.wait(10);
         assert_eq!((flushed(&rig), doorbell()), (vec![1, 2, 3], last));
     }
 }
@@ -135,6 +135,23 @@ fn a_reset_that_never_ends_flushes_after_half_a_minute() {
     for (wait, expected) in [(0, vec![]), (29_999, vec![]), (1, vec![1])] {
         rig.wait(wait);
         assert_eq!(flushed(&rig), expected);
+    }
+}
+
+#[test]
+fn a_cq_never_looks_empty_between_the_devices_completions_and_the_flush() {
+    for (done, extended) in [(1, false), (2, false), (1, true), (2, true)] {
+        let rig = Rig::new(with_page(ResetState::READY), None);
+        let qp = rig.qp(QpType::RC, sender(1), None);
+        (0..5).for_each(|id| assert_eq!(write(&qp, id), 0));
+        (0..done).for_each(|index| rig.complete_send(&qp, index));
+        remove_device();
+        let mut ids = Vec::new();
+        match extended {
+            true => rig.poll_extended(16, |cq, _| ids.push(cq.wr_id.load(Relaxed))),
+            false => ids.extend(rig.poll(16).unwrap().iter().map(|wc| wc.wr_id)),
+        }
+        assert_eq!(ids, [0, 1, 2, 3, 4], "{done} done, extended {extended}");
     }
 }
 
@@ -198,7 +215,8 @@ fn a_dca_qp_flushes_no_request_whose_id_has_been_freed() {
         Some(pool(page as u32, page, 0)),
     );
     let qp = rig.qp(QpType::RC, sender(page as u32 / 64), None);
-    assert_eq!(write_with(&qp, 1, SendFlags::empty()), 0);
+    // They fill the queue, whose slots the flush must free all the same.
+    (0..page / 64).for_each(|_| assert_eq!(write_with(&qp, 1, SendFlags::empty()), 0));
     kernel::with(|kernel| kernel.qp(qp.handle()).finish());
     (0..20).for_each(|_| rig.wait(200));
     assert!(kernel::with(|it| it.qp(qp.handle()).pages.is_empty()));
@@ -246,7 +264,7 @@ fn many_qps_flush_each_request_once_and_in_order() {
     }
     remove_device();
     let mut ids = Vec::new();
-    rig.poll_extended(1000, |cq, _| ids.push(cq.wr_id.load(crate::sync::Relaxed)));
+    rig.poll_extended(1000, |cq, _| ids.push(cq.wr_id.load(Relaxed)));
     ids.sort_by_key(|id| id / 2);
     assert_eq!(ids, Vec::from_iter(0..400));
 }

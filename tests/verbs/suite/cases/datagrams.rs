@@ -202,6 +202,9 @@ fn mixed_service_levels_all_arrive() {
                 let wr = Wr::new(id, Op::Send, [ud.a.mr.sge(0, 16)]);
                 wr.to(&handles[id as usize], ud.b.qp.number(), QKEY)
             };
+            let too_long = Wr::new(9, Op::Send, [ud.a.mr.sge(0, 2000)]).inline();
+            let unsent = [too_long.to(&handle_for(6), ud.b.qp.number(), QKEY)];
+            assert_eq!(ud.a.qp.post(&unsent), refused(Errno::EINVAL, 0));
             for ids in [0..1, 1..2, 2..4] {
                 ud.a.qp.post(&each(ids.clone(), to_b)).unwrap();
                 ud.a.send_cq.all_succeed(ids.clone());

@@ -17,6 +17,7 @@ use crate::process;
 cases! {
     every_request_completes_once: Once | OnRequest | BeyondC,
     move_to_error_succeeds_and_a_marker_drains: OnRequest | BeyondC,
+    first_post_of_a_dca_qp_is_flushed: OnRequest | BeyondC,
     srq_loses_no_message_that_another_cq_holds: OnRequest | BeyondC,
     no_doorbell_rings_during_a_reset: OnRequest | BeyondC,
 }
@@ -251,6 +252,16 @@ fn move_to_error_succeeds_and_a_marker_drains() {
     a.qp.post(&[Wr::new(2, Op::Send, [])]).unwrap();
     assert_eq!(a.send_cq.ends(2, FLUSHED).qp_num, a.qp.number());
     assert_eq!(a.recv_cq.ends(1, FLUSHED).qp_num, a.qp.number());
+}
+
+/// The attach that fails is the first sign of the removal, where there is no reset page.
+fn first_post_of_a_dca_qp_is_flushed() {
+    prepare();
+    process::use_settings(&[("HNS_DCA", "1")]);
+    let (a, b) = open().pair(&QpSpec::default());
+    end_device();
+    a.qp.post(&[write(&a, &b, 1)]).unwrap();
+    a.send_cq.ends(1, FLUSHED);
 }
 
 fn srq_loses_no_message_that_another_cq_holds() {
