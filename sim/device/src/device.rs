@@ -139,6 +139,9 @@ impl Device {
     /// Takes the link up or down. While it is down, packets are lost.
     pub fn set_link(&mut self, up: bool) {
         self.harness.link_down = !up;
+        if !up {
+            self.state.history.note_link_down();
+        }
     }
 
     /// Has the wire lose the next message that QP `qpn` sends. Returns whether that QP is in use.

@@ -157,6 +157,13 @@ impl History {
             ..Self::default()
         }
     }
+
+    /// Linux lets an operator give QP 1 another service level while the link is down.
+    pub fn note_link_down(&mut self) {
+        if let Some(gsi) = self.senders.get_mut(&1) {
+            gsi.level = None;
+        }
+    }
 }
 
 const STRICT_PROVIDER: &str = "strict-provider";
@@ -173,7 +180,7 @@ impl Engine<'_> {
         };
         // The vendor's QPs that drain HIP08 never tell their sizes, so their rings cannot be read.
         let poster = poster.filter(|_| qp.is_set(Qpc::SQ_SHIFT));
-        self.object(rule, poster, format_args!("QP {:#x}: {how}", qp.number));
+        self.complain_if_enforced(rule, poster, format_args!("QP {:#x}: {how}", qp.number));
     }
 
     fn strict_provider(&self, qpn: u32) -> Option<&'static str> {
@@ -182,7 +189,7 @@ impl Engine<'_> {
     }
 
     /// `poster` is the capability that holds the poster to the rules, if there is one and it is on.
-    fn object(&mut self, rule: Rule, poster: Option<&str>, how: fmt::Arguments) {
+    fn complain_if_enforced(&mut self, rule: Rule, poster: Option<&str>, how: fmt::Arguments) {
         let driver = self.harness.strictness.driver.then_some(STRICT_DRIVER);
         let name = rule.name();
         let message = match (rule.scope(), poster, driver) {

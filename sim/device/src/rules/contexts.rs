@@ -141,7 +141,7 @@ impl Engine<'_> {
         let bank = cqn % CQ_BANKS;
         if self.config.features.limit_bank && !LIMITED_CQ_BANKS.contains(&bank) {
             let how = format_args!("CQ {cqn:#x} is in bank {bank}");
-            self.object(Rule::Banks, None, how);
+            self.complain_if_enforced(Rule::Banks, None, how);
         }
     }
 
@@ -150,7 +150,7 @@ impl Engine<'_> {
         for qpn in self.used_qps() {
             if self.locate(Table::Qpc, qpn)?.is_none() {
                 let how = format_args!("QP {qpn:#x}: its context is withdrawn before a reset");
-                self.object(Rule::ContextKept, None, how);
+                self.complain_if_enforced(Rule::ContextKept, None, how);
                 break;
             }
         }

@@ -22,7 +22,7 @@ pub(super) struct Sender {
     /// The producer index of the last flush.
     pub flushed: Option<u64>,
     /// A UD QP's first service level.
-    level: Option<u64>,
+    pub level: Option<u64>,
 }
 
 impl Engine<'_> {
@@ -97,7 +97,7 @@ impl Engine<'_> {
             && rung.is_some_and(|rung| !rung.insert((kind, tag)))
         {
             let how = format_args!("QP {tag:#x}: another {queue:?} doorbell during a reset");
-            self.object(Rule::DoorbellInReset, self.strict_provider(tag as u32), how);
+            self.complain_if_enforced(Rule::DoorbellInReset, self.strict_provider(tag as u32), how);
         }
     }
 }

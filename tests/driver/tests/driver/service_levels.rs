@@ -85,8 +85,9 @@ fn qp_1_has_the_level_that_the_operator_has_set() {
         let (cq, driver) = (rig.kernel_cq().unwrap(), rig.driver());
         let qp = create(&rig, &cq, QpType::Gsi);
         assert_eq!(post(&rig, &qp, 3, EMPTY), Ok(vec![0; 2]));
-        restart(&qp);
+        rig.model(|model, _| model.set_link(false));
         driver.set_gsi_sl(7).unwrap();
+        rig.model(|model, _| model.set_link(true));
         for absent in [8, 256, u64::MAX] {
             assert_eq!(driver.set_gsi_sl(absent), Err(Errno::EINVAL));
         }
