@@ -168,8 +168,8 @@ impl<P: Platform> Device<P> {
         Mr::install(&self.core, pd, pages.describe(access), Backing::User(pages))
     }
 
-    /// Registers a range of the dma-buf `fd`, whose start is an offset in it. If receives can write to
-    /// it, the context has no inline receives from then on. Sleeps.
+    /// Registers a range of the dma-buf `fd`, whose start is an offset in it. With local write access,
+    /// the context has no inline receives from then on. Sleeps.
     pub fn reg_dma_buf_mr(
         &self,
         context: &Context<P>,

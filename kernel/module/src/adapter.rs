@@ -27,6 +27,7 @@ use crate::nic::Nic;
 /// The most interrupt vectors that a function has.
 const MAX_VECTORS: usize = 128;
 const PD_PAUSE: Duration = Duration::from_millis(10);
+const PD_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// An `ib_device` and what goes with it. ib_core allocates it, zeroed.
 #[repr(C)]
@@ -112,8 +113,15 @@ impl Adapter {
 
     /// RDS frees its PD, and the regions in it, from a work queue that nothing in the unregistration waits for.
     fn await_last_pd(&self) {
+        let platform = self.device().platform();
+        let mut next_report = platform.now() + PD_REPORT_INTERVAL;
         while self.pds.load(Ordering::Acquire) != 0 {
-            self.device().platform().sleep(PD_PAUSE);
+            platform.sleep(PD_PAUSE);
+            if platform.now() >= next_report {
+                next_report += PD_REPORT_INTERVAL;
+                let message = format_args!("waiting for a kernel consumer to free its PD");
+                platform.log(Level::Error, message);
+            }
         }
     }
 

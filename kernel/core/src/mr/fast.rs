@@ -110,7 +110,7 @@ impl<P: Platform> Mr<P> {
     /// Prepares a fast registration of a scatter list, from `offset` bytes into its first entry.
     ///
     /// Returns how many entries it took whole, and leaves in `offset` how much it took of the next.
-    /// That is none if even the first does not fit: SRP goes on from there in another region. Never sleeps.
+    /// The count is 0 if even the first does not fit: SRP goes on from there in another region. Never sleeps.
     #[doc(alias = "hns_roce_map_mr_sg")]
     pub fn map_sg(
         &mut self,

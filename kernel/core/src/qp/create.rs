@@ -245,6 +245,7 @@ impl<P: Platform> Device<P> {
                 arena.take(core.platform(), irrl)?,
                 arena.take(core.platform(), trrl)?,
             ],
+            is_user: user.is_some(),
             inline_receives: user
                 .as_ref()
                 .map(|user| user.context.inline_receives.clone()),
@@ -274,6 +275,7 @@ struct Outline<P: Platform> {
     number: SharedNumber<P>,
     layout: QpLayout,
     algorithm: u64,
+    is_user: bool,
     /// Its context's, if it is a process's.
     inline_receives: Option<Arc<InlineReceives, P>>,
     read_lists: [Block<P>; 2],
@@ -292,7 +294,7 @@ impl<P: Platform> Outline<P> {
         let rings = rings?;
         let (qpn, granted) = (
             self.number.get(),
-            rings.granted(core, &self.layout, self.inline_receives.is_some()),
+            rings.granted(core, &self.layout, self.is_user),
         );
         let control = Control {
             ring: rings.ring,
