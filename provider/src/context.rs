@@ -36,8 +36,9 @@ pub struct Limits {
     pub cqe_bytes: usize,
     /// The most inline bytes, if the kernel sizes the extended SGE ring for them.
     pub inline_bytes: Option<u32>,
-    /// Whether the kernel may be 5.11 or older. Such a one adds a slot to an SRQ before it rounds
-    /// up, allows no receive entry more room than the most SGEs take, and miscounts an MR's pages.
+    /// Whether the kernel is older than 5.13, which is as much as it shows. Such a one may add a slot
+    /// to an SRQ before it rounds up, allow no receive entry more room than the most SGEs take, and
+    /// miscount an MR's pages.
     pub old_kernel: bool,
 }
 

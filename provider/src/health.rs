@@ -8,11 +8,13 @@
 //!    EIO shows. Only then has it finished with the requests' buffers, so only then do the CQs flush
 //!    what is outstanding.
 //!
-//! A kernel without the page shows only the second step.
+//! A kernel without the page shows only the second step. A reset that is given up shows only the first,
+//! and the second is then assumed after a time.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use hns_kernel_abi::hns::ResetState;
 
@@ -21,13 +23,15 @@ use crate::errno::{Errno, Result};
 use crate::heap::{Owned, Ref, try_box};
 use crate::libibverbs::Library;
 use crate::memory::Mapping;
-use crate::os::{milliseconds, page_size};
+use crate::os::{milliseconds, page_size, pause};
 
 /// The milliseconds between two questions to a kernel that has given no sign of trouble.
 const INTERVAL: u64 = 1000;
-/// The milliseconds after which a stopped device counts as gone. The NIC driver tells nobody when it
-/// gives a reset up.
-const PATIENCE: u64 = 30_000;
+/// The milliseconds after which a stopped device counts as gone. The NIC driver tries a reset for up to
+/// 210 s, and tells nobody when it gives up.
+const PATIENCE: u64 = 240_000;
+/// For how many milliseconds a command that has met a removal waits for the page to change.
+const PATIENCE_FOR_PAGE: u64 = 1000;
 const NEVER: u64 = u64::MAX;
 
 pub struct Health {
@@ -102,56 +106,62 @@ impl Health {
 
     /// Notes that the kernel has taken the device from the context.
     pub fn mark_gone(&self) {
-        self.is_gone.store(true, Relaxed);
+        if self.is_gone.swap(true, Relaxed) {
+            return;
+        }
         // The queues watch only the word, and the event can come before the page changes.
         match &self.page {
-            Some(page) if self.running != 0 => page.replace_with_zeros(),
-            _ => self.own_word.store(1, Relaxed),
+            Some(page) => page.replace_first_word(!self.running),
+            None => self.own_word.store(!self.running, Relaxed),
         }
     }
 
     /// Whether the device is gone. Unless the page rules that out, this asks the kernel: each time while
     /// the device is stopped, and otherwise once a second.
     pub fn is_gone(&self) -> bool {
-        if self.may_have_gone() {
+        if !self.is_gone.load(Relaxed) && !self.page_says_ready() {
             let now = milliseconds();
-            if !self.is_stopped() {
-                let claim = |due| (now >= due).then_some(now + INTERVAL);
-                if (self.next_question.fetch_update(Relaxed, Relaxed, claim)).is_ok() {
-                    self.ask_kernel();
-                }
-            } else if now.saturating_sub(self.stopped_at.fetch_min(now, Relaxed)) < PATIENCE {
-                self.ask_kernel();
+            let has_gone = if self.is_stopped() {
+                let stopped_for = now.saturating_sub(self.stopped_at.fetch_min(now, Relaxed));
+                stopped_for >= PATIENCE || self.kernel_has_let_go()
             } else {
+                let claim = |due| (now >= due).then_some(now + INTERVAL);
+                let is_due = self.next_question.fetch_update(Relaxed, Relaxed, claim);
+                is_due.is_ok() && self.kernel_has_let_go()
+            };
+            if has_gone {
                 self.mark_gone();
             }
         }
         self.is_gone.load(Relaxed)
     }
 
-    /// Whether a command that has just failed did so because the device is out of service.
-    pub fn explains_failure(&self) -> bool {
-        if self.may_have_gone() {
-            self.ask_kernel();
+    /// Whether a command has failed with `errno` because the device is out of service.
+    pub fn explains(&self, errno: Errno) -> bool {
+        if errno == Errno::EIO && !self.is_stopped() && self.kernel_has_let_go() {
+            // A removal refuses commands first, and changes the page once it has stopped the QPs.
+            let deadline = milliseconds() + PATIENCE_FOR_PAGE;
+            while self.page_says_ready() && milliseconds() < deadline {
+                pause(Duration::from_millis(1));
+            }
+            self.mark_gone();
         }
         self.is_stopped()
     }
 
     /// A page that began as ready never reads so again, not even once the kernel has revoked it.
-    fn may_have_gone(&self) -> bool {
-        !self.is_gone.load(Relaxed) && self.word().load(Relaxed) != ResetState::READY.word()
+    fn page_says_ready(&self) -> bool {
+        self.word().load(Relaxed) == ResetState::READY.word()
     }
 
     /// The hns drivers answer this query from memory, so only ib_core can make it fail.
     #[cold]
-    fn ask_kernel(&self) {
+    fn kernel_has_let_go(&self) -> bool {
         let (mut attr, size) = (DeviceAttr::default(), size_of::<DeviceAttr>());
         // SAFETY: the context is open while its health exists, and `attr` has `size` bytes.
         let answer = unsafe {
             (self.library).query_device(&self.verbs, std::ptr::null_mut(), &raw mut attr, size)
         };
-        if answer == Err(Errno::EIO) {
-            self.mark_gone();
-        }
+        answer == Err(Errno::EIO)
     }
 }

@@ -77,7 +77,7 @@ impl Mr {
 
     /// libibverbs marks the region as a dma-buf's, and so neither re-registers it nor has its fork
     /// handling take the offset for an address. It is not listed for inline payloads: the kernel ends
-    /// those for the whole context before it accepts a dma-buf that receives can write to.
+    /// those for the whole context before it accepts a dma-buf with local write access.
     ///
     /// # Safety
     ///

@@ -11,7 +11,7 @@ use super::ring::Entry;
 use super::{Cq, Poller, Side};
 use crate::context::Context;
 
-/// How many empty polls go by between two looks around. A DCA pool has no other thread to run on.
+/// The empty polls between two looks for a dead device. With DCA it is 1, since they also drive the pool.
 pub(super) fn polls_per_look(context: &Context) -> u8 {
     if context.pool.is_some() { 1 } else { u8::MAX }
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
     MAP_ANONYMOUS, MAP_FIXED, MAP_POPULATE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
@@ -44,7 +45,7 @@ impl Mapping {
         Self::new(length, PROT_READ | PROT_WRITE, flags, -1, 0)
     }
 
-    /// What a driver offers at `offset` of its file, which may be a dma-buf.
+    /// What a driver offers at `offset` of its file.
     pub fn device(fd: c_int, offset: u64, length: usize) -> Result<Self> {
         Self::new(length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset)
     }
@@ -54,15 +55,16 @@ impl Mapping {
         Self::new(length, PROT_READ, MAP_SHARED, fd, offset)
     }
 
-    /// Makes [read-only](Self::read_only) pages read as zeros, as the kernel does when it revokes
-    /// them. Without the memory for that, they stay as they are.
-    pub fn replace_with_zeros(&self) {
-        let (start, flags) = (
-            self.start.as_ptr().cast(),
-            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
-        );
+    /// Puts private pages in the place of [read-only](Self::read_only) ones, with `word` at their start.
+    /// Without the memory for that, they stay as they are.
+    pub fn replace_first_word(&self, word: u64) {
+        let (start, protection) = (self.start.as_ptr().cast(), PROT_READ | PROT_WRITE);
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
         // SAFETY: the range is ours, and is replaced in one step, so a reader always finds a page.
-        uncancellable(|| unsafe { libc::mmap(start, self.length, PROT_READ, flags, -1, 0) });
+        let map = || unsafe { libc::mmap(start, self.length, protection, flags, -1, 0) };
+        if uncancellable(map) == start {
+            self.shared_words()[0].store(word, Relaxed);
+        }
     }
 
     pub fn start(&self) -> NonNull<u8> {

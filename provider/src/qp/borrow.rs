@@ -62,7 +62,7 @@ impl Sender<'_> {
         let needs_ring = !self.tenancy.has_ring && !health.is_stopped();
         if let Some(position) = self.position().filter(|_| needs_ring) {
             match self.attach(position, control.status_slot) {
-                Err(_) if health.explains_failure() => {}
+                Err(errno) if health.explains(errno) => {}
                 Err(errno) if !qp.kernel_says_failed(&control) => return Err(errno),
                 Err(_) => {
                     qp.enter_failure(&mut control);

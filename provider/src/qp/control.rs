@@ -198,7 +198,7 @@ impl Qp {
             self.alert(&mut control, false);
         }
         let reply = self.send_modify(&control, "modify_qp", attr, mask);
-        if fails && reply.is_err() && self.context.health.explains_failure() {
+        if fails && reply.is_err_and(|errno| self.context.health.explains(errno)) {
             // The CQs will flush in the device's place, so a program can drain the QP as usual.
             self.set_state(&mut control, QpState::ERR);
             return Ok(());

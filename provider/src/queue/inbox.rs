@@ -63,7 +63,8 @@ impl Inbox {
         self.has_news()
     }
 
-    /// For the queue's user, which has `lock` take the lock that senders of news hold.
+    /// Runs `lock`, which takes the lock that senders of news hold. Meanwhile it shows the queue's user
+    /// as waiting.
     pub fn wait_for<T>(&self, lock: impl FnOnce() -> T) -> T {
         self.is_waiting.store(true, Release);
         let guard = lock();

@@ -254,6 +254,9 @@ impl Kernel {
 
     fn dca(&mut self, method: (u16, u16), attributes: &mut [Attr]) -> Result<(), c_int> {
         self.ioctls += 1;
+        if self.is_removed {
+            return Err(libc::EIO);
+        }
         let ids = self.traits.dca.ok_or(libc::EPROTONOSUPPORT)?;
         let given = attributes.to_vec();
         let get = |id| {
@@ -453,9 +456,14 @@ functions! {
     }
     fn ibv_cmd_modify_qp_ex(qp: &abi::IbvQp, attr: &abi::QpAttr, mask: QpMask, _: Any, _: usize, response: Any) -> c_int {
         let handle = qp.handle.load(Relaxed);
-        on_qp(handle, |kernel| mask.contains(QpMask::STATE).then(|| kernel.enter(handle, attr.qp_state)));
+        let modify = |kernel: &mut Kernel| {
+            if mask.contains(QpMask::STATE) && !kernel.is_removed {
+                kernel.enter(handle, attr.qp_state);
+            }
+            if kernel.is_removed { libc::EIO } else { 0 }
+        };
         part::<hns::ModifyQpResp>(response, "ib_uverbs_ex_modify_qp_resp").dcan = handle;
-        0
+        on_qp(handle, modify)
     }
     fn ibv_cmd_query_qp(qp: &abi::IbvQp, attr: &mut abi::QpAttr) -> c_int {
         attr.qp_state = on_qp(qp.handle.load(Relaxed), |kernel| kernel.qp(qp.handle.load(Relaxed)).state);

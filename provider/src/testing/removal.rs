@@ -117,7 +117,11 @@ fn a_context_that_opens_during_a_reset_rings_nothing() {
 
 #[test]
 fn the_fatal_event_is_enough_whatever_the_page_says() {
-    for traits in [Traits::default(), with_page(ResetState::READY)] {
+    for traits in [
+        Traits::default(),
+        with_page(ResetState::READY),
+        with_page(ResetState::REVOKED),
+    ] {
         let rig = Rig::new(traits, None);
         let qp = rig.qp(QpType::RC, sender(1), None);
         assert_eq!(write(&qp, 1), 0);
@@ -127,12 +131,29 @@ fn the_fatal_event_is_enough_whatever_the_page_says() {
 }
 
 #[test]
-fn a_reset_that_never_ends_flushes_after_half_a_minute() {
+fn a_command_that_meets_a_removal_before_the_page_changes_succeeds() {
+    let page = page_size() as u64;
+    let drains: [fn(&Qp); 2] = [|qp| rig::move_to(qp, QpState::ERR), |_| ()];
+    for drain in drains {
+        let rig = Rig::new(
+            with_page(ResetState::READY),
+            Some(pool(page as u32, page, 0)),
+        );
+        let qp = rig.qp(QpType::RC, sender(page as u32 / 64), None);
+        kernel::with(|kernel| kernel.is_removed = true);
+        drain(&qp);
+        assert_eq!((write(&qp, 1), flushed(&rig)), (0, vec![1]));
+        assert_eq!(kernel::with(|it| it.word_at(registers::DOORBELL)), 0);
+    }
+}
+
+#[test]
+fn a_reset_that_never_ends_flushes_after_four_minutes() {
     let rig = Rig::new(with_page(ResetState::READY), None);
     let qp = rig.qp(QpType::RC, sender(1), None);
     assert_eq!(write(&qp, 1), 0);
     kernel::with(|kernel| kernel.set_reset_page(ResetState::STOPPED));
-    for (wait, expected) in [(0, vec![]), (29_999, vec![]), (1, vec![1])] {
+    for (wait, expected) in [(0, vec![]), (239_999, vec![]), (1, vec![1])] {
         rig.wait(wait);
         assert_eq!(flushed(&rig), expected);
     }
