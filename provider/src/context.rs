@@ -246,12 +246,6 @@ unsafe fn negotiate(library: &Library, verbs: &IbvContext, dca: bool) -> Result<
 }
 
 impl Limits {
-    /// The most SGEs in a receive, where the kernel allows an entry `most`. An old one leaves it to
-    /// us to count HIP08's end mark.
-    pub fn receive_sges(&self, most: u32) -> u32 {
-        most.saturating_sub((self.old_kernel && self.chip == Chip::Hip08).into())
-    }
-
     fn new(device: &DeviceAttr, reply: &AllocContextResp) -> Self {
         Self {
             chip: Chip::from_hw_version(device.hw_ver),

@@ -74,11 +74,7 @@ operations! {
         let firmware = opened.context.library.query_device(&opened.verbs, input, attr, size);
         status(firmware.map(|firmware| {
             let [patch, minor, major] = [0, 1, 2].map(|part| (firmware >> (part * u16::BITS)) as u16);
-            // libibverbs has checked `size`, and filled the structure.
-            let limits = &opened.context.limits;
-            (*attr).max_sge = limits.receive_sges(limits.sges);
-            (*attr).max_srq_sge = limits.receive_sges(limits.srq_sges);
-            // Three 16-bit numbers always fit.
+            // libibverbs has checked `size`, and filled the structure. Three 16-bit numbers always fit.
             let _ = write!((*attr).fw_ver.as_mut_slice(), "{major}.{minor}.{patch:03}\0");
         }))
     }

@@ -43,7 +43,8 @@ impl EntryFormat {
     pub fn new(limits: &Limits, sges: u32, most: u32) -> Self {
         let marked = limits.chip == Chip::Hip08;
         let spare = u32::from(marked);
-        let room = (sges.min(limits.receive_sges(most)) + spare).next_power_of_two();
+        let largest = most.saturating_sub(if limits.old_kernel { spare } else { 0 });
+        let room = (sges.min(largest) + spare).next_power_of_two();
         Self {
             shift: room.ilog2() + SEGMENT_SHIFT,
             sges: (room - spare).min(most),

@@ -70,6 +70,12 @@ fn cq_sizes() {
     assert!(rig.cq(1).reported_depth() >= 1);
 }
 
+/// The most SGEs that a receive is granted, of a device that reports `most`. An old kernel leaves
+/// HIP08's end mark no room beside so many.
+fn most_receive_sges(rig: &Rig, most: u32) -> u32 {
+    most - u32::from(rig.context.is_hip08() && linux_is_before([5, 13]))
+}
+
 fn qp_sizes() {
     let rig = open();
     let limits = rig.context.limits();
@@ -101,7 +107,7 @@ fn qp_sizes() {
         [64, 0, 2, 0],
         [65, 65, 3, 3],
         [most_wrs, 1, 1, 1],
-        [1, 1, most_sges, most_sges],
+        [1, 1, most_sges, most_receive_sges(&rig, most_sges)],
     ] {
         let cap = try_qp(&rig, &spec(asked)).unwrap().granted();
         let granted = [
@@ -133,7 +139,7 @@ fn srq_sizes() {
             "{wrs}, {sges}"
         );
     }
-    for (wrs, sges) in [(most_wrs, 1), (1, most_sges)] {
+    for (wrs, sges) in [(most_wrs, 1), (1, most_receive_sges(&rig, most_sges))] {
         let granted = rig.pd.create_srq(wrs, sges).unwrap().granted();
         assert!(granted.max_wr >= wrs && granted.max_sge >= sges);
     }

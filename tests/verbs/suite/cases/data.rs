@@ -99,16 +99,20 @@ fn region_of_three_hops() {
     huge.slice(BACKING, BACKING).assert_untouched();
 }
 
-/// As most from `malloc` are. Linux 5.10 leaves the last page out.
+/// As most from `malloc` are. Linux 5.10 leaves the last page out, so there no peer may reach one.
 fn region_in_more_pages_than_its_length_needs() {
     let rig = open();
     let (a, b) = rig.pair(&QpSpec::default());
     let page = page_size();
     for (offset, len) in [(page - 40, 100), (16, page), (page - 20, 3 * page + 50)] {
-        let [local, remote] = [&rig, rig.far()].map(|rig| {
-            let buffer = Buffer::new(5 * page).slice(offset, len);
-            rig.pd.register(&buffer, Access::ALL).unwrap()
-        });
+        let buffer = || Buffer::new(5 * page).slice(offset, len);
+        let local = rig.pd.register(&buffer(), Access::LOCAL_WRITE).unwrap();
+        let mut remote = rig.far().pd.register(&buffer(), Access::ALL);
+        if linux_is_before([5, 13]) {
+            assert_eq!(remote.err(), Some(Errno::EINVAL));
+            remote = Ok(rig.far().memory(len));
+        }
+        let remote = remote.unwrap();
         exchange(&a, &b, &local, &remote, len as u64);
     }
 }
@@ -120,9 +124,9 @@ fn huge_pages() {
     let mapping = Buffer::new(4 * HUGE);
     mapping.prefer_huge_pages(true);
     let aligned = mapping.raw().align_offset(HUGE);
-    let buffer = mapping.slice(aligned + 4321, 2 * HUGE);
+    let buffer = mapping.slice(aligned + 4321, 2 * HUGE - 4000);
     let remote = rig.far().pd.register(&buffer, Access::ALL).unwrap();
-    exchange(&a, &b, &rig.memory(2 * HUGE), &remote, 1);
+    exchange(&a, &b, &rig.memory(remote.size()), &remote, 1);
 }
 
 fn region_with_its_own_addresses() {
@@ -130,7 +134,7 @@ fn region_with_its_own_addresses() {
     let (a, b) = rig.pair(&QpSpec::default());
     for base in [0, 0x7_0000, 0xffff_0000, 0xabcd_0000_0000_0000] {
         let [local, remote] = [(&rig, 200), (rig.far(), 3000)].map(|(rig, offset)| {
-            let buffer = Buffer::new(1 << 18).slice(offset, 200_000);
+            let buffer = Buffer::new(1 << 18).slice(offset, 197_000);
             rig.pd
                 .register_at(&buffer, base + offset as u64, Access::ALL)
                 .unwrap()

@@ -331,10 +331,13 @@ fn zero_based_region_is_reached_by_offsets() {
     };
     let mut region = rig.memory_with(4096, access);
     reaches(&region);
-    region
-        .reregister(None, Some(&Buffer::new(4096)), None)
-        .unwrap();
-    reaches(&region);
+    // An older ib_core takes no iova of 0 in a re-registration.
+    if !linux_is_before([5, 11]) {
+        region
+            .reregister(None, Some(&Buffer::new(4096)), None)
+            .unwrap();
+        reaches(&region);
+    }
     assert_eq!(
         region.reregister(None, None, Some(Access::ALL)),
         Err(Errno::EINVAL)
