@@ -13,20 +13,20 @@ use crate::heap::{Handle, Object, Ref, try_box};
 use crate::keys::Span;
 use crate::libibverbs::DmaBufPart;
 use crate::sync::Mutex;
-use terms::Terms;
+use terms::{Rights, Terms};
 
 /// The kernel holds its PD for it. As on the C provider, it may outlive a parent domain.
 #[repr(C)]
 pub struct Mr {
     verbs: abi::VerbsMr,
-    terms: Mutex<Terms>,
+    rights: Mutex<Rights>,
 }
 
 impl Mr {
-    fn blank(context: &Context, terms: Terms) -> Result<Box<Self>> {
+    fn blank(context: &Context, rights: Rights) -> Result<Box<Self>> {
         let mr = try_box(Self {
             verbs: abi::VerbsMr::default(),
-            terms: Mutex::new(terms),
+            rights: Mutex::new(rights),
         })?;
         mr.verbs.ibv_mr.context.store(context.verbs.to_c(), Relaxed);
         Ok(mr)
@@ -58,7 +58,7 @@ impl Mr {
             length: length as u64,
             address: start as u64,
         };
-        let mr = Self::blank(&context, terms)?;
+        let mr = Self::blank(&context, terms.rights)?;
         // SAFETY: the commands' conditions, and the caller's promise.
         let mr = unsafe {
             let Terms { iova, length, .. } = terms;
@@ -89,7 +89,7 @@ impl Mr {
         access: Access,
     ) -> Result<Handle<Self>> {
         let context = pd.context;
-        let mr = Self::blank(&context, Terms::exact(iova, part.length, access))?;
+        let mr = Self::blank(&context, Rights::exact(access))?;
         // SAFETY: the commands' conditions, and the caller's promise.
         let answer = unsafe {
             context
@@ -132,14 +132,19 @@ impl Mr {
     ) -> Result<()> {
         let context = self.context();
         let head = pd.as_ref().map(|pd| &pd.verbs);
-        let mut old = self.terms.lock();
+        let mut old = self.rights.lock();
         let access = match what.contains(Rereg::ACCESS) {
             true => access,
             false => old.access,
         };
         let terms = match what.contains(Rereg::TRANSLATION) {
             true => Terms::new(context, start, length, start as u64, access)?,
-            false => old.with_access(context, access)?,
+            // The kernel does not look at the range.
+            false => Terms {
+                iova: 0,
+                length,
+                rights: old.with_access(context, access)?,
+            },
         };
         let mut span = context.keys.remove(self.lkey());
         // SAFETY: the commands' conditions, and the caller's promise.
@@ -148,7 +153,7 @@ impl Mr {
             (context.library).rereg_mr(&self.verbs, what, head, range, access)
         };
         if answer.is_ok() {
-            *old = terms;
+            *old = terms.rights;
         }
         if let (Ok(_), Some(span)) = (&answer, &mut span) {
             if let Some(pd) = pd {

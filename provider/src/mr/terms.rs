@@ -18,8 +18,14 @@ const REMOTE: Access = Access::REMOTE_WRITE
 pub struct Terms {
     pub iova: u64,
     pub length: usize,
+    pub rights: Rights,
+}
+
+/// What a region keeps of its terms, for judging a re-registration.
+#[derive(Clone, Copy)]
+pub struct Rights {
     pub access: Access,
-    /// Whether `length` is more than the program has asked for.
+    /// Whether the kernel has been given a greater length than the program has asked for.
     is_widened: bool,
 }
 
@@ -32,7 +38,12 @@ impl Terms {
         iova: u64,
         access: Access,
     ) -> Result<Self> {
-        let (start, mut terms) = (start as usize, Self::exact(iova, length, access));
+        let (start, rights) = (start as usize, Rights::exact(access));
+        let mut terms = Self {
+            iova,
+            length,
+            rights,
+        };
         // The kernel's hns driver accepts this flag and ignores it.
         if access.contains(Access::ZERO_BASED) {
             if start % page_size() != 0 || ![0, start as u64].contains(&iova) {
@@ -48,15 +59,16 @@ impl Terms {
         }
         if context.limits.old_kernel {
             terms.length = length_to_be_counted(start, length);
-            terms.is_widened = terms.length != length;
+            terms.rights.is_widened = terms.length != length;
         }
-        terms.unless_exposed()
+        terms.rights.unless_exposed().map(|_| terms)
     }
+}
 
-    pub fn exact(iova: u64, length: usize, access: Access) -> Self {
+impl Rights {
+    /// Those of a region that has just the length that was asked for.
+    pub fn exact(access: Access) -> Self {
         Self {
-            iova,
-            length,
             access,
             is_widened: false,
         }
@@ -82,10 +94,8 @@ impl Terms {
             return Ok(self);
         }
         warn(format_args!(
-            "refusing remote access to the region at {:#x}: the hns driver before Linux 5.13 can \
-             leave out the last page of one that starts within a page; start it at a page boundary, \
-             or use a later kernel",
-            self.iova
+            "refusing remote access to a region that starts within a page: the hns driver before \
+             Linux 5.13 can leave out its last page; start it at a page boundary, or use a later kernel"
         ));
         Err(Errno::EINVAL)
     }
