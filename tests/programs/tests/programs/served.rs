@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::Child;
 use std::{fs, thread};
 
@@ -64,16 +65,40 @@ impl Served {
                 })
             })
         };
-        let outputs = thread::scope(|scope| {
-            let server = scope.spawn(|| run(server));
-            eventually("a listener", || {
-                let listens = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(by_tcp);
-                (listens || server.is_finished() || self.control("listeners") != "ok listeners=0")
-                    .then_some(())
-            });
-            let client = run(client);
-            [server.join().unwrap(), client]
-        });
+        let attempt = || {
+            thread::scope(|scope| {
+                let server = scope.spawn(|| run(server));
+                eventually("a listener", || {
+                    let listens = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(by_tcp);
+                    (listens
+                        || server.is_finished()
+                        || self.control("listeners") != "ok listeners=0")
+                        .then_some(())
+                });
+                let client = run(client);
+                [
+                    server.join().unwrap_or_else(|why| resume_unwind(why)),
+                    client,
+                ]
+            })
+        };
+        // As rping exits it closes its channel under the thread that reads events, which may then fail.
+        let is_rpings_race = |why: &String| {
+            client.starts_with("rping ") && why.contains("rdma_get_cm_event: Bad file descriptor")
+        };
+        let mut retries = 0..5;
+        let outputs = loop {
+            match catch_unwind(AssertUnwindSafe(attempt)) {
+                Ok(outputs) => break outputs,
+                Err(why)
+                    if why.downcast_ref().is_some_and(is_rpings_race)
+                        && retries.next().is_some() =>
+                {
+                    eprintln!("rping lost its race at exit, and is run again");
+                }
+                Err(why) => resume_unwind(why),
+            }
+        };
         assert!(self.doorbells() >= before + 5, "{}", outputs[1]);
         outputs
     }
