@@ -6,7 +6,7 @@ use std::fs;
 use hns_verbs::simulator::Control;
 use hns_verbs::{Access, Buffer, Op, Path, QpSpec, Rig, Wr};
 
-use crate::rows::{drain, with_model};
+use crate::rows::{commands, drain, with_model};
 
 /// A figure of /proc/self/status, in bytes.
 pub fn status(name: &str) -> u64 {
@@ -19,6 +19,14 @@ pub fn status(name: &str) -> u64 {
         .parse::<u64>()
         .expect("kilobytes")
         * 1024
+}
+
+/// The bytes that the driver has pinned.
+pub fn pinned() -> u64 {
+    match std::env::var_os("HNS_SIM_DIR") {
+        Some(_) => with_model(Control::counts)["pinned_pages"] * hns_verbs::page_size() as u64,
+        None => status("VmPin"),
+    }
 }
 
 fn driver_bytes() -> u64 {
@@ -42,7 +50,6 @@ pub fn objects(rig: &Rig, kind: &str, count: usize) -> [u64; 2] {
             _ => panic!("unknown object: {kind}"),
         }
     };
-    let commands = || with_model(Control::counts)["syscalls"];
     let (commands_before, before) = (commands(), status("RssAnon"));
     let objects: Vec<_> = (0..count).map(create).collect();
     let growth = status("RssAnon") - before;

@@ -29,6 +29,18 @@ pub fn with_model<T>(work: impl FnOnce(&mut Control) -> T) -> T {
     work(&mut MODEL.lock().expect("no holder panics"))
 }
 
+/// How many commands the kernel has had so far.
+pub fn commands() -> u64 {
+    with_model(Control::counts)["syscalls"]
+}
+
+/// How many commands `call` sends to the kernel.
+pub fn commands_in(call: impl FnOnce()) -> u64 {
+    let before = commands();
+    call();
+    commands() - before
+}
+
 /// Takes `count` completions, all of them successes.
 pub fn drain(cq: &Cq, count: usize) {
     assert!(cq.take(count).iter().all(|wc| wc.status == Status::SUCCESS));

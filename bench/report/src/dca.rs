@@ -1,5 +1,7 @@
 //! The memory that DCA saves, and the instructions that it costs.
 
+use std::ffi::OsStr;
+
 use anyhow::Result;
 use hns_bench_client::Row;
 
@@ -7,7 +9,7 @@ use crate::case::Case;
 use crate::client::{Lab, Provider};
 use crate::counts;
 use crate::table::{self, judged};
-use crate::{Options, chart, ucx};
+use crate::{Options, chart};
 
 const MIB: f64 = (1 << 20) as f64;
 const INSTRUCTION_TARGET: f64 = 1.05;
@@ -17,14 +19,19 @@ const SWEEP_TARGET: (usize, f64) = (8192, 30.0);
 const SAVES: f64 = 10.0;
 const NO_WORSE: f64 = 1.0 / 1.1;
 
-/// Each program, the client's words for it, and its target.
-const PROGRAMS: [(&str, &str, f64); 6] = [
-    ("signals one request in 16", "unsignalled", SAVES),
-    ("has a receive queue for each QP", "receives", SAVES),
-    ("waits for events", "events", SAVES),
-    ("does all three", "unsignalled,receives,events", SAVES),
-    ("closes 7 of 8 small QPs", "small,closing", NO_WORSE),
-    ("keeps every small QP busy", "small,busy", NO_WORSE),
+/// Valkey 8.0's RDMA server gives each QP 1,024 sends of the device's most SGEs, and 1,024 receives.
+/// Its CQ and its buffers for each connection are left out.
+const VALKEY: &str = "unsignalled,events,deep-receives,most-sges";
+
+/// Each program, the client's words for it, its QPs, and its target.
+const PROGRAMS: [(&str, &str, usize, f64); 7] = [
+    ("signals one request in 16", "unsignalled", 1000, SAVES),
+    ("has a receive queue for each QP", "receives", 1000, SAVES),
+    ("waits for events", "events", 1000, SAVES),
+    ("does all three", "unsignalled,receives,events", 1000, SAVES),
+    ("has 500 QPs like Valkey 8's", VALKEY, 500, SAVES),
+    ("closes 7 of 8 small QPs", "small,closing", 1000, NO_WORSE),
+    ("keeps every small QP busy", "small,busy", 1000, NO_WORSE),
 ];
 /// Each driver, and the capability of `hns-sim` that stands for it.
 pub const DRIVERS: [(&str, &str); 2] = [("ours", "dca"), ("openEuler's", "openeuler-dca")];
@@ -43,8 +50,19 @@ pub struct Sweep {
     pub dca: Growth,
 }
 
-fn ask(lab: &Lab, driver: &str, setting: &str, request: &str) -> Result<[u64; 2]> {
-    let wrapper = ["env".as_ref(), setting.as_ref()];
+/// Makes one request of a new client. `settings` are its variables, with spaces between them.
+pub fn ask<const N: usize>(
+    lab: &Lab,
+    driver: &str,
+    settings: &str,
+    request: &str,
+) -> Result<[u64; N]> {
+    let wrapper = Vec::from_iter(
+        ["env"]
+            .into_iter()
+            .chain(settings.split(' '))
+            .map(OsStr::new),
+    );
     // Under `hns-sim` a direct-WQE window is a resident page, which would flatter DCA.
     let options = ["--enable", driver, "--disable", "direct-wqe"];
     let mut client = lab.start(Provider::Ours, &options, &wrapper)?;
@@ -53,10 +71,10 @@ fn ask(lab: &Lab, driver: &str, setting: &str, request: &str) -> Result<[u64; 2]
     Ok(answer)
 }
 
-fn habits(lab: &Lab) -> Result<()> {
+pub fn habits(lab: &Lab) -> Result<()> {
     let mut lines = Vec::new();
-    for (program, words, target) in PROGRAMS {
-        let ordinary = ask(lab, "dca", "HNS_DCA=0", &format!("quiet {words} 3"))?;
+    for (program, words, qps, target) in PROGRAMS {
+        let ordinary: [u64; 2] = ask(lab, "dca", "HNS_DCA=0", &format!("quiet {words} {qps} 3"))?;
         for (driver, capability) in DRIVERS {
             // openEuler's driver waits a second of its own, and cannot serve a QP with a receive queue.
             let (seconds, target) = match capability {
@@ -64,11 +82,11 @@ fn habits(lab: &Lab) -> Result<()> {
                 _ if words.contains("receives") => (4, NO_WORSE),
                 _ => (4, target),
             };
-            let dca = ask(
+            let dca: [u64; 2] = ask(
                 lab,
                 capability,
                 "HNS_DCA=1",
-                &format!("quiet {words} {seconds}"),
+                &format!("quiet {words} {qps} {seconds}"),
             )?;
             let mut line = vec![program.to_owned(), driver.to_owned()];
             for (ordinary, dca) in ordinary.into_iter().zip(dca) {
@@ -96,7 +114,7 @@ fn habits(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn turns(lab: &Lab) -> Result<()> {
+pub fn turns(lab: &Lab) -> Result<()> {
     let mut lines = Vec::new();
     for qps in [33, 300, 3000] {
         let mut line = vec![qps.to_string()];
@@ -166,7 +184,7 @@ fn memory(lab: &Lab, sizes: &[usize]) -> Result<Vec<Sweep>> {
     Ok(sweeps)
 }
 
-pub fn run(lab: &Lab, options: &Options) -> Result<()> {
+pub fn attached(lab: &Lab) -> Result<()> {
     let cases = [false, true].map(|lockless| Case {
         row: Row::PostAndPoll,
         lockless,
@@ -192,10 +210,10 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
         &["Verbs", "Ordinary QP", "Attached DCA QP", "Ratio"],
         &lines,
     );
+    Ok(())
+}
 
-    turns(lab)?;
-    habits(lab)?;
-    ucx::run(lab)?;
+pub fn sweep(lab: &Lab, options: &Options) -> Result<()> {
     let sweeps = memory(lab, &[1024, 2048, 4096, 8192, 16_384])?;
     if let Some(directory) = &options.charts {
         chart::memory(&directory.join("dca-memory.svg"), &sweeps)?;

@@ -7,10 +7,12 @@ mod counts;
 mod dca;
 mod objects;
 mod regression;
+mod slowest;
 mod table;
 mod threads;
 mod ucx;
 mod verbs;
+mod wake;
 
 use std::path::PathBuf;
 
@@ -19,7 +21,7 @@ use clap::{Parser, ValueEnum};
 
 use client::Lab;
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
     /// Instructions and time for each data-path verb.
     Verbs,
@@ -31,13 +33,32 @@ enum Benchmark {
     Threads,
     /// System calls and memory of creating and destroying objects.
     Objects,
-    /// The memory that DCA saves, and the instructions that it costs.
+    /// The memory that DCA saves, and the instructions that it costs: the next seven tables, or those of them that are named.
     Dca,
+    /// DCA: the instructions of a QP that has its ring.
+    Attached,
+    /// DCA: the system calls of QPs that are used in turn.
+    Turns,
+    /// DCA: the memory of programs whose QPs fall quiet.
+    Quiet,
+    /// DCA: the commands to the kernel in the slowest call.
+    Slowest,
+    /// DCA: the cost of a post on a QP whose ring has gone back.
+    Wake,
+    /// DCA: the memory of UCX's io_demo.
+    Ucx,
+    /// DCA: the peak memory of a sweep over many QPs.
+    Sweep,
     /// Fail if a count of instructions or misses is more than 3% above bench/instructions.txt.
     Check,
     /// Write today's counts to bench/instructions.txt.
     Record,
 }
+
+const DCA_TABLES: [Benchmark; 7] = {
+    use Benchmark::{Attached, Quiet, Slowest, Sweep, Turns, Ucx, Wake};
+    [Attached, Turns, Quiet, Slowest, Wake, Ucx, Sweep]
+};
 
 /// Measures our provider beside the C one. The figures are the provider's CPU and memory cost on
 /// a modelled device, not the card's throughput.
@@ -58,19 +79,32 @@ pub struct Options {
     charts: Option<PathBuf>,
 }
 
+fn run(benchmark: Benchmark, options: &Options) -> Result<()> {
+    let named = |table| options.benchmarks.contains(table);
+    match benchmark {
+        Benchmark::Verbs => verbs::native(&Lab::build()?, options),
+        Benchmark::Cold => verbs::cold(&Lab::build()?, options),
+        Benchmark::Arm64 => verbs::arm64(&Lab::build()?, options),
+        Benchmark::Threads => threads::run(&Lab::build()?, options),
+        Benchmark::Objects => objects::run(&Lab::build()?),
+        Benchmark::Dca if DCA_TABLES.iter().any(named) => Ok(()),
+        Benchmark::Dca => DCA_TABLES.iter().try_for_each(|&table| run(table, options)),
+        Benchmark::Attached => dca::attached(&Lab::build()?),
+        Benchmark::Turns => dca::turns(&Lab::build()?),
+        Benchmark::Quiet => dca::habits(&Lab::build()?),
+        Benchmark::Slowest => slowest::run(&Lab::build()?),
+        Benchmark::Wake => wake::run(&Lab::build()?),
+        Benchmark::Ucx => ucx::run(&Lab::build()?),
+        Benchmark::Sweep => dca::sweep(&Lab::build()?, options),
+        Benchmark::Check => regression::check(),
+        Benchmark::Record => regression::record(),
+    }
+}
+
 fn main() -> Result<()> {
     let options = Options::parse();
-    for benchmark in &options.benchmarks {
-        match benchmark {
-            Benchmark::Verbs => verbs::native(&Lab::build()?, &options)?,
-            Benchmark::Cold => verbs::cold(&Lab::build()?, &options)?,
-            Benchmark::Arm64 => verbs::arm64(&Lab::build()?, &options)?,
-            Benchmark::Threads => threads::run(&Lab::build()?, &options)?,
-            Benchmark::Objects => objects::run(&Lab::build()?)?,
-            Benchmark::Dca => dca::run(&Lab::build()?, &options)?,
-            Benchmark::Check => regression::check()?,
-            Benchmark::Record => regression::record()?,
-        }
-    }
-    Ok(())
+    options
+        .benchmarks
+        .iter()
+        .try_for_each(|&benchmark| run(benchmark, &options))
 }

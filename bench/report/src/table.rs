@@ -28,7 +28,12 @@ pub fn print(title: &str, header: &[&str], rows: &[Vec<String>]) {
 
 /// A figure, marked with `*` unless it meets its target.
 pub fn judged(figure: f64, meets_target: bool) -> String {
-    format!("{figure:.2}{}", if meets_target { "" } else { "*" })
+    marked(format_args!("{figure:.2}"), meets_target)
+}
+
+/// The same for a count, or a figure that is already formatted.
+pub fn marked(figure: impl std::fmt::Display, meets_target: bool) -> String {
+    format!("{figure}{}", if meets_target { "" } else { "*" })
 }
 
 /// The middle one of some measurements.
