@@ -51,7 +51,7 @@ impl MmapOffset {
             .nic()
             .physical(Bar::Registers, 0, PAGE_SIZE as u64)
             .ok_or(Errno::EIO)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the context outlives the result, which the caller drops before the context is freed.
         unsafe {
             Self::open(
                 context.as_ptr(),
@@ -68,14 +68,14 @@ impl MmapOffset {
     /// # Safety
     /// As for [`Self::doorbells`].
     pub unsafe fn dca_status(context: &New<'_, c::ib_ucontext>, len: usize) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the context outlives the result, which the caller drops before the context is freed.
         unsafe { Self::open(context.as_ptr(), Target::DcaStatus, len, LATER_PAGES) }
     }
 
     /// # Safety
     /// As for [`Self::doorbells`].
     pub unsafe fn reset_page(context: &New<'_, c::ib_ucontext>) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the context outlives the result, which the caller drops before the context is freed.
         unsafe { Self::open(context.as_ptr(), Target::ResetPage, PAGE_SIZE, LATER_PAGES) }
     }
 
@@ -94,7 +94,7 @@ impl MmapOffset {
             physical: physical.ok_or(Errno::EIO)?,
             _leave: Some(leave),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the context outlives the result, which the caller drops before the context is freed.
         unsafe { Self::open(context.as_ptr(), target, DIRECT_WQE_SIZE, LATER_PAGES) }
     }
 

@@ -45,7 +45,7 @@ unsafe fn gather_list<'a>(list: *const c::ib_sge, count: i32) -> Result<&'a [Sge
     match usize::try_from(count) {
         // The list may be null then.
         Ok(0) => Ok(&[]),
-        // SAFETY: the caller's promise, and the layouts agree.
+        // SAFETY: `list` has `count` entries that outlive `'a`, and an `Sge` has an `ib_sge`'s layout.
         Ok(count) => Ok(unsafe { slice::from_raw_parts(list.cast(), count) }),
         Err(_) => Err(Errno::EINVAL),
     }
@@ -114,7 +114,8 @@ pub unsafe extern "C" fn send(
     first: *const c::ib_send_wr,
     bad: *mut *const c::ib_send_wr,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `qp` is a live QP of ours, each request of the list is valid for `post_send` until it is
+    // posted, and `bad` has room for a pointer.
     unsafe {
         let pair = Live::from_c(qp);
         // Dropping it rings the doorbell, for the requests before a bad one too.
@@ -131,7 +132,8 @@ unsafe fn post_send(
     kind: QpType,
     wr: *const c::ib_send_wr,
 ) -> Result {
-    // SAFETY: the caller's promise.
+    // SAFETY: `wr` is a request for a QP of this kind, as `read_send` needs, and the list of an inline
+    // request names readable kernel memory, as `with_bytes` needs.
     unsafe {
         let request = read_send(wr, kind)?;
         match request.payload {
@@ -151,7 +153,8 @@ unsafe fn post_send(
 /// # Safety
 /// `raw` is a request for a QP of this kind, and the start of the structure that its opcode implies.
 unsafe fn read_send<'a>(raw: *const c::ib_send_wr, kind: QpType) -> Result<SendRequest<'a>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `raw` starts the structure that the QP's kind and the opcode imply, and each cast below
+    // is to that structure.
     unsafe {
         let wr = &*raw;
         let destination = match kind {
@@ -255,7 +258,7 @@ unsafe fn with_bytes(list: &[Sge], post: impl FnOnce(&[u8]) -> Result) -> Result
         let piece = buffer
             .get_mut(len..len + sge.length as usize)
             .ok_or(Errno::EINVAL)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry names `sge.length` bytes of readable kernel memory, and `piece` is as long.
         piece.copy_from_slice(unsafe { slice::from_raw_parts(sge.addr as *const u8, piece.len()) });
         len += piece.len();
     }
