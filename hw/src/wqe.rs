@@ -163,8 +163,6 @@ impl RcWqe {
     /// Whether it is marked as a request of QP `qpn`, as under DCA it has to be. The mark has only
     /// the low 20 bits of the number.
     pub const fn names_qp(&self, qpn: u32) -> bool {
-        let (qpn, low_bits) = (qpn as u64, Self::SQPN_L.max().count_ones());
-        self.get(Self::SQPN_L) == qpn & Self::SQPN_L.max()
-            && self.get(Self::SQPN_H) == qpn >> low_bits & Self::SQPN_H.max()
+        self.0[0] as u32 & Header::dca(u32::MAX).0 == Header::dca(qpn).0
     }
 }

@@ -1,10 +1,10 @@
 //! The DCA_MEM ioctl object and the status area, as openEuler 24.03 has them.
 //!
-//! Every attribute is mandatory, and each method takes a handle as [`ATTR_HANDLE`].
+//! Every attribute is mandatory. A method takes a handle as [`ATTR_HANDLE`], unless it says otherwise.
 //!
-//! [`greet`], [`release`] and [`keep_receives`] are our driver's alone, and belong to [`EXTENSION`].
-//! They change no structure and no flag word that others have. A provider uses the other two only
-//! once the first has answered with [`greet::SIGNATURE`].
+//! The methods from [`identify`] on are our driver's alone, and belong to [`EXTENSION`]. They change
+//! no structure and no flag word that others have. A provider uses them only once [`identify`] has
+//! answered with [`identify::SIGNATURE`].
 
 /// The object's id.
 pub const OBJECT: u16 = 0x1000;
@@ -19,6 +19,8 @@ pub const PAGE_SIZE: usize = 4096;
 pub const LARGEST_RING: u64 = 4 << 20;
 /// The slot number of a QP that has none in the status area.
 pub const NO_SLOT: u32 = u32::MAX;
+/// The id of no chunk.
+pub const NO_CHUNK: u32 = u32::MAX;
 
 /// Adds a chunk of memory to the pool, and gives it a new handle.
 pub mod reg {
@@ -108,8 +110,8 @@ pub mod query {
     pub const OUT_PAGE_COUNT: u16 = 0x1004;
 }
 
-/// Asks whether the driver has our methods. Takes any chunk's handle.
-pub mod greet {
+/// Asks whether the driver has our methods. Takes no handle.
+pub mod identify {
     /// The method's id.
     pub const METHOD: u16 = 0x1000;
     /// Output: [`SIGNATURE`], a `u64`. Another driver's method of this id would refuse the attribute.
@@ -117,7 +119,7 @@ pub mod greet {
     /// Output: [`KEEPS_RECEIVES`], a `u32`.
     pub const OUT_FEATURES: u16 = 0x100e;
     /// What no other driver would answer.
-    pub const SIGNATURE: u64 = u64::from_le_bytes(*b"hns-rs.1");
+    pub const SIGNATURE: u64 = u64::from_le_bytes(*b"hns-rs.2");
     /// The device's tables allow [`super::keep_receives`].
     pub const KEEPS_RECEIVES: u32 = 1 << 0;
 }
@@ -128,6 +130,9 @@ pub mod release {
     pub const METHOD: u16 = 0x1001;
     /// Input: the SQ's producer index, masked to the ring, a `u32`.
     pub const SQ_INDEX: u16 = 0x1001;
+    /// Output: 0 if the device is known to have finished the QP's requests, a `u32`. It is 1 if the
+    /// QP has stopped, so that they may yet be flushed, or if it had no ring.
+    pub const OUT_STOPPED: u16 = 0x1002;
 }
 
 /// Gives a new QP pages of its own for its RQ. Its ring is then only the SQ and the extended SGEs,
@@ -137,6 +142,43 @@ pub mod keep_receives {
     pub const METHOD: u16 = 0x1002;
     /// Input: the address of the pages, a `u64`.
     pub const ADDR: u16 = 0x1001;
+}
+
+/// Adds a chunk as [`reg`] does, but without a handle, which the rdma cgroup would count. The chunk
+/// stays until [`remove_chunks`] names it or the context is closed. Takes no handle.
+pub mod add_chunk {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1003;
+    /// Input: the chunk's length, a `u32`.
+    pub const LEN: u16 = 0x1001;
+    /// Input: its address, a `u64`.
+    pub const ADDR: u16 = 0x1002;
+    /// Input: the provider's name for it, a `u64`.
+    pub const KEY: u16 = 0x1003;
+    /// Output: the driver's id for it, a `u32`.
+    pub const OUT_ID: u16 = 0x1004;
+}
+
+/// Removes chunks that [`add_chunk`] has added: all of them, or none. Fails with `EBUSY` if a QP has
+/// a page of one. Takes no handle.
+pub mod remove_chunks {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1004;
+    /// Input: an [`Ids`].
+    pub const IDS: u16 = 0x1001;
+    /// The most chunks that one call removes.
+    pub const MOST: usize = 64;
+    /// The chunks' ids, and [`super::NO_CHUNK`] in the places that are left.
+    pub type Ids = [u32; MOST];
+}
+
+/// Lends a ring as [`attach`] does, with the same attributes and one more.
+pub mod attach_from {
+    /// The method's id.
+    pub const METHOD: u16 = 0x1005;
+    /// Input: the id of a chunk whose free pages are to be lent before any others, or
+    /// [`super::NO_CHUNK`], a `u32`.
+    pub const CHUNK: u16 = 0x1006;
 }
 
 /// A QP's two bits in the status area, seen as an array of 64-bit words.

@@ -129,6 +129,8 @@ impl<P: Platform> Device<P> {
 impl<P: Platform> Drop for Context<P> {
     fn drop(&mut self) {
         self.core.contexts_by_bank[self.cq_bank as usize].fetch_sub(1, Ordering::Relaxed);
+        // A QP that the device has not let go of keeps the pool alive, but needs only its own chunks.
+        self.dca_remove_all_chunks();
         if let Some(dca) = &self.dca {
             self.core.dca_pools.remove(dca);
         }

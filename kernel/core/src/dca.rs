@@ -1,6 +1,7 @@
 //! Dynamic context attachment: QPs that borrow their rings from their context's pool.
 //!
-//! The process lends the pool chunks of its memory. ATTACH gives a QP a whole ring of their pages.
+//! The process lends the pool chunks of its memory. Each belongs to a handle, or else to the context.
+//! ATTACH gives a QP a whole ring of their pages.
 //! DETACH only offers the ring back: the driver takes it once the device has finished with it, after
 //! a second or as soon as another QP is short. RELEASE does so at once. A QP without a ring points at a dummy page.
 //!
@@ -18,6 +19,7 @@ use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
 use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
+use hns_kernel_abi::dca::{NO_CHUNK, remove_chunks};
 use lender::Lender;
 use status::StatusArea;
 
@@ -48,6 +50,17 @@ pub struct DcaAttached {
     pub new_pages: bool,
     /// The ring's pages, or 0 if the pool is short.
     pub pages: u32,
+}
+
+/// Why a release could leave a QP without a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DcaIdle {
+    /// The device has finished the QP's requests.
+    Finished,
+    /// The QP is in ERR or RESET, so its requests may yet be flushed.
+    Stopped,
+    /// It had no ring, so the device was not asked.
+    NoRing,
 }
 
 /// Pages of a ring that are neighbours in one chunk.
@@ -176,6 +189,11 @@ pub struct DcaMem<P: Platform> {
 }
 
 impl<P: Platform> DcaMem<P> {
+    /// Its id in its pool.
+    pub fn id(&self) -> u32 {
+        self.chunk
+    }
+
     /// Sees to it that no QP has or will get a page of the chunk, so that dropping it unpins it.
     /// Fails with `EBUSY` if a QP has one now. Sleeps.
     pub fn deregister(&self) -> Result {
@@ -219,6 +237,51 @@ impl<P: Platform> Context<P> {
         len: u32,
         key: u64,
     ) -> Result<DcaMem<P>> {
+        let dca = self.dca()?.clone();
+        let chunk = self.insert_chunk(caller, addr, len, key)?;
+        dca.lender.lock().pool.start_lending(chunk);
+        Ok(DcaMem { dca, chunk })
+    }
+
+    /// As [`Self::dca_register`], but the chunk belongs to the context, and `reply` gets its id. If
+    /// that fails, the chunk goes again without having lent a page. Sleeps.
+    pub fn dca_add_chunk(
+        &self,
+        caller: &P::Caller,
+        addr: u64,
+        len: u32,
+        key: u64,
+        reply: impl FnOnce(u32) -> Result,
+    ) -> Result {
+        let dca = self.dca()?;
+        let chunk = self.insert_chunk(caller, addr, len, key)?;
+        // With no lock held: a process can make a write to its memory take as long as it likes. No
+        // other call accepts the id meanwhile, since the chunk neither lends nor is the context's.
+        let replied = reply(chunk);
+        let pool = &mut dca.lender.lock().pool;
+        replied.inspect_err(|_| pool.remove(chunk))?;
+        pool.give_to_context(chunk);
+        pool.start_lending(chunk);
+        Ok(())
+    }
+
+    /// Unpins all of these chunks of the context's, or none. Fails with `EINVAL` for any other id but
+    /// [`NO_CHUNK`] and for a repeated one, and otherwise with `EBUSY` if a QP has a page of one. Sleeps.
+    pub fn dca_remove_chunks(&self, ids: &remove_chunks::Ids) -> Result {
+        let ids = ids.iter().copied().filter(|id| *id != NO_CHUNK);
+        self.dca()?.lender.lock().pool.remove_listed(ids)
+    }
+
+    /// Gives up all of the context's chunks, as dropping the context does. One that is in use goes
+    /// once its last page is back. Sleeps.
+    pub fn dca_remove_all_chunks(&self) {
+        if let Some(dca) = &self.dca {
+            dca.lender.lock().pool.remove_context_chunks();
+        }
+    }
+
+    /// Pins a chunk and gives it an id. It lends nothing yet.
+    fn insert_chunk(&self, caller: &P::Caller, addr: u64, len: u32, key: u64) -> Result<u32> {
         let (dca, platform) = (self.dca()?, self.core.platform());
         self.core.require(
             addr % PAGE_SIZE as u64 == 0,
@@ -231,11 +294,7 @@ impl<P: Platform> Context<P> {
         let runs = clip(pinned.runs(), lead, len);
         let pages = pool::Pages::collect(pages, blocks(runs, PAGE_SHIFT))?;
         let memory = ChunkMemory { pinned, lead };
-        let chunk = dca.lender.lock().pool.add(key, pages, memory)?;
-        Ok(DcaMem {
-            dca: dca.clone(),
-            chunk,
-        })
+        dca.lender.lock().pool.insert(key, pages, memory)
     }
 
     /// Withdraws a wholly free chunk, if more than `reserve` bytes are free. Sleeps.
@@ -297,10 +356,50 @@ impl<P: Platform> Qp<P> {
         offsets: DcaOffsets,
         reply: impl FnOnce(DcaAttached) -> Result,
     ) -> Result {
-        let (attached, loan) = self.with_borrowed_ring(|BorrowedRing { dca, id }| {
+        self.dca_attach_preferring(&[], offsets, reply)
+    }
+
+    /// As [`Self::dca_attach`], but lends the free pages of `chunk` before any others, in page order.
+    /// A ring that has to be contiguous gets the chunk's first extent that holds it, if there is one.
+    /// Fails with `EINVAL` unless `chunk` is lending or is [`NO_CHUNK`]. Sleeps.
+    pub fn dca_attach_from(
+        &self,
+        chunk: u32,
+        offsets: DcaOffsets,
+        reply: impl FnOnce(DcaAttached) -> Result,
+    ) -> Result {
+        self.attach_by(reply, |lender, BorrowedRing { dca, id }| {
+            let is_known = chunk == NO_CHUNK || lender.pool.is_lending(chunk);
+            dca.core
+                .require(is_known, "a ring comes from a chunk that is lending")?;
+            lender.attach(dca, *id, &[chunk], offsets)
+        })
+    }
+
+    /// As [`Self::dca_attach_from`] for each of `chunks` in turn, but passes over an id that names no
+    /// lending chunk. Sleeps.
+    pub fn dca_attach_preferring(
+        &self,
+        chunks: &[u32],
+        offsets: DcaOffsets,
+        reply: impl FnOnce(DcaAttached) -> Result,
+    ) -> Result {
+        self.attach_by(reply, |lender, BorrowedRing { dca, id }| {
+            lender.attach(dca, *id, chunks, offsets)
+        })
+    }
+
+    fn attach_by(
+        &self,
+        reply: impl FnOnce(DcaAttached) -> Result,
+        attach: impl FnOnce(&mut Lender<P>, &BorrowedRing<P>) -> Result<(DcaAttached, u64)>,
+    ) -> Result {
+        let (attached, loan) = self.with_borrowed_ring(|ring| {
             let ready = self.state() != QpState::Reset;
-            dca.core.require(ready, "a QP in RESET needs no ring")?;
-            dca.lender.lock().attach(dca, *id, offsets)
+            ring.dca
+                .core
+                .require(ready, "a QP in RESET needs no ring")?;
+            attach(&mut ring.dca.lender.lock(), ring)
         })?;
         // With no lock held: a process can make a write to its memory take as long as it likes.
         reply(attached)?;
@@ -321,7 +420,7 @@ impl<P: Platform> Qp<P> {
 
     /// Takes the QP's ring back. Fails with `EAGAIN` unless the device has finished the requests
     /// before `sq_index`, or has stopped the QP. Sleeps.
-    pub fn dca_release(&self, sq_index: u32) -> Result {
+    pub fn dca_release(&self, sq_index: u32) -> Result<DcaIdle> {
         self.with_borrowed_ring(|BorrowedRing { dca, id }| {
             dca.lender.lock().release_now(dca, *id, sq_index)
         })

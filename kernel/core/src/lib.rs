@@ -39,7 +39,7 @@ pub mod verbs;
 pub use ah::Ah;
 pub use context::{Context, User};
 pub use cq::{Cq, CqInit};
-pub use dca::{DcaAttached, DcaMem, DcaOffsets, DcaRun, DcaShrunk, Opener};
+pub use dca::{DcaAttached, DcaIdle, DcaMem, DcaOffsets, DcaRun, DcaShrunk, Opener};
 pub use device::{
     COUNTER_NAMES, Device, FailedProbe, Function, Parameter, RESET_SETTLING, Remains, ResetPage,
     Statistic,

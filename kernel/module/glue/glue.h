@@ -23,9 +23,12 @@ struct hns_rs_calls {
 	int (*dca_attach)(struct uverbs_attr_bundle *attrs);
 	int (*dca_detach)(struct uverbs_attr_bundle *attrs);
 	int (*dca_query)(struct uverbs_attr_bundle *attrs);
-	int (*dca_greet)(struct uverbs_attr_bundle *attrs);
+	int (*dca_identify)(struct uverbs_attr_bundle *attrs);
 	int (*dca_release)(struct uverbs_attr_bundle *attrs);
 	int (*dca_keep_receives)(struct uverbs_attr_bundle *attrs);
+	int (*dca_add_chunk)(struct uverbs_attr_bundle *attrs);
+	int (*dca_remove_chunks)(struct uverbs_attr_bundle *attrs);
+	int (*dca_attach_from)(struct uverbs_attr_bundle *attrs);
 	int (*dca_show)(struct ib_device *device, struct seq_file *file);
 	int (*statistics_show)(struct ib_device *device, struct seq_file *file);
 	int (*get_parameter)(struct ib_device *device, u32 index, u64 *value);
@@ -76,12 +79,15 @@ enum glue_dca_method {
 	GLUE_DCA_QUERY,
 };
 enum glue_dca_extension_method {
-	GLUE_DCA_GREET = 0x1000,
+	GLUE_DCA_IDENTIFY = 0x1000,
 	GLUE_DCA_RELEASE,
 	GLUE_DCA_KEEP_RECEIVES,
+	GLUE_DCA_ADD_CHUNK,
+	GLUE_DCA_REMOVE_CHUNKS,
+	GLUE_DCA_ATTACH_FROM,
 };
 
-/* Each method numbers its attributes upwards from the handle. */
+/* Each method numbers its attributes upwards from the handle, whether or not it takes one. */
 enum glue_dca_attribute { GLUE_DCA_HANDLE = 0x1000 };
 enum { GLUE_DCA_REG_LEN = GLUE_DCA_HANDLE + 2, GLUE_DCA_REG_ADDR, GLUE_DCA_REG_KEY };
 enum { GLUE_DCA_SHRINK_RESERVE = GLUE_DCA_HANDLE + 1, GLUE_DCA_SHRINK_KEY, GLUE_DCA_SHRINK_CHUNKS };
@@ -91,6 +97,7 @@ enum {
 	GLUE_DCA_ATTACH_RQ,
 	GLUE_DCA_ATTACH_FLAGS,
 	GLUE_DCA_ATTACH_PAGES,
+	GLUE_DCA_ATTACH_FROM_CHUNK,
 };
 enum { GLUE_DCA_DETACH_INDEX = GLUE_DCA_HANDLE + 1 };
 enum {
@@ -100,7 +107,17 @@ enum {
 	GLUE_DCA_QUERY_PAGES,
 };
 enum { GLUE_DCA_KEEP_RECEIVES_ADDR = GLUE_DCA_HANDLE + 1 };
-enum { GLUE_DCA_RELEASE_INDEX = GLUE_DCA_HANDLE + 1 };
-enum { GLUE_DCA_GREET_FEATURES = GLUE_DCA_HANDLE + 14, GLUE_DCA_GREET_SIGNATURE };
+enum { GLUE_DCA_RELEASE_INDEX = GLUE_DCA_HANDLE + 1, GLUE_DCA_RELEASE_STOPPED };
+enum {
+	GLUE_DCA_ADD_CHUNK_LEN = GLUE_DCA_HANDLE + 1,
+	GLUE_DCA_ADD_CHUNK_ADDR,
+	GLUE_DCA_ADD_CHUNK_KEY,
+	GLUE_DCA_ADD_CHUNK_ID,
+};
+enum { GLUE_DCA_REMOVE_CHUNKS_IDS = GLUE_DCA_HANDLE + 1 };
+enum { GLUE_DCA_IDENTIFY_FEATURES = GLUE_DCA_HANDLE + 14, GLUE_DCA_IDENTIFY_SIGNATURE };
+
+/* How many ids GLUE_DCA_REMOVE_CHUNKS_IDS has. */
+enum { GLUE_DCA_REMOVE_CHUNKS_MOST = 64 };
 
 #endif

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU64;
 
 use hns_kernel_abi::dca::reg::{CURRENT, Dialect, EARLY};
 use hns_kernel_abi::dca::{
-    ATTR_HANDLE, EXTENSION, OBJECT, StatusSlot, attach, dereg, detach, greet, keep_receives, query,
-    reg, release,
+    ATTR_HANDLE, EXTENSION, OBJECT, StatusSlot, attach, dereg, detach, identify, keep_receives,
+    query, reg, release,
 };
 use hns_kernel_abi::hns::AllocContextResp;
 
@@ -91,7 +91,7 @@ impl Driver {
         driver.deregister(handle)?;
         driver.manner = match features {
             Some(features) => Manner::AtOnce {
-                keeps_receives: features & greet::KEEPS_RECEIVES != 0,
+                keeps_receives: features & identify::KEEPS_RECEIVES != 0,
             },
             None => {
                 let status = Mapping::device(fd, reply.dca_mmap_key, reply.dca_mmap_size as usize)?;
@@ -102,15 +102,14 @@ impl Driver {
     }
 
     /// The features of the kernel, if it is our driver.
-    fn greet(&self, any_chunk: u32) -> Option<u32> {
+    fn greet(&self, _any_chunk: u32) -> Option<u32> {
         let (mut signature, mut features) = (0, 0);
         let arguments = [
-            (ATTR_HANDLE, Handle(any_chunk)),
-            (greet::OUT_SIGNATURE, Out64(&mut signature)),
-            (greet::OUT_FEATURES, Out32(&mut features)),
+            (identify::OUT_SIGNATURE, Out64(&mut signature)),
+            (identify::OUT_FEATURES, Out32(&mut features)),
         ];
-        self.call((EXTENSION, greet::METHOD), arguments).ok()?;
-        (signature == greet::SIGNATURE).then_some(features)
+        self.call((EXTENSION, identify::METHOD), arguments).ok()?;
+        (signature == identify::SIGNATURE).then_some(features)
     }
 
     pub fn ages(&self) -> bool {
@@ -191,7 +190,17 @@ impl Driver {
             self.call(method, arguments).is_ok()
         };
         if !self.ages() {
-            return send((EXTENSION, release::METHOD), release::SQ_INDEX);
+            let mut stopped = 0;
+            return self
+                .call(
+                    (EXTENSION, release::METHOD),
+                    [
+                        (ATTR_HANDLE, Handle(qp)),
+                        (release::SQ_INDEX, In32(offer.send_index)),
+                        (release::OUT_STOPPED, Out32(&mut stopped)),
+                    ],
+                )
+                .is_ok();
         }
         // openEuler's driver would take a full ring for an idle one.
         let taken = !offer.full

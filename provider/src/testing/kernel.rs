@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 
 use hns_hw::{Chip, PAGE_SIZE};
 use hns_kernel_abi::dca::{
-    self, StatusSlot, attach, dereg, detach, greet, keep_receives, query, reg, release,
+    self, StatusSlot, attach, dereg, detach, identify, keep_receives, query, reg, release,
 };
 use hns_kernel_abi::hns::{self, context_config, qp_cap};
 use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr};
@@ -326,9 +326,9 @@ impl Kernel {
                 put(query::OUT_PAGE_COUNT, 1);
             }
             _ if self.traits.ages => return Err(libc::EPROTONOSUPPORT),
-            (dca::EXTENSION, greet::METHOD) => {
-                put(greet::OUT_SIGNATURE, greet::SIGNATURE);
-                put(greet::OUT_FEATURES, greet::KEEPS_RECEIVES.into());
+            (dca::EXTENSION, identify::METHOD) => {
+                put(identify::OUT_SIGNATURE, identify::SIGNATURE);
+                put(identify::OUT_FEATURES, identify::KEEPS_RECEIVES.into());
             }
             (dca::EXTENSION, keep_receives::METHOD) => {}
             (dca::EXTENSION, release::METHOD) => match self.qp(handle) {
@@ -478,7 +478,7 @@ functions! {
         let (method, handle) = (((*header).object_id, (*header).method_id), attributes[0].data as u32);
         let call = |kernel: &mut Kernel| kernel.dca(method, attributes).err().unwrap_or(0);
         match method {
-            (dca::OBJECT, reg::METHOD | dereg::METHOD) | (dca::EXTENSION, greet::METHOD) => with(call),
+            (dca::OBJECT, reg::METHOD | dereg::METHOD) | (dca::EXTENSION, identify::METHOD) => with(call),
             _ => on_qp(handle, call),
         }
     }

@@ -306,16 +306,21 @@ impl Uverbs {
     /// Tells every context that a reset is about to begin.
     pub fn announce_reset(&self) {
         for file in self.device_files() {
+            let _no_commands = self.openeuler.as_ref().map(|_| file.alive.write());
             self.announce_reset_to(&file);
         }
     }
 
+    /// On openEuler's driver, the caller keeps the file's commands out meanwhile.
     fn announce_reset_to(&self, file: &File) {
         if let Some(page) = file.reset_page.get() {
             page.set(match self.dialect.openeuler_dca {
                 true => ResetState::REVOKED,
                 false => ResetState::STOPPED,
             });
+        }
+        if let (Some(openeuler), Some(context)) = (&self.openeuler, file.context.get()) {
+            openeuler.revoke_status(context);
         }
     }
 
@@ -326,6 +331,9 @@ impl Uverbs {
             if std::mem::take(&mut *alive) {
                 self.announce_reset_to(&file);
                 file.handles.clear();
+                if let Some(context) = file.context.get() {
+                    context.dca_remove_all_chunks();
+                }
                 file.async_events
                     .get()
                     .inspect(|events| events.device_failed());

@@ -11,6 +11,7 @@ use hns_hw::cqe::{Cqe, CqeStatus};
 use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_hw::wqe::{self, RcWqe, SEND_WQE_BYTES, SendOpcode};
 use hns_hw::{Layout, registers};
+use hns_kernel_abi::dca::{NO_CHUNK, remove_chunks};
 use hns_kernel_abi::hns::{CreateCq, CreateQp, CreateSrq, SRQ_RECORD_DB};
 
 use crate::memory::PAGE;
@@ -254,6 +255,26 @@ impl Rig {
             .dca_register(&self.program, address, len, address)
     }
 
+    /// Gives the DCA pool a chunk that has no handle. Returns its id and its key, which is its address.
+    pub fn add_chunk(&self, pages: u32) -> Result<(u32, u64)> {
+        let (len, mut id) = (pages * PAGE as u32, NO_CHUNK);
+        let address = self.program.allocate(len.into());
+        let reply = |answer| {
+            id = answer;
+            Ok(())
+        };
+        self.context
+            .dca_add_chunk(&self.program, address, len, address, reply)?;
+        Ok((id, address))
+    }
+
+    /// Removes such chunks.
+    pub fn remove_chunks(&self, chunks: &[u32]) -> Result {
+        let mut ids = [NO_CHUNK; remove_chunks::MOST];
+        ids[..chunks.len()].copy_from_slice(chunks);
+        self.context.dca_remove_chunks(&ids)
+    }
+
     /// Rings a doorbell in the page that all processes share.
     pub fn ring(&self, doorbell: Doorbell) {
         self.machine.card.store(
@@ -365,12 +386,17 @@ impl UserQp<'_> {
 
     /// Borrows a ring, at the producer's place.
     pub fn attach(&self) -> Result<DcaAttached> {
+        self.attach_from(NO_CHUNK)
+    }
+
+    /// The same, from `chunk` as far as that has free pages.
+    pub fn attach_from(&self, chunk: u32) -> Result<DcaAttached> {
         let mut outcome = None;
         let offsets = DcaOffsets {
             sq: self.head_offset(),
             ..DcaOffsets::default()
         };
-        self.qp.dca_attach(offsets, |attached| {
+        self.qp.dca_attach_from(chunk, offsets, |attached| {
             outcome = Some(attached);
             Ok(())
         })?;
@@ -379,7 +405,9 @@ impl UserQp<'_> {
 
     /// Gives the ring back now.
     pub fn release(&self) -> Result {
-        self.qp.dca_release(self.head.get() % self.depth())
+        self.qp
+            .dca_release(self.head.get() % self.depth())
+            .map(drop)
     }
 
     /// Gives the RQ fresh pages of its own.

@@ -5,11 +5,11 @@ use core::time::Duration;
 
 use hns_hw::command::MailboxOp;
 use hns_hw::context::{QpState as DeviceState, Qpc};
-use hns_hw::wqe::{RcWqe, SEND_WQE_BYTES};
+use hns_hw::wqe::{Header, SEND_WQE_BYTES};
 use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
 
 use super::pool::{Extent, Pool};
-use super::{ChunkMemory, DcaOffsets};
+use super::{ChunkMemory, DcaIdle, DcaOffsets};
 use crate::collections::{Arc, Vec};
 use crate::device::Core;
 use crate::firmware::Edit;
@@ -177,21 +177,22 @@ impl<P: Platform> Borrower<P> {
             .all(fits)
     }
 
-    /// Whether the device has finished every request, and has had none beyond `sq_index`.
+    /// Why the device needs the ring no longer, if that is so: it has stopped the QP, or it has
+    /// finished every request and has had none beyond `sq_index`.
     ///
     /// That index is masked to the ring, so it also fits a whole lap that is outstanding. And a
     /// process may have posted again since it gave it.
     #[inline(never)]
-    pub(super) fn is_idle(
+    pub(super) fn idleness(
         &self,
         core: &Core<P>,
         pool: &Pool<ChunkMemory<P>, P>,
         sq_index: u32,
-    ) -> Result<bool> {
+    ) -> Result<Option<DcaIdle>> {
         let context: Qpc = core.firmware.query(MailboxOp::QUERY_QPC, self.qpn)?;
         let state = DeviceState::from_bits(context.get(Qpc::QP_ST));
         if matches!(state, DeviceState::RST | DeviceState::ERR) {
-            return Ok(true);
+            return Ok(Some(DcaIdle::Stopped));
         }
         let (finished, depth) = (context.get(Qpc::RETRY_MSG_MSN), self.layout.send_depth);
         let has_more = match context.is_set(Qpc::OWNER_MODE) {
@@ -199,7 +200,8 @@ impl<P: Platform> Borrower<P> {
             true => self.has_request(pool, finished as u32)?,
             false => context.get(Qpc::SQ_PRODUCER_IDX) != finished,
         };
-        Ok(!has_more && finished as u32 % depth == sq_index % depth)
+        let is_idle = !has_more && finished as u32 % depth == sq_index % depth;
+        Ok(is_idle.then_some(DcaIdle::Finished))
     }
 
     /// Whether the ring holds request `index`, by the signs that the device goes by in owner-bit
@@ -211,8 +213,9 @@ impl<P: Platform> Borrower<P> {
         let page = page.ok_or(Errno::EINVAL)?.start;
         let ChunkMemory { pinned, lead } = pool.memory(page.chunk).ok_or(Errno::EINVAL)?;
         let start = *lead as usize + page.index as usize * PAGE_SIZE;
-        let mut wqe = RcWqe::ZERO;
-        wqe.0[0] = pinned.read_u32(start + offset % PAGE_SIZE).into();
-        Ok(wqe.is_set(RcWqe::OWNER) == (index & depth == 0) && wqe.names_qp(self.qpn))
+        let header = pinned.read_u32(start + offset % PAGE_SIZE);
+        let signs = Header::OWNER | Header::dca(u32::MAX);
+        let expected = Header::owner(index.into(), depth.into()) | Header::dca(self.qpn);
+        Ok(header & signs.0 == expected.0)
     }
 }

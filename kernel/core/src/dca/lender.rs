@@ -11,9 +11,8 @@ use hns_kernel_abi::dca::NO_SLOT;
 
 use super::borrower::{Borrower, Offer, Run};
 use super::pool::Pool;
-use super::{ChunkMemory, Dca, DcaAttached, DcaOffsets, DcaRun, Opener};
+use super::{ChunkMemory, Dca, DcaAttached, DcaIdle, DcaOffsets, DcaRun, Opener};
 use crate::collections::{Arc, IdPool, Linked, Links, List, Vec};
-use crate::error::ensure;
 use crate::memory::{Arena, Block, Geometry, Mtt, blocks, clip};
 use crate::platform::{DmaMemory, PinnedMemory, Platform, Worker};
 use crate::qp::{QpLayout, RECEIVE_SECTION, RingView};
@@ -207,6 +206,7 @@ impl<P: Platform> Lender<P> {
         &mut self,
         dca: &Dca<P>,
         id: u32,
+        preferred: &[u32],
         offsets: DcaOffsets,
     ) -> Result<(DcaAttached, u64)> {
         let core = &dca.core;
@@ -217,7 +217,7 @@ impl<P: Platform> Lender<P> {
         )?;
         let has_pages = !borrower.runs.is_empty();
         self.cancel_offer(id);
-        if !has_pages && !self.gather(dca, id)? {
+        if !has_pages && !self.gather(dca, id, preferred)? {
             return Ok((
                 DcaAttached {
                     new_pages: false,
@@ -262,7 +262,8 @@ impl<P: Platform> Lender<P> {
     }
 
     /// Finds pages for a whole ring, taking back other QPs' as needed. False if the pool is short.
-    fn gather(&mut self, dca: &Dca<P>, id: u32) -> Result<bool> {
+    /// The free pages of the `preferred` chunks come first, in that order.
+    fn gather(&mut self, dca: &Dca<P>, id: u32, mut preferred: &[u32]) -> Result<bool> {
         let borrower = self.seats.get(id)?;
         let (pages, contiguous) = (borrower.pages(), borrower.mtt.geometry().needs_contiguity());
         let mut busy = 0;
@@ -278,9 +279,14 @@ impl<P: Platform> Lender<P> {
         while first_page < pages {
             let runs = &mut self.seats.get(id)?.runs;
             let extent = runs.reserve(1).and_then(|()| {
-                self.pool
-                    .lend(pages - first_page, contiguous)
-                    .ok_or(Errno::ENOMEM)
+                let wanted = pages - first_page;
+                while let [chunk, others @ ..] = preferred {
+                    match self.pool.lend_from(*chunk, wanted, contiguous) {
+                        Some(extent) => return Ok(extent),
+                        None => preferred = others,
+                    }
+                }
+                self.pool.lend(wanted, contiguous).ok_or(Errno::ENOMEM)
             });
             match extent
                 .and_then(|extent| runs.push(Run { first_page, extent }).map(|()| extent.len))
@@ -318,9 +324,12 @@ impl<P: Platform> Lender<P> {
         Ok(!borrower.runs.is_empty())
     }
 
-    pub(super) fn release_now(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result {
-        let gone = !self.has_ring_to_return(dca, id)? || self.release_if_idle(dca, id, sq_index)?;
-        ensure(gone, Errno::EAGAIN)
+    pub(super) fn release_now(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result<DcaIdle> {
+        if !self.has_ring_to_return(dca, id)? {
+            return Ok(DcaIdle::NoRing);
+        }
+        self.release_if_idle(dca, id, sq_index)?
+            .ok_or(Errno::EAGAIN)
     }
 
     pub(super) fn detach(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result {
@@ -371,25 +380,27 @@ impl<P: Platform> Lender<P> {
     /// Takes up a QP's offer if the QP is idle, and otherwise sends the offer to the back of the queue.
     fn reclaim(&mut self, dca: &Dca<P>, id: u32) -> Result<bool> {
         let offer = self.seats.get(id)?.offer.ok_or(Errno::EINVAL)?;
-        let reclaimed = self.release_if_idle(dca, id, offer.sq_index);
+        let reclaimed = self
+            .release_if_idle(dca, id, offer.sq_index)
+            .map(|idle| idle.is_some());
         if reclaimed != Ok(true) {
             self.queue_offer(dca.core.platform(), id, offer.sq_index)?;
         }
         reclaimed
     }
 
-    fn release_if_idle(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result<bool> {
+    fn release_if_idle(&mut self, dca: &Dca<P>, id: u32, sq_index: u32) -> Result<Option<DcaIdle>> {
         let borrower = self.seats.get(id)?;
         let slot = borrower.slot;
         if !dca.status.try_lock(slot) {
-            return Ok(false);
+            return Ok(None);
         }
-        let released = match borrower.is_idle(&dca.core, &self.pool, sq_index) {
-            Ok(true) => self.release(dca, id, true).map(|()| true),
+        let released = match borrower.idleness(&dca.core, &self.pool, sq_index) {
+            Ok(Some(idle)) => self.release(dca, id, true).map(|()| Some(idle)),
             otherwise => otherwise,
         };
         dca.status.unlock(slot);
-        self.reclaims += u64::from(released == Ok(true));
+        self.reclaims += u64::from(matches!(released, Ok(Some(_))));
         released
     }
 

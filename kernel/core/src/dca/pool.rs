@@ -2,7 +2,7 @@
 //!
 //! Free pages form extents, each within one chunk. An extent is on the list for its length, and has
 //! that length noted at both ends, so that a neighbour that comes back finds it and merges. No
-//! operation looks at more pages than those of the ring or the chunk that it is about.
+//! operation looks at more pages than those of the ring or the chunks that it is about.
 
 use hns_hw::{PAGE_SHIFT, PAGE_SIZE};
 
@@ -66,7 +66,7 @@ impl<R: Runtime> Pages<R> {
 enum Service {
     /// Its free pages are on the lists.
     Lending,
-    /// It lends nothing more, and waits to be removed.
+    /// It lends nothing: either not yet, or no longer.
     Withdrawn,
     /// It has been removed, and goes when its last page is back.
     Removed,
@@ -76,7 +76,11 @@ struct Chunk<M, R: Runtime> {
     key: u64,
     pages: Vec<Page, R>,
     lent: u32,
+    /// No page before this one is free.
+    search_from: u32,
     service: Service,
+    /// It has no handle, and stays until its id is named or the context is closed.
+    context_owns: bool,
     /// Its place among the unused chunks, while it is lending and has lent nothing.
     links: Links<u32>,
     /// What keeps the pages there.
@@ -156,15 +160,17 @@ impl<M, R: Runtime> Pool<M, R> {
         pages.iter().take(extent.len as usize).map(|page| page.addr)
     }
 
-    pub(super) fn add(&mut self, key: u64, pages: Pages<R>, memory: M) -> Result<u32> {
-        let len = pages.0.len() as u32;
+    /// Gives a chunk its id. It lends nothing until [`Self::start_lending`].
+    pub(super) fn insert(&mut self, key: u64, pages: Pages<R>, memory: M) -> Result<u32> {
         self.chunks.0.reserve(1)?;
         let id = self.chunk_ids.take()?;
         let chunk = Chunk {
             key,
             pages: pages.0,
             lent: 0,
-            service: Service::Lending,
+            search_from: 0,
+            service: Service::Withdrawn,
+            context_owns: false,
             links: Links::NONE,
             memory: Some(memory),
         };
@@ -172,6 +178,14 @@ impl<M, R: Runtime> Pool<M, R> {
             Some(vacant) => *vacant = chunk,
             None => self.chunks.0.push(chunk)?,
         }
+        Ok(id)
+    }
+
+    /// Frees the pages of a chunk that has just been inserted.
+    pub(super) fn start_lending(&mut self, id: u32) {
+        let chunk = self.chunks.get(id);
+        chunk.service = Service::Lending;
+        let len = chunk.pages.len() as u32;
         let mut start = PageId {
             chunk: id,
             index: 0,
@@ -191,7 +205,17 @@ impl<M, R: Runtime> Pool<M, R> {
         }
         self.unused.push(&mut self.chunks, id);
         self.total_pages += u64::from(len);
-        Ok(id)
+    }
+
+    /// Leaves a chunk's removal to [`Self::remove_listed`] or [`Self::remove_context_chunks`].
+    pub(super) fn give_to_context(&mut self, chunk: u32) {
+        self.chunks.get(chunk).context_owns = true;
+    }
+
+    /// Whether `id`, which may be any number, is that of a chunk whose free pages can be lent.
+    pub(super) fn is_lending(&self, id: u32) -> bool {
+        let chunk = self.chunks.0.get(id as usize);
+        chunk.is_some_and(|chunk| chunk.service == Service::Lending)
     }
 
     /// Whether a page exists, and may share an extent with the one before it.
@@ -280,6 +304,38 @@ impl<M, R: Runtime> Pool<M, R> {
         let start = self
             .best_fit(len, contiguous)
             .or_else(|| self.longest().filter(|_| !contiguous))?;
+        Some(self.lend_at(start, len))
+    }
+
+    /// Lends up to `len` pages of a chunk's first free extent. If `contiguous`, it lends them all, of
+    /// the first extent that has so many. `id` may be any number.
+    pub(super) fn lend_from(&mut self, id: u32, len: u32, contiguous: bool) -> Option<Extent> {
+        if !self.is_lending(id) {
+            return None;
+        }
+        let chunk = self.chunks.get(id);
+        let least = if contiguous { len } else { 1 };
+        if chunk.pages.len() as u32 - chunk.lent < least {
+            return None;
+        }
+        let mut page = PageId {
+            chunk: id,
+            index: chunk.search_from,
+        };
+        while self.chunks.page(page).free_len == 0 {
+            page = page.plus(1);
+        }
+        self.chunks.get(id).search_from = page.index;
+        loop {
+            match self.chunks.get(id).pages.get(page.index as usize)?.free_len {
+                free_len if free_len >= least => return Some(self.lend_at(page, len)),
+                free_len => page = page.plus(free_len.max(1)),
+            }
+        }
+    }
+
+    /// Lends up to `len` pages of the free extent that starts at `start`.
+    fn lend_at(&mut self, start: PageId, len: u32) -> Extent {
         let free = self.unlist(start);
         if free.len > len {
             self.list(Extent {
@@ -291,14 +347,19 @@ impl<M, R: Runtime> Pool<M, R> {
         if self.chunks.get(start.chunk).lent == 0 {
             self.unused.remove(&mut self.chunks, start.chunk);
         }
-        self.chunks.get(start.chunk).lent += len;
-        Some(Extent { start, len })
+        let chunk = self.chunks.get(start.chunk);
+        chunk.lent += len;
+        if chunk.search_from == start.index {
+            chunk.search_from += len;
+        }
+        Extent { start, len }
     }
 
     pub(super) fn take_back(&mut self, mut extent: Extent) {
         let id = extent.start.chunk;
         let chunk = self.chunks.get(id);
         chunk.lent -= extent.len;
+        chunk.search_from = chunk.search_from.min(extent.start.index);
         let unused = chunk.lent == 0;
         if chunk.service != Service::Lending {
             return self.reap(id);
@@ -362,8 +423,32 @@ impl<M, R: Runtime> Pool<M, R> {
     /// Gives a chunk up. Its memory is dropped now, or else when its last page is back.
     pub(super) fn remove(&mut self, chunk: u32) {
         self.withdraw(chunk);
-        self.chunks.get(chunk).service = Service::Removed;
+        let removed = self.chunks.get(chunk);
+        (removed.service, removed.context_owns) = (Service::Removed, false);
         self.reap(chunk);
+    }
+
+    /// Removes all of these chunks of the context's, or none. `ids` may be any numbers, but few.
+    pub(super) fn remove_listed(&mut self, ids: impl Iterator<Item = u32> + Clone) -> Result {
+        let mut in_use = false;
+        for (position, id) in ids.clone().enumerate() {
+            let chunk = self.chunks.0.get(id as usize).ok_or(Errno::EINVAL)?;
+            let repeated = ids.clone().take(position).any(|earlier| earlier == id);
+            ensure(chunk.context_owns && !repeated, Errno::EINVAL)?;
+            in_use |= chunk.lent != 0;
+        }
+        ensure(!in_use, Errno::EBUSY)?;
+        ids.for_each(|id| self.remove(id));
+        Ok(())
+    }
+
+    /// Gives up every chunk of the context's, as [`Self::remove`] does.
+    pub(super) fn remove_context_chunks(&mut self) {
+        for id in 0..self.chunks.0.len() as u32 {
+            if self.chunks.get(id).context_owns {
+                self.remove(id);
+            }
+        }
     }
 
     fn reap(&mut self, id: u32) {

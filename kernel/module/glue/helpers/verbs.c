@@ -42,9 +42,10 @@ struct ib_ucontext *glue_udata_context(struct ib_udata *udata)
 	return container_of(udata, struct uverbs_attr_bundle, driver_udata)->context;
 }
 
-struct ib_udata *glue_bundle_udata(struct uverbs_attr_bundle *attrs)
+/* ib_core enters the context in a bundle only when it looks up a handle, which not every method has. */
+struct ib_ucontext *glue_bundle_context(struct uverbs_attr_bundle *attrs)
 {
-	return &attrs->driver_udata;
+	return ib_uverbs_get_ucontext(attrs);
 }
 
 struct ib_uobject *glue_attribute_object(struct uverbs_attr_bundle *attrs, u16 id)

@@ -7,7 +7,7 @@ use core::ops::RangeInclusive;
 use core::ptr;
 
 use bindings as c;
-use hns_core::{Context, DcaMem, DcaOffsets, Errno, Qp, Result};
+use hns_core::{Context, DcaAttached, DcaIdle, DcaMem, DcaOffsets, Errno, Qp, Result};
 use hns_kernel_abi::dca as abi;
 
 use super::object::Live;
@@ -51,29 +51,52 @@ declared_as! {
     abi::query::OUT_KEY => GLUE_DCA_QUERY_KEY,
     abi::query::OUT_OFFSET => GLUE_DCA_QUERY_OFFSET,
     abi::query::OUT_PAGE_COUNT => GLUE_DCA_QUERY_PAGES,
-    abi::greet::METHOD => GLUE_DCA_GREET,
-    abi::greet::OUT_SIGNATURE => GLUE_DCA_GREET_SIGNATURE,
-    abi::greet::OUT_FEATURES => GLUE_DCA_GREET_FEATURES,
+    abi::identify::METHOD => GLUE_DCA_IDENTIFY,
+    abi::identify::OUT_SIGNATURE => GLUE_DCA_IDENTIFY_SIGNATURE,
+    abi::identify::OUT_FEATURES => GLUE_DCA_IDENTIFY_FEATURES,
     abi::release::METHOD => GLUE_DCA_RELEASE,
     abi::release::SQ_INDEX => GLUE_DCA_RELEASE_INDEX,
+    abi::release::OUT_STOPPED => GLUE_DCA_RELEASE_STOPPED,
     abi::keep_receives::METHOD => GLUE_DCA_KEEP_RECEIVES,
     abi::keep_receives::ADDR => GLUE_DCA_KEEP_RECEIVES_ADDR,
+    abi::add_chunk::METHOD => GLUE_DCA_ADD_CHUNK,
+    abi::add_chunk::LEN => GLUE_DCA_ADD_CHUNK_LEN,
+    abi::add_chunk::ADDR => GLUE_DCA_ADD_CHUNK_ADDR,
+    abi::add_chunk::KEY => GLUE_DCA_ADD_CHUNK_KEY,
+    abi::add_chunk::OUT_ID => GLUE_DCA_ADD_CHUNK_ID,
+    abi::remove_chunks::METHOD => GLUE_DCA_REMOVE_CHUNKS,
+    abi::remove_chunks::IDS => GLUE_DCA_REMOVE_CHUNKS_IDS,
+    abi::remove_chunks::MOST => GLUE_DCA_REMOVE_CHUNKS_MOST,
+    abi::attach_from::METHOD => GLUE_DCA_ATTACH_FROM,
+    abi::attach_from::CHUNK => GLUE_DCA_ATTACH_FROM_CHUNK,
 }
 
 /// What an attribute can hold.
 ///
 /// # Safety
 /// It has no padding, and any bytes make one.
-unsafe trait Integer: Default {}
+unsafe trait Data {
+    const ZERO: Self;
+}
 // SAFETY: it is an integer.
-unsafe impl Integer for u32 {}
+unsafe impl Data for u32 {
+    const ZERO: Self = 0;
+}
 // SAFETY: it is an integer.
-unsafe impl Integer for u64 {}
+unsafe impl Data for u64 {
+    const ZERO: Self = 0;
+}
+// SAFETY: it is an array of integers.
+unsafe impl Data for abi::remove_chunks::Ids {
+    const ZERO: Self = [0; abi::remove_chunks::MOST];
+}
 
 /// The attributes of a DCA ioctl, which ib_core has checked against the method's declaration.
 /// `Handle` says what that makes of [`abi::ATTR_HANDLE`]; all the others are plain data.
 pub struct Method<'a, Handle>(Bundle<'a>, PhantomData<Handle>);
 
+/// The method takes no handle.
+pub enum NoHandle {}
 /// A handle that is being created, for a chunk.
 pub enum NewChunk {}
 /// The handle of a chunk.
@@ -85,15 +108,14 @@ impl<Handle> FromC for Method<'_, Handle> {
     type C = *mut c::uverbs_attr_bundle;
 
     unsafe fn from_c(raw: Self::C) -> Self {
-        // SAFETY: the caller promises that much and more.
+        // SAFETY: `raw` is the bundle of an ioctl that is in progress, as a `Method`'s has to be.
         Self(unsafe { Bundle::from_c(raw) }, PhantomData)
     }
 }
 
 impl<'a, Handle> Method<'a, Handle> {
     fn context(&self) -> Result<&'a Context<Linux>> {
-        let context = self.0.command().context().ok_or(Errno::EINVAL)?;
-        Ok(&context.get().context)
+        Ok(&self.0.context()?.get().context)
     }
 
     fn handle(&self) -> Result<*mut c::ib_uobject> {
@@ -102,16 +124,16 @@ impl<'a, Handle> Method<'a, Handle> {
         Ok(check_pointer(handle)?.as_ptr())
     }
 
-    fn get<T: Integer>(&self, id: u16) -> Result<T> {
+    fn get<T: Data>(&self, id: u16) -> Result<T> {
         ensure(DATA_ATTRIBUTES.contains(&id), Errno::EINVAL)?;
-        let mut value = T::default();
+        let mut value = T::ZERO;
         let to = ptr::from_mut(&mut value).cast();
         // SAFETY: the bundle is alive, the attribute is data or absent, and any bytes make a `T`.
         check(unsafe { c::glue_read_attribute(self.0.as_ptr(), id, to, size_of::<T>()) })?;
         Ok(value)
     }
 
-    fn put<T: Integer>(&self, id: u16, value: T) -> Result {
+    fn put<T: Data>(&self, id: u16, value: T) -> Result {
         ensure(DATA_ATTRIBUTES.contains(&id), Errno::EINVAL)?;
         let from = ptr::from_ref(&value).cast();
         // SAFETY: the bundle is alive, the attribute is data or absent, and a `T` has no padding.
@@ -128,6 +150,22 @@ impl<'a> Method<'a, OfQp> {
             ensure((*qp).real_qp == qp, Errno::EINVAL)?;
             Ok(&Live::linked(qp).ok_or(Errno::EINVAL)?.qp)
         }
+    }
+
+    /// The inputs of an attach.
+    fn offsets(&self) -> Result<DcaOffsets> {
+        Ok(DcaOffsets {
+            sq: self.get(abi::attach::SQ_OFFSET)?,
+            sge: self.get(abi::attach::SGE_OFFSET)?,
+            rq: self.get(abi::attach::RQ_OFFSET)?,
+        })
+    }
+
+    /// Writes the outputs of an attach.
+    fn report(&self, attached: DcaAttached) -> Result {
+        let flags = u32::from(attached.new_pages) * abi::attach::NEW_BUFFER;
+        self.put::<u32>(abi::attach::OUT_FLAGS, flags)?;
+        self.put::<u32>(abi::attach::OUT_PAGES, attached.pages)
     }
 }
 
@@ -180,20 +218,16 @@ pub fn shrink(method: Method<'_, OfChunk>) -> Result {
 }
 
 pub fn attach(method: Method<'_, OfQp>) -> Result {
-    let offsets = DcaOffsets {
-        sq: method.get(abi::attach::SQ_OFFSET)?,
-        sge: method.get(abi::attach::SGE_OFFSET)?,
-        rq: method.get(abi::attach::RQ_OFFSET)?,
-    };
-    method.qp()?.dca_attach(offsets, |attached| {
-        let flags = if attached.new_pages {
-            abi::attach::NEW_BUFFER
-        } else {
-            0
-        };
-        method.put::<u32>(abi::attach::OUT_FLAGS, flags)?;
-        method.put::<u32>(abi::attach::OUT_PAGES, attached.pages)
-    })
+    method
+        .qp()?
+        .dca_attach(method.offsets()?, |attached| method.report(attached))
+}
+
+pub fn attach_from(method: Method<'_, OfQp>) -> Result {
+    let (chunk, offsets) = (method.get(abi::attach_from::CHUNK)?, method.offsets()?);
+    method
+        .qp()?
+        .dca_attach_from(chunk, offsets, |attached| method.report(attached))
 }
 
 pub fn detach(method: Method<'_, OfQp>) -> Result {
@@ -209,20 +243,40 @@ pub fn query(method: Method<'_, OfQp>) -> Result {
     method.put::<u32>(abi::query::OUT_PAGE_COUNT, run.pages)
 }
 
-pub fn greet(method: Method<'_, OfChunk>) -> Result {
+pub fn identify(method: Method<'_, NoHandle>) -> Result {
     let keeps = method.context()?.dca_can_keep_receives()?;
-    let features = u32::from(keeps) * abi::greet::KEEPS_RECEIVES;
-    method.put::<u64>(abi::greet::OUT_SIGNATURE, abi::greet::SIGNATURE)?;
-    method.put::<u32>(abi::greet::OUT_FEATURES, features)
+    let features = u32::from(keeps) * abi::identify::KEEPS_RECEIVES;
+    method.put::<u64>(abi::identify::OUT_SIGNATURE, abi::identify::SIGNATURE)?;
+    method.put::<u32>(abi::identify::OUT_FEATURES, features)
 }
 
 pub fn release(method: Method<'_, OfQp>) -> Result {
-    method
+    let idle = method
         .qp()?
-        .dca_release(method.get(abi::release::SQ_INDEX)?)
+        .dca_release(method.get(abi::release::SQ_INDEX)?)?;
+    method.put(
+        abi::release::OUT_STOPPED,
+        u32::from(idle != DcaIdle::Finished),
+    )
 }
 
 pub fn keep_receives(method: Method<'_, OfQp>) -> Result {
     let addr = method.get(abi::keep_receives::ADDR)?;
     method.qp()?.dca_keep_receives(&(), addr)
+}
+
+pub fn add_chunk(method: Method<'_, NoHandle>) -> Result {
+    let (addr, len, key) = (
+        method.get(abi::add_chunk::ADDR)?,
+        method.get(abi::add_chunk::LEN)?,
+        method.get(abi::add_chunk::KEY)?,
+    );
+    let reply = |id| method.put::<u32>(abi::add_chunk::OUT_ID, id);
+    method.context()?.dca_add_chunk(&(), addr, len, key, reply)
+}
+
+pub fn remove_chunks(method: Method<'_, NoHandle>) -> Result {
+    method
+        .context()?
+        .dca_remove_chunks(&method.get(abi::remove_chunks::IDS)?)
 }

@@ -11,7 +11,7 @@ use hns_core::{Context, Errno, Result, User};
 use hns_kernel_abi::Plain;
 
 use super::object::Live;
-use crate::ffi::{FromC, check};
+use crate::ffi::{FromC, check, check_pointer};
 use crate::linux::Linux;
 
 /// The driver's part of a command from a process. A consumer in the kernel has none.
@@ -120,7 +120,7 @@ impl<'a> Command<'a> {
     }
 }
 
-/// The bundle of a command whose context is complete.
+/// The bundle of a command that is in progress.
 #[derive(Clone, Copy)]
 pub struct Bundle<'a>(
     *mut c::uverbs_attr_bundle,
@@ -136,9 +136,15 @@ impl FromC for Bundle<'_> {
 }
 
 impl<'a> Bundle<'a> {
-    pub fn command(self) -> Command<'a> {
-        // SAFETY: the bundle is alive, and its context complete.
-        unsafe { Command::from_c(c::glue_bundle_udata(self.0)) }
+    /// The context of the file that the command came through.
+    pub fn context(self) -> Result<Live<'a, c::ib_ucontext>> {
+        // SAFETY: the bundle is alive. ib_core returns its file's context only once that is complete,
+        // and neither a close nor a disassociation frees it while a command is in progress.
+        unsafe {
+            Ok(Live::from_c(
+                check_pointer(c::glue_bundle_context(self.0))?.as_ptr(),
+            ))
+        }
     }
 
     pub fn as_ptr(self) -> *mut c::uverbs_attr_bundle {

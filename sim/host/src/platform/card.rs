@@ -86,6 +86,7 @@ pub struct Card {
     cards: usize,
     iommu: Arc<Iommu>,
     health: Mutex<Health>,
+    complaints: Mutex<Vec<Complaint>>,
     started: Instant,
     skipped_nanoseconds: AtomicU64,
     alarm: Alarm,
@@ -113,6 +114,7 @@ impl Card {
             cards,
             iommu: Arc::clone(&wire.lock()[position].1.iommu),
             health: Mutex::new(Health::Running),
+            complaints: Mutex::default(),
             started: Instant::now(),
             skipped_nanoseconds: AtomicU64::new(0),
             alarm: Alarm::default(),
@@ -155,9 +157,16 @@ impl Card {
         self.wire.lock()[self.position].1.raised.pop_first()
     }
 
+    /// Adds to the model's complaints, for a mistake that a card suffers from but is not told of.
+    pub fn complain(&self, complaint: Complaint) {
+        self.complaints.lock().push(complaint);
+    }
+
     /// Takes the model's complaints since the last call.
     pub fn take_complaints(&self) -> Vec<Complaint> {
-        self.wire.lock()[self.position].0.take_complaints()
+        let mut complaints = std::mem::take(&mut *self.complaints.lock());
+        complaints.extend(self.wire.lock()[self.position].0.take_complaints());
+        complaints
     }
 
     /// The time since power-up, including what was skipped.

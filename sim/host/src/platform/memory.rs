@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use hns_core::platform::{DmaAddr, DmaMemory, DmaRun, Payer, PinnedMemory, SharedMemory};
 use hns_core::{Errno, Result};
@@ -159,6 +159,8 @@ impl Drop for Pinned {
 pub struct Shared {
     file: File,
     mapping: MmapRaw,
+    /// What the driver uses in place of the mapping, once that has been revoked.
+    private: OnceLock<Box<[AtomicU64]>>,
     ledger: Arc<Ledger>,
 }
 
@@ -171,6 +173,7 @@ impl Shared {
         Ok(Self {
             file,
             mapping,
+            private: OnceLock::new(),
             ledger: Arc::clone(ledger),
         })
     }
@@ -184,14 +187,28 @@ impl Shared {
     pub fn read_only_file(&self) -> io::Result<File> {
         File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
     }
-}
 
-impl SharedMemory for Shared {
-    fn words(&self) -> &[AtomicU64] {
+    /// Gives processes zeros in place of the memory. The driver keeps its contents, and neither side
+    /// sees the other's stores any more. The driver must not be using the memory during the call.
+    pub fn revoke(&self) {
+        let take = |word: &AtomicU64| AtomicU64::new(word.swap(0, SeqCst));
+        self.private
+            .get_or_init(|| self.mapped_words().iter().map(take).collect());
+    }
+
+    fn mapped_words(&self) -> &[AtomicU64] {
         let count = self.mapping.len() / size_of::<u64>();
         // SAFETY: the mapping is page-aligned, lives as long as `self`, and is reached in this
         // process only through these atomics.
         unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().cast(), count) }
+    }
+}
+
+impl SharedMemory for Shared {
+    fn words(&self) -> &[AtomicU64] {
+        self.private
+            .get()
+            .map_or(self.mapped_words(), |words| words)
     }
 }
 

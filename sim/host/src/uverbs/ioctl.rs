@@ -34,18 +34,23 @@ impl Method {
 }
 
 /// The attributes of one call. Asking for one that is absent gives `EINVAL`.
-pub struct Attributes(Vec<Attr>);
+pub struct Attributes {
+    list: Vec<Attr>,
+    /// Where the caller has the list, and the bytes that are there.
+    address: u64,
+    stored: Vec<u8>,
+}
 
 impl Attributes {
     fn find(&self, id: u16) -> Result<&Attr> {
-        self.0
+        self.list
             .iter()
             .find(|attr| attr.attr_id == id)
             .ok_or(Errno::EINVAL)
     }
 
     fn find_mut(&mut self, id: u16) -> Result<&mut Attr> {
-        self.0
+        self.list
             .iter_mut()
             .find(|attr| attr.attr_id == id)
             .ok_or(Errno::EINVAL)
@@ -134,12 +139,24 @@ impl Attributes {
         }
     }
 
+    /// Gives the caller the new handles, and the marks of the outputs that have been written. A
+    /// method calls this itself if it has something to undo when that fails.
+    pub fn write_back(&mut self, call: &Call) -> Result {
+        if self.list.as_bytes() != self.stored {
+            call.task.write(self.address, self.list.as_bytes())?;
+            self.stored.copy_from_slice(self.list.as_bytes());
+        }
+        Ok(())
+    }
+
     fn check_against(&self, method: &Method) -> Result {
-        for (index, attr) in self.0.iter().enumerate() {
+        for (index, attr) in self.list.iter().enumerate() {
             let id = attr.attr_id;
             if method.attributes.contains(&id) || (method.has_payload && payload::ALL.contains(&id))
             {
-                let repeated = self.0[..index].iter().any(|earlier| earlier.attr_id == id);
+                let repeated = self.list[..index]
+                    .iter()
+                    .any(|earlier| earlier.attr_id == id);
                 ensure(!repeated && attr.attr_data == 0, Errno::EINVAL)?;
             } else {
                 ensure(attr.flags & flag::MANDATORY == 0, EPROTONOSUPPORT)?;
@@ -165,10 +182,15 @@ pub fn serve(call: &mut Call, address: u64) -> Result {
     ensure(header.driver_id == DRIVER_ID, Errno::EINVAL)?;
     let method = methods::find(call, header.object_id, header.method_id).ok_or(EPROTONOSUPPORT)?;
 
-    let list_address = address + size_of::<IoctlHdr>() as u64;
-    let list = call.task.read(list_address, list_size)?;
-    let mut attributes = Attributes(vec![Attr::default(); header.num_attrs.into()]);
-    attributes.0.as_mut_bytes().copy_from_slice(&list);
+    let address = address + size_of::<IoctlHdr>() as u64;
+    let stored = call.task.read(address, list_size)?;
+    let mut list = vec![Attr::default(); header.num_attrs.into()];
+    list.as_mut_bytes().copy_from_slice(&stored);
+    let mut attributes = Attributes {
+        list,
+        address,
+        stored,
+    };
     attributes.check_against(&method)?;
     if method.has_payload {
         let payload = attributes.optional(payload::IN, |it, id| it.bytes(call, id))?;
@@ -176,8 +198,5 @@ pub fn serve(call: &mut Call, address: u64) -> Result {
         call.payload_output = attributes.output(payload::OUT).unwrap_or_default();
     }
     (method.run)(call, &mut attributes)?;
-    match attributes.0.as_bytes() {
-        changed if changed != list => call.task.write(list_address, changed),
-        _ => Ok(()),
-    }
+    attributes.write_back(call)
 }

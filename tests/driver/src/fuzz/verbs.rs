@@ -15,6 +15,7 @@ use hns_core::{
     Xrcd,
 };
 use hns_device::{Chip, ComplaintKind, Hops, Rule};
+use hns_kernel_abi::dca::{NO_CHUNK, remove_chunks};
 use hns_kernel_abi::hns::{AllocContext, CreateCq, CreateQp, CreateSrq};
 
 use super::{MAX_STEPS, Script};
@@ -407,7 +408,7 @@ impl World<'_> {
         let (address, len) = (self.address(), self.size(7).wrapping_mul(PAGE as u32));
         let script = &mut self.script;
         let context = context(self.rig, script, &self.contexts);
-        match script.below(12) {
+        match script.below(16) {
             0 | 1 => keep(
                 &mut self.chunks,
                 context.dca_register(
@@ -436,27 +437,54 @@ impl World<'_> {
             10 => script
                 .one_of(&self.qps)?
                 .dca_release(script.mostly(0) as u32)
-                .ok(),
+                .ok()
+                .map(drop),
             11 => script
                 .one_of(&self.qps)?
                 .dca_keep_receives(&self.rig.program, address)
                 .ok(),
-            _ => {
+            12 | 13 => {
+                let (len, reply) = (script.mostly(len.into()) as u32, reply(script));
+                context
+                    .dca_add_chunk(&self.rig.program, address, len, script.any(), |_| reply)
+                    .ok()
+            }
+            14 => {
+                let mut ids = [NO_CHUNK; remove_chunks::MOST];
+                for _ in 0..=script.below(3) {
+                    ids[script.below(remove_chunks::MOST)] = chunk_id(script);
+                }
+                context.dca_remove_chunks(&ids).ok()
+            }
+            method => {
                 let [sq, sge, rq] = [(); 3].map(|()| script.mostly(0) as u32);
                 let offsets = DcaOffsets { sq, sge, rq };
                 self.out_of_step |= offsets != DcaOffsets::default();
-                let reply = if script.rarely() {
-                    Err(Errno::EFAULT)
-                } else {
-                    Ok(())
-                };
-                script
-                    .one_of(&self.qps)?
-                    .dca_attach(offsets, |_| reply)
-                    .ok()
+                let (reply, qp) = (reply(script), script.one_of(&self.qps)?);
+                match method {
+                    15 => qp
+                        .dca_attach_from(chunk_id(script), offsets, |_| reply)
+                        .ok(),
+                    _ => qp.dca_attach(offsets, |_| reply).ok(),
+                }
             }
         }
     }
+}
+
+/// How the writing of a method's outputs ends.
+fn reply(script: &mut Script) -> hns_core::Result {
+    if script.rarely() {
+        Err(Errno::EFAULT)
+    } else {
+        Ok(())
+    }
+}
+
+/// Usually one of the ids that a pool gives out first.
+fn chunk_id(script: &mut Script) -> u32 {
+    let usual = script.below(4) as u64;
+    script.mostly(usual) as u32
 }
 
 fn context<'a>(

@@ -1,6 +1,7 @@
 //! Lending rings, and when they are taken back.
 
 mod arguments;
+mod chunks;
 mod extension;
 mod faults;
 mod owner_mode;
@@ -17,7 +18,7 @@ use hns_driver_tests::{Rig, Sabotage, Setup, Shape, UserCq, UserQp, Wqe};
 use hns_hw::command::MailboxOp;
 use hns_hw::context::Qpc;
 use hns_hw::cqe::CqeStatus;
-use hns_kernel_abi::dca::{NO_SLOT, StatusSlot};
+use hns_kernel_abi::dca::{NO_CHUNK, NO_SLOT, StatusSlot, remove_chunks};
 use hns_kernel_abi::hns::{AllocContext, CreateQp, context_config};
 use hns_sim::platform::Scatter;
 

@@ -481,6 +481,17 @@ fn dca_register() {
 }
 
 #[test]
+fn dca_add_and_remove_chunks() {
+    sweep(&[hip09()], |rig, trial| {
+        // A removal asks for nothing that can fail.
+        trial.reports(|| {
+            rig.add_chunk(16)
+                .and_then(|(id, _)| rig.remove_chunks(&[id]))
+        });
+    });
+}
+
+#[test]
 fn dca_create_qp() {
     sweep(&[hip09()], |rig, trial| {
         let cq = rig.user_cq(64).unwrap();
@@ -524,6 +535,21 @@ fn dca_attach() {
             assert_eq!(cq.statuses(), [CqeStatus::SUCCESS]);
         });
     }
+}
+
+#[test]
+fn dca_attach_from() {
+    sweep(&[hip09()], |rig, trial| {
+        let [(other, _), (named, key)] = [2, 1].map(|pages| rig.add_chunk(pages).unwrap());
+        let cq = rig.user_cq(64).unwrap();
+        let queue = rig.looped_qp(&cq, Shape::BORROWED);
+        trial.reports(|| queue.attach_from(named));
+        assert_eq!(queue.qp.dca_query(0).unwrap().key, key);
+        queue.post(Wqe::empty());
+        assert_eq!(cq.statuses(), [CqeStatus::SUCCESS]);
+        drop(queue);
+        rig.remove_chunks(&[other, named]).unwrap();
+    });
 }
 
 #[test]

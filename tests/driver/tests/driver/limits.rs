@@ -123,12 +123,13 @@ fn regions_rings_and_pools_all_count_against_the_locked_memory_limit() {
             rig.user_srq(8, None).err(),
             rig.user_qp(&cq, Shape::SMALL).err(),
             rig.lend(1).err(),
+            rig.add_chunk(1).err(),
         ]
     };
-    assert_eq!(everything(), [Some(Errno::ENOMEM); 5]);
+    assert_eq!(everything(), [Some(Errno::ENOMEM); 6]);
     assert_eq!(rig.counts().pinned_pages, pinned);
     drop(pool);
-    assert_eq!(everything(), [None; 5]);
+    assert_eq!(everything(), [None; 6]);
 
     let no_table = rig.sabotage(Sabotage::Resource(Fault::Dma), 0);
     assert_eq!(

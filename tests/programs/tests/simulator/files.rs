@@ -145,7 +145,7 @@ fn a_malformed_ioctl_gets_the_errno_that_linux_gives() {
             (&[port, Attr { data: 8, ..output }], Err(EFAULT)),
         ] {
             let result = raw::ioctl(&context, object::DEVICE, method::QUERY_PORT, attributes);
-            assert_eq!(result, expected, "{attributes:?}");
+            assert_eq!(result.map(drop), expected, "{attributes:?}");
         }
         assert_eq!(
             raw::ioctl(&context, object::DEVICE, 99, &[]),

@@ -6,10 +6,9 @@ use hns_kernel_abi::uverbs::{DeallocPd, DeregMr, command};
 use hns_verbs::{End, Op, QpSpec, Status, Wr, page_size, pattern};
 use nix::errno::Errno::ENOENT;
 
+use crate::dca::{STATUS_AREA, WITH_DCA};
 use crate::inside::{held, hip09, open, rig, under, under_with, write_across};
 use crate::raw;
-
-const WITH_DCA: &[(&str, &str)] = &[("HNS_DCA", "1")];
 
 /// Runs `neighbour` in a process of its own beside a connection, which must come to no harm. The
 /// neighbour knows that connection's numbers and keys, and has its addresses mapped.
@@ -62,7 +61,11 @@ fn handles_mean_nothing_in_another_context() {
                     );
                 }
                 let theirs = (dca::dereg::METHOD..=dca::query::METHOD).map(|id| (dca::OBJECT, id));
-                let ours = dca::greet::METHOD..=dca::keep_receives::METHOD;
+                let ours = [
+                    dca::release::METHOD,
+                    dca::keep_receives::METHOD,
+                    dca::attach_from::METHOD,
+                ];
                 for (object, method) in theirs.chain(ours.map(|id| (dca::EXTENSION, id))) {
                     let attributes = [attr(ATTR_HANDLE, 0, handle.into())];
                     assert_eq!(
@@ -134,9 +137,6 @@ fn only_a_qps_owner_can_map_its_window() {
         });
     });
 }
-
-/// Where the DCA status area of a context that has no other mapping is.
-const STATUS_AREA: i64 = 1 << 16;
 
 #[test]
 fn scribbling_over_the_dca_status_area_stalls_nothing_and_harms_nobody_else() {

@@ -2,6 +2,7 @@
 
 mod command_line;
 mod control;
+mod dca;
 mod files;
 mod inside;
 mod isolation;

@@ -4,17 +4,18 @@ use std::ffi::c_int;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
+use std::sync::atomic::AtomicU64;
 
 use hns_kernel_abi::hns::DRIVER_ID;
 use hns_kernel_abi::uverbs::CmdHdr;
 use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr, RDMA_VERBS_IOCTL};
-use hns_verbs::Context;
+use hns_verbs::{Context, Qp};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Runs `body` in a child, with a stream to its parent. The child fails if `body` panics.
 pub fn fork(body: impl FnOnce(&UnixStream)) -> (Pid, UnixStream) {
@@ -60,13 +61,14 @@ pub fn write(
     .map(drop)
 }
 
-/// Calls a method. The addresses in `attributes` must be the caller's to have written.
+/// Calls a method. The addresses in `attributes` must be the caller's to have written. Returns the
+/// first attribute's data, which is where a new handle goes.
 pub fn ioctl(
     context: &Context,
     object_id: u16,
     method_id: u16,
     attributes: &[Attr],
-) -> nix::Result<()> {
+) -> nix::Result<u64> {
     let header = IoctlHdr {
         length: (size_of::<IoctlHdr>() + size_of_val(attributes)) as u16,
         object_id,
@@ -83,8 +85,33 @@ pub fn ioctl(
             RDMA_VERBS_IOCTL.into(),
             message.as_mut_ptr(),
         )
-    })
-    .map(drop)
+    })?;
+    let first = Attr::read_from_prefix(&message[size_of::<IoctlHdr>()..]);
+    Ok(first.map_or(0, |(attr, _)| attr.data))
+}
+
+/// The kernel's handle of a QP.
+pub fn handle(qp: &Qp) -> u64 {
+    // SAFETY: the `ibv_qp` lives as long as `qp`, and its handle never changes.
+    unsafe { (*qp.raw()).handle.into() }
+}
+
+/// Maps the device file for as long as the process lives.
+pub fn map(context: &Context, offset: i64, length: usize) -> &'static [AtomicU64] {
+    let (rights, fd) = (libc::PROT_READ | libc::PROT_WRITE, context.command_fd());
+    // SAFETY: the mapping is new, aligned and `length` bytes long, and is never unmapped.
+    unsafe {
+        let mapping = libc::mmap(
+            ptr::null_mut(),
+            length,
+            rights,
+            libc::MAP_SHARED,
+            fd,
+            offset,
+        );
+        assert_ne!(mapping, libc::MAP_FAILED);
+        std::slice::from_raw_parts(mapping.cast(), length / size_of::<u64>())
+    }
 }
 
 /// Whether the device file can be mapped there.

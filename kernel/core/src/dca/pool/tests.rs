@@ -15,7 +15,9 @@ fn add(pool: &mut TestPool, key: u64, frames: impl IntoIterator<Item = u64>) -> 
         .collect();
     let pin = Rc::new(());
     let pages = Pages::collect(addrs.len() as u32, addrs.into_iter()).unwrap();
-    (pool.add(key, pages, pin.clone()).unwrap(), pin)
+    let chunk = pool.insert(key, pages, pin.clone()).unwrap();
+    pool.start_lending(chunk);
+    (chunk, pin)
 }
 
 fn frames(pool: &TestPool, extent: Extent) -> Vec<u64> {
@@ -78,6 +80,27 @@ fn a_ring_gets_the_shortest_single_run_that_holds_it() {
 }
 
 #[test]
+fn a_contiguous_ring_gets_the_first_extent_of_a_named_chunk_that_holds_it() {
+    let mut pool = TestPool::new(true).unwrap();
+    add(&mut pool, 0, 500..503);
+    let (chunk, _) = add(&mut pool, 0, (0..2).chain(100..105).chain(200..203));
+    let rings = [3, 3, 3, 2].map(|len| pool.lend_from(chunk, len, true));
+    let first_frames = rings.map(|ring| ring.map(|ring| frames(&pool, ring)[0]));
+    assert_eq!(first_frames, [Some(100), Some(200), None, Some(0)]);
+}
+
+#[test]
+fn rings_from_a_named_chunk_take_as_many_steps_however_large_it_is() {
+    let steps = |pages: u64| {
+        let mut pool = TestPool::new(false).unwrap();
+        let (chunk, _) = add(&mut pool, 0, 0..pages);
+        let costs = (0..pages / 8).map(|_| cost(|| pool.lend_from(chunk, 8, false).unwrap()).1);
+        costs.max()
+    };
+    assert_eq!(steps(64), steps(65_536));
+}
+
+#[test]
 fn a_chunk_in_use_stays_pinned_until_its_last_page_is_back() {
     let mut pool = TestPool::new(false).unwrap();
     let (chunk, pin) = add(&mut pool, 0, 0..8);
@@ -113,6 +136,18 @@ fn no_page_is_lent_twice_or_lost_under_churn() {
                 let extent = lent.swap_remove(random.below(lent.len() as u64) as usize);
                 free.extend(frames(&pool, extent));
                 pool.take_back(extent);
+            } else if random.below(2) == 0 {
+                let chunk = random.below(8);
+                let mut own = free.range(chunk * 1000..(chunk + 1) * 1000).copied();
+                let first = own.find(|first| {
+                    !split_at_gaps
+                        || (*first..first + u64::from(len)).all(|frame| free.contains(&frame))
+                });
+                let extent = pool.lend_from(chunk as u32, len, split_at_gaps);
+                let frames = extent.map_or(Vec::new(), |extent| frames(&pool, extent));
+                assert_eq!(frames.first(), first.as_ref());
+                assert!(frames.iter().all(|frame| free.remove(frame)));
+                lent.extend(extent);
             } else if let Some(extent) = pool.lend(len, split_at_gaps) {
                 let frames = frames(&pool, extent);
                 assert!(frames.iter().all(|frame| free.remove(frame)));

@@ -1,10 +1,11 @@
 //! The driver's own ioctl methods, for dynamic context attachment.
 
-use hns_core::{DcaOffsets, Result};
+use hns_core::{DcaAttached, DcaIdle, DcaOffsets, Errno, Result};
 use hns_kernel_abi::dca::{
-    ATTR_HANDLE, attach, dereg, detach, greet, keep_receives, query, reg, release, shrink,
+    ATTR_HANDLE, add_chunk, attach, attach_from, dereg, detach, identify, keep_receives, query,
+    reg, release, remove_chunks, shrink,
 };
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::qp::Qp;
 use crate::platform::Native;
@@ -46,7 +47,7 @@ pub fn find(call: &Call, method: u16) -> Option<Method> {
                     OUT_FLAGS,
                     OUT_PAGES,
                 ],
-                attach_ring,
+                |call, it| attach_ring(call, it, None),
             )
         }
         detach::METHOD => Method::plain(&[ATTR_HANDLE, detach::SQ_INDEX], detach_ring),
@@ -64,11 +65,34 @@ pub fn find(call: &Call, method: u16) -> Option<Method> {
 pub fn find_extension(call: &Call, method: u16) -> Option<Method> {
     Some(match method {
         _ if !call.driver().attr().has_dca || call.uverbs.openeuler.is_some() => return None,
-        greet::METHOD => Method::plain(
-            &[ATTR_HANDLE, greet::OUT_SIGNATURE, greet::OUT_FEATURES],
-            greet_back,
+        identify::METHOD => Method::plain(
+            &[identify::OUT_SIGNATURE, identify::OUT_FEATURES],
+            identify_driver,
         ),
-        release::METHOD => Method::plain(&[ATTR_HANDLE, release::SQ_INDEX], release_ring),
+        release::METHOD => Method::plain(
+            &[ATTR_HANDLE, release::SQ_INDEX, release::OUT_STOPPED],
+            release_ring,
+        ),
+        add_chunk::METHOD => {
+            use add_chunk::*;
+            Method::plain(&[LEN, ADDR, KEY, OUT_ID], add_to_pool)
+        }
+        remove_chunks::METHOD => Method::plain(&[remove_chunks::IDS], remove_from_pool),
+        attach_from::METHOD => {
+            use attach::*;
+            Method::plain(
+                &[
+                    ATTR_HANDLE,
+                    SQ_OFFSET,
+                    SGE_OFFSET,
+                    RQ_OFFSET,
+                    OUT_FLAGS,
+                    OUT_PAGES,
+                    attach_from::CHUNK,
+                ],
+                |call, it| attach_ring(call, it, Some(attach_from::CHUNK)),
+            )
+        }
         keep_receives::METHOD => {
             Method::plain(&[ATTR_HANDLE, keep_receives::ADDR], keep_receive_queue)
         }
@@ -83,9 +107,10 @@ fn register(call: &mut Call, attributes: &mut Attributes, ids: reg::Dialect) -> 
         attributes.integer(ids.key)?,
     );
     let chunk: Chunk = call.context()?.dca_register(call.task, address, len, key)?;
+    let id = chunk.id();
     let handle = call.create(chunk);
     if let Some(openeuler) = &call.uverbs.openeuler {
-        openeuler.register(call, key, handle);
+        openeuler.register(call, id, key, handle);
     }
     attributes.set_handle(ATTR_HANDLE, handle)
 }
@@ -93,9 +118,9 @@ fn register(call: &mut Call, attributes: &mut Attributes, ids: reg::Dialect) -> 
 fn deregister(call: &mut Call, attributes: &mut Attributes) -> Result {
     let handle = attributes.handle(ATTR_HANDLE)?;
     let chunk = call.handles().write::<Chunk>(handle)?;
-    // openEuler's never refuses.
-    if call.uverbs.openeuler.is_none() {
-        chunk.deregister()?;
+    match &call.uverbs.openeuler {
+        Some(openeuler) => openeuler.deregister(call, &chunk, handle),
+        None => chunk.deregister()?,
     }
     call.handles().forget(handle);
     Ok(())
@@ -114,7 +139,8 @@ fn shrink_pool(call: &mut Call, attributes: &mut Attributes) -> Result {
     call.reply(count, shrunk.free_chunks.as_bytes())
 }
 
-fn attach_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
+/// `chunk` is the attribute that names a chunk, if the method has one.
+fn attach_ring(call: &mut Call, attributes: &mut Attributes, chunk: Option<u16>) -> Result {
     let handle = call
         .handles()
         .write::<Qp>(attributes.handle(ATTR_HANDLE)?)?;
@@ -125,10 +151,7 @@ fn attach_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
     };
     let flags = attributes.output_for::<u32>(attach::OUT_FLAGS)?;
     let pages = attributes.output_for::<u32>(attach::OUT_PAGES)?;
-    if let Some(openeuler) = &call.uverbs.openeuler {
-        openeuler.attach(call, &handle.shared);
-    }
-    handle.shared.qp.dca_attach(offsets, |attached| {
+    let reply = |attached: DcaAttached| {
         call.reply(
             flags,
             if attached.new_pages {
@@ -139,7 +162,15 @@ fn attach_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
             .as_bytes(),
         )?;
         call.reply(pages, attached.pages.as_bytes())
-    })
+    };
+    let qp = &handle.shared.qp;
+    match (chunk, &call.uverbs.openeuler) {
+        (Some(chunk), _) => qp.dca_attach_from(attributes.integer(chunk)?, offsets, reply),
+        (None, Some(openeuler)) => {
+            qp.dca_attach_preferring(&openeuler.attach(call, &handle.shared), offsets, reply)
+        }
+        (None, None) => qp.dca_attach(offsets, reply),
+    }
 }
 
 fn detach_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
@@ -156,21 +187,38 @@ fn detach_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
     }
 }
 
-fn greet_back(call: &mut Call, attributes: &mut Attributes) -> Result {
-    let _any_chunk = call
-        .handles()
-        .read::<Chunk>(attributes.handle(ATTR_HANDLE)?)?;
-    let features = u32::from(call.context()?.dca_can_keep_receives()?) * greet::KEEPS_RECEIVES;
-    attributes.put(call, greet::OUT_SIGNATURE, greet::SIGNATURE)?;
-    attributes.put(call, greet::OUT_FEATURES, features)
+fn identify_driver(call: &mut Call, attributes: &mut Attributes) -> Result {
+    let features = u32::from(call.context()?.dca_can_keep_receives()?) * identify::KEEPS_RECEIVES;
+    attributes.put(call, identify::OUT_SIGNATURE, identify::SIGNATURE)?;
+    attributes.put(call, identify::OUT_FEATURES, features)
 }
 
 fn release_ring(call: &mut Call, attributes: &mut Attributes) -> Result {
     let handle = call.handles().read::<Qp>(attributes.handle(ATTR_HANDLE)?)?;
-    handle
-        .shared
-        .qp
-        .dca_release(attributes.integer(release::SQ_INDEX)?)
+    let sq_index = attributes.integer(release::SQ_INDEX)?;
+    let stopped = attributes.output_for::<u32>(release::OUT_STOPPED)?;
+    let idle = handle.shared.qp.dca_release(sq_index)?;
+    call.reply(stopped, u32::from(idle != DcaIdle::Finished).as_bytes())
+}
+
+fn add_to_pool(call: &mut Call, attributes: &mut Attributes) -> Result {
+    let (address, len, key) = (
+        attributes.integer(add_chunk::ADDR)?,
+        attributes.integer(add_chunk::LEN)?,
+        attributes.integer(add_chunk::KEY)?,
+    );
+    let output = attributes.output_for::<u32>(add_chunk::OUT_ID)?;
+    call.context()?
+        .dca_add_chunk(call.task, address, len, key, |id| {
+            call.reply(output, id.as_bytes())?;
+            attributes.write_back(call)
+        })
+}
+
+fn remove_from_pool(call: &mut Call, attributes: &mut Attributes) -> Result {
+    let bytes = attributes.bytes(call, remove_chunks::IDS)?;
+    let ids = remove_chunks::Ids::read_from_bytes(&bytes).map_err(|_| Errno::EINVAL)?;
+    call.context()?.dca_remove_chunks(&ids)
 }
 
 fn keep_receive_queue(call: &mut Call, attributes: &mut Attributes) -> Result {

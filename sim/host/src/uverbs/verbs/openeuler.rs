@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use hns_core::Result;
 use hns_core::verbs::QpState;
+use hns_device::{Complaint, ComplaintKind};
 use hns_kernel_abi::hns::{ModifyQpResp, qp_cap};
 use hns_sim_protocol::FileId;
 use parking_lot::Mutex;
 
 use super::dca::Chunk;
 use super::qp::Shared;
-use crate::platform::Card;
+use crate::platform::{Card, Native};
 use crate::uverbs::Call;
 
 const AGEING: Duration = Duration::from_secs(1);
@@ -27,6 +28,8 @@ struct Context {
     detached: BTreeMap<u32, (Weak<Shared>, u32)>,
     /// The handle of each key's latest chunk.
     chunks: HashMap<u64, u32>,
+    /// The driver's list of chunks, by id. A new chunk takes the first vacant place, or else one in front.
+    list: Vec<Option<u32>>,
 }
 
 #[derive(Default)]
@@ -37,13 +40,38 @@ impl Imitation {
         act(self.0.lock().entry(call.file.id).or_default())
     }
 
-    pub fn register(&self, call: &Call, key: u64, handle: u32) {
-        self.with(call, |context| context.chunks.insert(key, handle));
+    pub fn register(&self, call: &Call, id: u32, key: u64, handle: u32) {
+        self.with(call, |context| {
+            context.chunks.insert(key, handle);
+            match context.list.iter_mut().find(|place| place.is_none()) {
+                Some(vacant) => *vacant = Some(id),
+                None => context.list.insert(0, Some(id)),
+            }
+        });
     }
 
-    /// A QP that has not aged yet keeps its old ring.
-    pub fn attach(&self, call: &Call, qp: &Shared) {
-        self.with(call, |context| context.detached.remove(&qp.qp.number()));
+    /// That driver never refuses, and unpins a chunk even under a ring. Ours keeps such pages pinned, so
+    /// without this complaint the model would notice nothing.
+    pub fn deregister(&self, call: &Call, chunk: &Chunk, handle: u32) {
+        self.with(call, |context| {
+            let place = context.list.iter_mut().find(|it| **it == Some(chunk.id()));
+            place.map(Option::take)
+        });
+        if chunk.deregister().is_err() {
+            call.card().complain(Complaint {
+                kind: ComplaintKind::RingOwnership,
+                message: format!("DEREG of DCA chunk {handle} unpins a page of a QP's ring"),
+            });
+        }
+    }
+
+    /// A QP that has not aged yet keeps its old ring. Returns the chunks in the order in which any
+    /// other QP gets their free pages.
+    pub fn attach(&self, call: &Call, qp: &Shared) -> Vec<u32> {
+        self.with(call, |context| {
+            context.detached.remove(&qp.qp.number());
+            context.list.iter().flatten().copied().collect()
+        })
     }
 
     pub fn detach(&self, call: &Call, qp: &Arc<Shared>, sq_index: u32) {
@@ -86,6 +114,15 @@ impl Imitation {
             let _ = chunk.deregister();
         }
         Ok(reply)
+    }
+
+    /// Before a reset that driver replaces a process's mappings with zeros, while the device still
+    /// has the rings. No command of the context's may be running.
+    pub fn revoke_status(&self, context: &hns_core::Context<Native>) {
+        let _no_ageing = self.0.lock();
+        if let Some(status) = context.dca_status() {
+            status.revoke();
+        }
     }
 
     /// Frees the rings of the contexts whose timer has run out. A QP that is busy waits another turn.

@@ -122,12 +122,18 @@ fn methods_are_refused_in_a_context_that_has_not_agreed_on_dca() {
             context
                 .dca_register(&rig.program, address, PAGE as u32, 0)
                 .err(),
+            context
+                .dca_add_chunk(&rig.program, address, PAGE as u32, 0, |_| Ok(()))
+                .err(),
+            context
+                .dca_remove_chunks(&[NO_CHUNK; remove_chunks::MOST])
+                .err(),
             context.dca_shrink(0).err(),
             rig.driver()
                 .create_qp(rig.qp_init(&cq.cq), Some(user))
                 .err(),
         ];
-        assert_eq!(errors, [Some(Errno::EINVAL); 3]);
+        assert_eq!(errors, [Some(Errno::EINVAL); 5]);
     }
 }
 
@@ -148,6 +154,11 @@ fn a_chunk_is_whole_pages_on_every_system_page_size() {
             (!(PAGE - 1), u32::MAX),
         ] {
             assert_eq!(register(address, len).err(), Some(Errno::EINVAL));
+            assert_eq!(
+                rig.context
+                    .dca_add_chunk(&rig.program, address, len, 0, |_| Ok(())),
+                Err(Errno::EINVAL)
+            );
         }
         let _chunk = register(address, PAGE as u32 + 1).unwrap();
         assert_eq!(counter(&rig, "bytes"), 2 * PAGE);

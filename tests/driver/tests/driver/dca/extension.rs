@@ -1,6 +1,6 @@
 //! The methods that only our driver has.
 
-use hns_core::Opener;
+use hns_core::{DcaIdle, Opener};
 
 use super::*;
 
@@ -29,6 +29,21 @@ fn a_release_takes_the_ring_once_the_device_has_finished_and_no_sooner() {
         assert_on_dummy(&rig, &qp);
         assert_eq!(cq.statuses(), vec![CqeStatus::SUCCESS; count as usize]);
     }
+}
+
+#[test]
+fn a_release_says_whether_the_requests_are_known_to_have_finished() {
+    let rig = hip09().boot();
+    let (cq, _chunk) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let (qp, _) = borrower(&rig, &cq);
+    assert_eq!(qp.qp.dca_release(0), Ok(DcaIdle::NoRing));
+    qp.attach().unwrap();
+    send(&qp, &cq);
+    assert_eq!(qp.qp.dca_release(1), Ok(DcaIdle::Finished));
+    qp.attach().unwrap();
+    assert!(rig.model(|model, bus| model.fail_qp(bus, qp.qp.number())));
+    assert_eq!(qp.qp.dca_release(1), Ok(DcaIdle::Stopped));
+    assert!(!has_ring(&qp));
 }
 
 #[test]

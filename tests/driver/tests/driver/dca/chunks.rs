@@ -1,0 +1,175 @@
+//! Chunks that have no handle, and rings from a chunk that the process names.
+
+use hns_core::Context;
+use hns_driver_tests::Platform;
+
+use super::*;
+
+/// The key and the page number in its chunk of each page of a ring.
+fn places(qp: &UserQp) -> [(u64, u32); RING as usize] {
+    [0, 1].map(|page| {
+        let run = qp.qp.dca_query(page).unwrap();
+        (run.key, run.offset / PAGE as u32)
+    })
+}
+
+fn open(rig: &Rig) -> Context<Platform> {
+    let request = AllocContext {
+        config: context_config::DCA,
+        ..AllocContext::default()
+    };
+    rig.driver().alloc_context(&request).unwrap().0
+}
+
+#[test]
+fn chunks_are_removed_all_together_or_not_at_all() {
+    let rig = hip09().boot();
+    let (cq, handle) = (rig.user_cq(64).unwrap(), rig.lend(RING).unwrap());
+    let (qp, _) = borrower(&rig, &cq);
+    let before = rig.counts().pinned_pages;
+    let [free, busy, gone] = [(); 3].map(|()| rig.add_chunk(RING).unwrap().0);
+    rig.remove_chunks(&[gone]).unwrap();
+    qp.attach_from(busy).unwrap();
+    for (ids, error) in [
+        ([free, busy], Errno::EBUSY),
+        ([free, free], Errno::EINVAL),
+        ([free, gone], Errno::EINVAL),
+        ([free, gone + 1], Errno::EINVAL),
+        ([free, handle.id()], Errno::EINVAL),
+        ([busy, gone], Errno::EINVAL),
+    ] {
+        assert_eq!(rig.remove_chunks(&ids), Err(error), "{ids:?}");
+        assert_eq!(counter(&rig, "bytes"), 3 * u64::from(RING) * PAGE);
+    }
+    send(&qp, &cq);
+    qp.release().unwrap();
+    assert_eq!(rig.remove_chunks(&[]), Ok(()));
+    assert_eq!(rig.remove_chunks(&[busy, NO_CHUNK, free]), Ok(()));
+    assert_eq!(rig.counts().pinned_pages, before);
+
+    let most = [(); remove_chunks::MOST].map(|()| rig.add_chunk(1).unwrap().0);
+    assert_eq!(rig.remove_chunks(&most), Ok(()));
+    assert_eq!(rig.counts().pinned_pages, before);
+}
+
+#[test]
+fn a_ring_takes_the_named_chunks_pages_in_order_and_then_the_best_fit() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let [_, (named, key), (_, small)] =
+        [RING, 2 * RING + 1, 1].map(|pages| rig.add_chunk(pages).unwrap());
+    let [first, second, third] = [(); 3].map(|()| borrower(&rig, &cq).0);
+    for (qp, expected) in [
+        (&first, [(key, 0), (key, 1)]),
+        (&second, [(key, 2), (key, 3)]),
+        (&third, [(key, 4), (small, 0)]),
+    ] {
+        assert_eq!((qp.attach_from(named), places(qp)), (Ok(NEW), expected));
+        send(qp, &cq);
+    }
+    // A ring that is there stays where it is.
+    first.release().unwrap();
+    assert_eq!(third.attach_from(named), Ok(KEPT));
+    assert_eq!(
+        (first.attach_from(named), places(&first)),
+        (Ok(NEW), [(key, 0), (key, 1)])
+    );
+}
+
+#[test]
+fn a_ring_comes_only_from_a_chunk_that_is_lending() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let (qp, _) = borrower(&rig, &cq);
+    let [withdrawn, lending, gone] = [(); 3].map(|()| rig.add_chunk(RING).unwrap().0);
+    rig.context.dca_shrink(0).unwrap();
+    rig.remove_chunks(&[gone]).unwrap();
+    for id in [withdrawn, gone, gone + 1, NO_CHUNK - 1] {
+        assert_eq!(
+            (qp.attach_from(id), has_ring(&qp)),
+            (Err(Errno::EINVAL), false)
+        );
+    }
+    assert_eq!(qp.attach_from(lending), Ok(NEW));
+    assert_eq!(qp.attach_from(gone), Err(Errno::EINVAL));
+    assert_eq!(borrower(&rig, &cq).0.attach_from(lending), Ok(SHORT));
+    assert_eq!(rig.remove_chunks(&[withdrawn]), Ok(()));
+}
+
+#[test]
+fn a_chunk_whose_id_did_not_arrive_has_lent_nothing_and_does_not_stay() {
+    let rig = hip09().boot();
+    let cq = rig.user_cq(64).unwrap();
+    let (qp, _) = borrower(&rig, &cq);
+    let (before, len) = (rig.counts().pinned_pages, RING * PAGE as u32);
+    let address = rig.program.allocate(len.into());
+    let meanwhile = |id| {
+        assert_eq!(
+            [qp.attach(), qp.attach_from(id)],
+            [Ok(SHORT), Err(Errno::EINVAL)]
+        );
+        assert_eq!(rig.remove_chunks(&[id]), Err(Errno::EINVAL));
+        Err(Errno::EFAULT)
+    };
+    assert_eq!(
+        rig.context
+            .dca_add_chunk(&rig.program, address, len, 0, meanwhile),
+        Err(Errno::EFAULT)
+    );
+    assert_eq!(
+        (rig.counts().pinned_pages, counter(&rig, "chunks")),
+        (before, 0)
+    );
+}
+
+#[test]
+fn an_id_means_nothing_in_another_context() {
+    let rig = hip09().boot();
+    let (id, _) = rig.add_chunk(RING).unwrap();
+    let mut ids = [NO_CHUNK; remove_chunks::MOST];
+    ids[0] = id;
+    assert_eq!(open(&rig).dca_remove_chunks(&ids), Err(Errno::EINVAL));
+    assert_eq!(rig.context.dca_remove_chunks(&ids), Ok(()));
+}
+
+#[test]
+fn a_closed_context_unpins_its_chunks_as_soon_as_no_qp_has_their_pages() {
+    let rig = hip09().boot();
+    let (context, cq) = (open(&rig), rig.user_cq(64).unwrap());
+    let before = rig.counts().pinned_pages;
+    for pages in [1, RING, 5] {
+        let len = pages * PAGE as u32;
+        let address = rig.program.allocate(len.into());
+        context
+            .dca_add_chunk(&rig.program, address, len, 0, |_| Ok(()))
+            .unwrap();
+    }
+    let request = CreateQp {
+        log_sq_bb_count: 7,
+        log_sq_stride: 6,
+        db_addr: rig.program.allocate(PAGE),
+        sdb_addr: rig.program.allocate(PAGE),
+        ..CreateQp::default()
+    };
+    let user = User {
+        context: &context,
+        caller: &rig.program,
+        request: &request,
+    };
+    let mut init = rig.qp_init(&cq.cq);
+    (
+        init.cap.max_send_wr,
+        init.cap.max_send_sge,
+        init.cap.max_recv_wr,
+    ) = (128, 1, 0);
+    let (qp, _) = rig.driver().create_qp(init, Some(user)).unwrap();
+    Rig::connect(&qp, &Rig::attributes(qp.number())).unwrap();
+    qp.dca_attach(DcaOffsets::default(), |_| Ok(())).unwrap();
+    let open = rig.counts().pinned_pages;
+
+    drop(context);
+    assert_eq!(rig.counts().pinned_pages, open - 1 - 5);
+    rig.audit();
+    drop(qp);
+    assert_eq!(rig.counts().pinned_pages, before);
+}
