@@ -35,9 +35,9 @@ macro_rules! plain {
     )*};
 }
 
-pub mod board;
 pub mod dca;
 pub mod hns;
+pub mod marker;
 pub mod uverbs;
 
 mod sealed {

@@ -10,7 +10,6 @@ use hns_kernel_abi::hns::{AllocContext, AllocContextResp, context_config};
 
 use crate::abi::hnsdv::hnsdv_context_attr;
 use crate::abi::{DeviceAttr, IbvContext};
-use crate::board::Board;
 use crate::dca::{self, Pace, Pool};
 use crate::environment::{parse_switch, variable};
 use crate::errno::{Errno, Result};
@@ -19,6 +18,7 @@ use crate::heap::{Owned, Ref, try_box};
 use crate::keys::Keys;
 use crate::libibverbs::Library;
 use crate::log::Log;
+use crate::marker::map_marker;
 use crate::memory::mmio::Register;
 use crate::memory::{Arena, Mapping, Record, Records};
 use crate::os::{coarse_time, page_size};
@@ -78,15 +78,14 @@ pub struct Context {
     /// Whether payloads may arrive inline, in that way or in a completion. Only then has `keys` any.
     pub inline_receives: bool,
     pub keys: Keys,
+    /// Before the pool, whose figures it points to.
+    _marker: Option<Mapping>,
     pub pool: Option<Pool>,
-    /// A pool has a board of its own.
-    _board: Option<Board>,
     records: Records,
     pub doorbell: Register,
     pub reset: ResetWatch,
     /// Feeds the UDP source ports of address handles that have no flow label.
     pub entropy: AtomicU32,
-    /// After the pool, whose chunks are its.
     pub arena: Owned<Arena>,
     /// After the pool, which watches it.
     pub health: Owned<Health>,
@@ -128,19 +127,27 @@ impl Context {
         let negotiates =
             granted(context_config::CQE_INLINE) || congestion != 0 && dialect == Dialect::Mainline;
         let rq_inline = granted(context_config::RQ_INLINE) || !negotiates;
-        let arena = Owned::from(try_box(Arena::new(library))?);
+        let arena = Owned::from(try_box(Arena::new(Some(library)))?);
         let health = Health::open(library, verbs, fd, reply.reset_mmap_key);
         let health = log.kernel("mapping the reset page", health)?;
-        // SAFETY: the context keeps all three until its objects and its pool have gone.
-        let (doorbell, chunks, reset) = unsafe {
+        // SAFETY: the context keeps both until its objects and its pool have gone.
+        let (doorbell, reset) = unsafe {
             (
                 Register::within(&doorbell_page, registers::DOORBELL as usize),
-                Ref::new(&*arena),
                 Health::watch(Ref::new(&*health)),
             )
         };
+        let explain = |&errno: &Errno| match errno {
+            Errno::EOPNOTSUPP => log.note(format_args!(
+                "DCA is off, since the kernel driver or the chip does not offer it"
+            )),
+            Errno(errno) => log.note(format_args!(
+                "DCA is off, since setting up a pool fails with errno {errno}"
+            )),
+        };
         let pool =
-            wanted.and_then(|config| Pool::open(library, fd, chunks, reset, config, &reply, &log));
+            wanted.map(|config| Pool::open(dca::File { library, fd }, reset, config, &reply));
+        let pool = pool.and_then(|pool| pool.inspect_err(explain).ok());
         let context = try_box(Self {
             library,
             verbs,
@@ -150,10 +157,11 @@ impl Context {
             rq_inline,
             inline_receives: rq_inline || granted(context_config::CQE_INLINE),
             keys: Keys::default(),
-            _board: pool
-                .is_none()
-                .then(|| Board::blank(log.device()).ok())
-                .flatten(),
+            _marker: map_marker(
+                log.device(),
+                pool.as_ref().and_then(Pool::statistics_address),
+            )
+            .ok(),
             pool,
             records: Records::default(),
             doorbell,
@@ -169,7 +177,7 @@ impl Context {
 
     /// A doorbell record for a new queue object.
     pub fn record(this: Ref<Self>) -> Result<Record> {
-        Record::new(this.map(|context| &context.records), this.library)
+        Record::new(this.map(|context| &context.records))
     }
 
     /// Rings the context's doorbell, unless the device is being reset.
@@ -180,19 +188,27 @@ impl Context {
         }
     }
 
-    /// Gives the DCA pool its turn, if there is one.
+    /// Does a share of any DCA pool's work. The caller holds no queue's lock.
     #[inline(always)]
-    pub fn tend_pool(&self) {
+    pub fn reclaim_rings(&self) {
         if let Some(pool) = &self.pool {
-            pool.tend();
+            pool.reclaim();
         }
     }
 
-    /// The same for a queue that is opening a free run. Returns how long the run may be.
+    /// How long a free run may be, so that its queue comes back to look for such work in time.
     #[inline(always)]
     pub fn pace_run(&self, pace: &Pace) -> u64 {
-        let paced = |pool: &Pool| pool.tend_in_stride(pace);
+        let paced = |pool: &Pool| pool.pace(pace);
         self.pool.as_ref().map_or(MAX_DEPTH.into(), paced)
+    }
+
+    /// Does the smaller share of a post of receives.
+    #[cold]
+    pub fn reclaim_rings_in_post(&self) {
+        if let Some(pool) = &self.pool {
+            pool.reclaim_in_post(None, false);
+        }
     }
 
     /// Refuses what only HIP09 has. Call it after checking the arguments: what no chip would take is EINVAL.

@@ -191,7 +191,7 @@ impl Cq {
             .consumer(index, self.sequence.load(Relaxed));
         self.context
             .ring(doorbell.with(Doorbell::CQ_NOTIFY, solicited_only.into()));
-        self.context.tend_pool();
+        self.context.reclaim_rings();
     }
 
     pub fn count_event(&self) {

@@ -1,29 +1,29 @@
-//! Dynamic context attachment: QPs borrow their send rings from a pool, and give them back when idle.
+//! Dynamic context attachment: QPs take their send rings from a pool, and give them back when quiet.
 //!
-//! The kernel decides which pages a QP gets, and whether the device has finished with them. It takes
-//! them back in two ways:
+//! The pool owns every ring. Its one lock covers each [`ring::Ring`] and the chunks, and it attaches,
+//! releases and removes under that lock. So the kernel never has a page in use that the pool counts as
+//! free. A QP has only a view of its ring, which the pool revokes before the pages go to another.
 //!
-//! - When we offer them. Until then the ring is the QP's own, so posting and polling do nothing for
-//!   it. Our driver answers at once; openEuler's frees them a second after our last offer.
-//! - Unasked, when the QP fails. It can only lend those pages again in answer to our ATTACH, so we
-//!   note who holds each page, and stop the old holder before the new one writes.
-//!
-//! The pool knows a QP only as a [`Borrower`]. Its lock comes after a QP's locks, so with it held
-//! another QP's locks are only tried.
+//! The pool's lock comes after a QP's locks. Its holder never waits for a QP and never takes a queue's
+//! lock, so nobody spins on it. Signals are blocked meanwhile and nothing calls `malloc`, so that a
+//! signal handler can post. A forked child does not take the lock at all: the pool is its parent's.
 
-mod ageing;
-mod borrower;
+mod attach;
 mod chunks;
 mod config;
 mod driver;
-mod lending;
-mod loans;
 mod pace;
+mod policy;
 mod pool;
+mod reclaim;
+mod ring;
+mod size;
+mod stop;
+mod waiters;
 
-pub use borrower::{Account, Answer, Borrower, Offer};
+pub use attach::Attach;
 pub use config::Config;
-pub use driver::Position;
-pub use lending::Request;
+pub use driver::{File, Position};
 pub use pace::Pace;
 pub use pool::Pool;
+pub use ring::{IdleQp, PoolLink, PooledQp};

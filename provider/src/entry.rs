@@ -16,7 +16,7 @@ use crate::errno::{Errno, Result};
 use crate::heap::{Ref, try_box};
 use crate::libibverbs::{self, Library};
 use crate::log::{Log, warn};
-use crate::os::{uncancellable, with_variable};
+use crate::os::{Process, uncancellable, with_variable};
 
 /// Set if, and before, we register.
 static LIBRARY: OnceLock<Library> = OnceLock::new();
@@ -62,6 +62,11 @@ static DEVICE_OPS: DeviceOps = DeviceOps {
 extern "C" fn hns_register_provider() {
     if !chosen() {
         return;
+    }
+    if !Process::watch_forks() {
+        return warn(format_args!(
+            "out of memory; leaving hns devices to the system's provider"
+        ));
     }
     match uncancellable(libibverbs::bind) {
         // SAFETY: the name and the matches are terminated.

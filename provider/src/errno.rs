@@ -44,6 +44,12 @@ impl Errno {
     }
 }
 
+impl From<allocator_api2::collections::TryReserveError> for Errno {
+    fn from(_: allocator_api2::collections::TryReserveError) -> Self {
+        Self::ENOMEM
+    }
+}
+
 impl From<TryReserveError> for Errno {
     fn from(_: TryReserveError) -> Self {
         Self::ENOMEM

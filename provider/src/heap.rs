@@ -31,13 +31,6 @@ pub fn try_slice<T>(length: usize, make: impl FnMut() -> T) -> Result<Box<[T]>> 
     Ok(all.into_boxed_slice())
 }
 
-/// `Vec::push`, but for running out of memory.
-pub fn try_push<T>(list: &mut Vec<T>, value: T) -> Result<()> {
-    list.try_reserve(1)?;
-    list.push(value);
-    Ok(())
-}
-
 /// A pointer to an object that outlives every use of it.
 #[repr(transparent)]
 pub struct Ref<T: ?Sized>(NonNull<T>);

@@ -13,7 +13,8 @@
 //!
 //! # Lock order
 //!
-//! A QP's queue, its control, the DCA pool. Whoever holds the pool only ever *tries* a queue's lock.
+//! A QP's queue, its control, the DCA pool. Whoever holds the pool only *tries* a control, and takes no
+//! queue's lock.
 //! The control's holder may wait for a post to end, unless that post is waiting for the control.
 //! A CQ comes before a control. Between a CQ and a queue there is no order, since the application
 //! may take either first; the provider never waits for one while it holds the other. The rest are
@@ -36,11 +37,11 @@ mod keys;
 mod memory;
 
 mod health;
+mod marker;
 
 mod dca;
 mod queue;
 
-mod board;
 mod context;
 
 mod domain;

@@ -9,8 +9,8 @@ pub mod mmio;
 mod records;
 mod short;
 
-pub use arena::Arena;
-pub use buffer::{Allocator, Buffer, Pages, Purpose};
+pub use arena::{Arena, ArenaVec};
+pub use buffer::{Allocator, Buffer, Pages, Purpose, RingPages};
 pub use direct::DirectWqeWindow;
 pub use mapping::Mapping;
 pub use records::{Head, Indices, Record, Records};

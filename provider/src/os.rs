@@ -1,6 +1,9 @@
 //! What the provider asks of libc and the kernel, apart from memory and the device.
 
 use std::ffi::{CStr, c_int};
+use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 // The `libc` crate has neither for Linux.
@@ -19,6 +22,65 @@ pub fn uncancellable<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: as above.
     unsafe { pthread_setcancelstate(before, &mut 0) };
     result
+}
+
+/// Keeps signal handlers off this thread until it is dropped.
+///
+/// A handler may post. If it interrupted the holder of a lock that its post needs, it would wait for
+/// that lock for ever.
+pub struct SignalsBlocked(MaybeUninit<libc::sigset_t>);
+
+impl SignalsBlocked {
+    pub fn new() -> Self {
+        use libc::{SIGBUS, SIGSEGV, SIGSYS, SIGTRAP};
+        let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: `sigfillset` initialises the first set, and `pthread_sigmask` the second.
+        unsafe {
+            libc::sigfillset(blocked.as_mut_ptr());
+            // The kernel kills a thread that has blocked a signal which its own instruction raises.
+            for fault in [SIGSEGV, SIGBUS, SIGSYS, SIGTRAP] {
+                libc::sigdelset(blocked.as_mut_ptr(), fault);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
+        }
+        Self(before)
+    }
+}
+
+impl Drop for SignalsBlocked {
+    fn drop(&mut self) {
+        // SAFETY: `new` has initialised the set.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, self.0.as_ptr(), std::ptr::null_mut()) };
+    }
+}
+
+/// How many forks lie between the process that loaded the provider and this one.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Tells a process from its ancestors, whose state it has inherited. Process ids could repeat, and
+/// asking for one takes a system call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Process(u32);
+
+impl Process {
+    /// Has libc tell us of each fork. Returns false if it lacks the memory for that.
+    pub fn watch_forks() -> bool {
+        extern "C" fn in_child() {
+            FORKS.fetch_add(1, Relaxed);
+        }
+        // SAFETY: the library is never unloaded, and the handler only changes an atomic.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) == 0 }
+    }
+
+    #[inline(always)]
+    pub fn current() -> Self {
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn is_current(self) -> bool {
+        self == Self::current()
+    }
 }
 
 /// Passes an environment variable's value to `read`. A set-uid program sees none.
@@ -61,18 +123,31 @@ pub fn coarse_time() -> Duration {
 #[inline(always)]
 pub fn milliseconds() -> u64 {
     #[cfg(any(test, feature = "fuzzing"))]
-    if let Some(now) = SCRIPTED_TIME.get() {
+    if let Some(now) = advance_scripted_time(0) {
         return now;
     }
     let now = coarse_time();
     now.as_secs() * 1000 + u64::from(now.subsec_millis())
 }
 
+/// Sleeps for longer each time. It counts the sleeps, so time that the process spends stopped is none.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    /// Returns false once the sleeps add up to two seconds.
+    pub fn sleep(&mut self) -> bool {
+        pause(Duration::from_micros(20 << self.0.min(8)));
+        self.0 = self.0.saturating_add(1);
+        self.0 < 400
+    }
+}
+
 /// Lets other threads, the kernel and the device get on.
 pub fn pause(time: Duration) {
     #[cfg(any(test, feature = "fuzzing"))]
-    if let Some(now) = SCRIPTED_TIME.get() {
-        SCRIPTED_TIME.set(Some(now + 50));
+    // loom tries every order of the steps, so there a wait must take few.
+    if advance_scripted_time(if cfg!(feature = "loom") { 250 } else { 50 }).is_some() {
         #[cfg(feature = "loom")]
         loom::thread::yield_now();
         return;
@@ -82,6 +157,13 @@ pub fn pause(time: Duration) {
 
 #[cfg(any(test, feature = "fuzzing"))]
 thread_local! {
-    /// The milliseconds on a clock that moves only when a test moves it, or in a pause.
-    pub static SCRIPTED_TIME: std::cell::Cell<Option<u64>> = const { std::cell::Cell::new(None) };
+    /// The milliseconds on a clock that moves only when a test moves it, or in a pause. A test's
+    /// threads share one.
+    pub static SCRIPTED_TIME: std::cell::RefCell<Option<std::sync::Arc<std::sync::atomic::AtomicU64>>> = const { std::cell::RefCell::new(None) };
+}
+
+/// Moves that clock on, if there is one, and reads it.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn advance_scripted_time(by: u64) -> Option<u64> {
+    SCRIPTED_TIME.with_borrow(|clock| Some(clock.as_ref()?.fetch_add(by, Relaxed) + by))
 }

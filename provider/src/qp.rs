@@ -7,10 +7,10 @@
 
 mod batch;
 mod bell;
-mod borrow;
 mod compose;
 mod control;
 mod create;
+mod dca;
 mod geometry;
 mod post;
 mod receive;
@@ -27,13 +27,13 @@ pub use receive::post_recv;
 use crate::abi::{self, QpCap, QpType};
 use crate::context::Context;
 use crate::cq::{Cq, Source};
+use crate::dca::PoolLink;
 use crate::domain::Pd;
 use crate::heap::{Ref, Use};
 use crate::memory::{Buffer, DirectWqeWindow, Record};
 use crate::queue::Inbox;
 use crate::srq::Attachment;
 use crate::sync::{APART, Apart, Mutex, QueueLock, Relaxed, gap, owns};
-use borrow::Borrowing;
 use control::Control;
 use geometry::Geometry;
 use receive::{ReceiveLayout, ReceiveQueue};
@@ -84,14 +84,14 @@ pub struct Qp {
     rq_source: Source,
     receiving: ReceiveLayout,
     geometry: Geometry,
-    /// The send queue and the extended SGEs, unless they are borrowed, and then the receive queue.
+    /// The send queue and the extended SGEs, unless they are the pool's, and then the receive queue.
     buffer: Option<Buffer>,
     /// After the buffer, which may be its allocator's.
     pd: Option<Use<Pd>>,
     /// Always a real lock, and never held while the application has control.
     control: Mutex<Control>,
-    /// Present if the send ring is borrowed from the context's pool.
-    borrowing: Option<Borrowing>,
+    /// Present if the send ring comes from the context's DCA pool.
+    pool_link: Option<PoolLink>,
     srq: Option<Attachment>,
 }
 

@@ -123,11 +123,14 @@ impl Spec {
 }
 
 impl Srq {
-    /// Now and then gives the DCA pool its turn, for a program that does nothing but receive.
+    /// Now and then does a share of the DCA pool's work, for a program that does nothing but receive.
     #[inline(always)]
-    pub fn tend_pool(&self) {
+    pub fn reclaim_rings(&self) {
         if self.pace.count() {
             self.pd.context.pace_run(&self.pace);
+            if self.pace.found_work() {
+                self.pd.context.reclaim_rings_in_post();
+            }
         }
     }
 

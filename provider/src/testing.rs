@@ -12,10 +12,13 @@ mod dmabuf;
 #[cfg(all(test, feature = "loom"))]
 mod interleavings;
 mod kernel;
+mod kernel_dca;
 #[cfg(all(test, not(feature = "loom")))]
 mod old_kernel;
 #[cfg(all(test, not(feature = "loom")))]
 mod policy;
+#[cfg(all(test, not(feature = "loom")))]
+mod random_pool;
 #[cfg(all(test, not(feature = "loom")))]
 mod removal;
 mod rig;

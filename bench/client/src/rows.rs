@@ -343,8 +343,8 @@ fn polls(bench: Bench, held: Completions, most: usize, extended: bool) -> Round 
 }
 
 fn post_and_poll(bench: Bench) -> Round {
-    // Enough to span several of the free runs that a DCA pool allows.
-    const TRIPS: usize = 256;
+    // Enough to span several of the free runs that a DCA pool allows, and the time between its rounds.
+    const TRIPS: usize = 1024;
     let cq = bench.cq();
     let (qp, mut entries) = (bench.sender(&cq), loops::entries());
     Box::new(move |meter| {

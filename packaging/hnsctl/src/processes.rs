@@ -1,13 +1,13 @@
 //! The processes that have a device open, as `/proc` shows them.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
-use hns_kernel_abi::board;
+use hns_kernel_abi::marker;
 use serde_json::{Value, json};
 
 use crate::Provider;
@@ -16,8 +16,8 @@ pub struct Process {
     pid: u32,
     command: String,
     provider: Provider,
-    /// One for each of its contexts that has DCA.
-    pools: Vec<Pool>,
+    /// One for each of its contexts that has DCA; `None` if we may not read its memory.
+    pools: Vec<Option<Pool>>,
 }
 
 /// In bytes.
@@ -65,41 +65,45 @@ fn device_files(device: &str) -> io::Result<Vec<PathBuf>> {
 impl Process {
     fn examine(pid: u32, device: &str, device_files: &[PathBuf]) -> io::Result<Option<Self>> {
         let directory = PathBuf::from(format!("/proc/{pid}"));
-        let any_board = format!("/memfd:{}", board::NAME_PREFIX);
-        let board = PathBuf::from(format!("{any_board}{device} (deleted)"));
-        let (mut has_device, mut pools) = (false, Vec::new());
-        for descriptor in fs::read_dir(directory.join("fd"))?.flatten() {
-            let Ok(target) = fs::read_link(descriptor.path()) else {
-                continue;
-            };
-            if target == board {
-                pools.extend(Pool::read(&descriptor.path()));
-            } else if device_files.contains(&target) {
-                // `hns-sim` has the other end of each pipe, which is not open for reading.
-                let is_readable = |link: fs::Metadata| link.permissions().mode() & 0o400 != 0;
-                has_device |= descriptor.metadata().is_ok_and(is_readable);
-            }
-        }
+        let is_the_device = |descriptor: fs::DirEntry| {
+            // `hns-sim` has the other end of each pipe, which is not open for reading.
+            let is_readable = |link: fs::Metadata| link.permissions().mode() & 0o400 != 0;
+            fs::read_link(descriptor.path()).is_ok_and(|target| device_files.contains(&target))
+                && descriptor.metadata().is_ok_and(is_readable)
+        };
+        let has_device = fs::read_dir(directory.join("fd"))?
+            .flatten()
+            .any(is_the_device);
         if !has_device {
             return Ok(None);
         }
         let text = |name| {
             fs::read(directory.join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
         };
+        let (maps, any_marker) = (text("maps")?, format!("/memfd:{}", marker::NAME_PREFIX));
+        let with_pool = format!("{any_marker}{device}{}", marker::ADDRESS_PREFIX);
+        let addresses = maps.lines().filter_map(|line| {
+            let digits = line.split_once(&with_pool)?.1.split(' ').next()?;
+            u64::from_str_radix(digits, 16).ok()
+        });
+        let pools = addresses.filter_map(|address| Pool::read(&directory, address).transpose());
         Ok(Some(Self {
             pid,
             command: text("comm")?.trim_end_matches('\n').into(),
             // Both libraries are loaded in most processes, whichever has the device.
-            provider: match text("maps")?.contains(&any_board) {
+            provider: match maps.contains(&any_marker) {
                 true => Provider::Rust,
                 false => Provider::System,
             },
-            pools,
+            pools: pools.map(Result::ok).collect(),
         }))
     }
 
     pub fn json(&self) -> Value {
-        let pool = |it: &Pool| json!({ "size": it.size, "peak": it.peak, "saved": it.saved });
+        let pool = |pool: &Option<Pool>| {
+            let figure = |figure: fn(&Pool) -> u64| pool.as_ref().map(figure);
+            json!({ "size": figure(|it| it.size), "peak": figure(|it| it.peak), "saved": figure(|it| it.saved) })
+        };
         json!({
             "pid": self.pid,
             "command": self.command,
@@ -110,21 +114,18 @@ impl Process {
 }
 
 impl Pool {
-    fn read(descriptor: &Path) -> io::Result<Self> {
-        // The process may have put anything in the descriptor's place by now.
-        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-        let mut file = File::options()
-            .read(true)
-            .custom_flags(flags)
-            .open(descriptor)?;
-        let mut words = [[0; size_of::<u64>()]; board::WORDS];
-        file.read_exact(words.as_flattened_mut())?;
+    /// Gives `None` for a forked child, which has the marker but not the pool.
+    fn read(process: &Path, address: u64) -> io::Result<Option<Self>> {
+        let mut words = [[0; size_of::<u64>()]; marker::WORDS];
+        File::open(process.join("mem"))?.read_exact_at(words.as_flattened_mut(), address)?;
         let words = words.map(u64::from_ne_bytes);
-        Ok(Self {
-            size: words[board::SIZE],
-            peak: words[board::PEAK],
-            saved: words[board::SAVED],
-        })
+        Ok(
+            (words[marker::SIGNATURE] == marker::POOL_SIGNATURE).then_some(Self {
+                size: words[marker::SIZE],
+                peak: words[marker::PEAK],
+                saved: words[marker::SAVED],
+            }),
+        )
     }
 }
 
@@ -137,6 +138,12 @@ impl fmt::Display for Process {
             write!(f, ", no DCA")?;
         }
         self.pools.iter().try_for_each(|pool| {
+            let Some(pool) = pool else {
+                return write!(
+                    f,
+                    "; a pool, whose figures need root or the right to trace it"
+                );
+            };
             let [size, peak, saved] = [pool.size, pool.peak, pool.saved].map(|bytes| bytes >> 10);
             write!(f, "; pool {size} KiB, peak {peak} KiB, saves {saved} KiB")
         })

@@ -48,7 +48,7 @@ impl<'a> Poller<'a> {
             return Some(self);
         }
         drop(self);
-        cq.context.tend_pool();
+        cq.context.reclaim_rings();
         None
     }
 

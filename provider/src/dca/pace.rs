@@ -1,12 +1,12 @@
 //! How often a queue's posts look at the clock on the pool's behalf.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU16};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16};
 
 /// The most posts between two looks.
-const LONGEST_STRIDE: u8 = 64;
+const LONGEST_STRIDE: u8 = 128;
 /// The milliseconds between looks that a stride aims at.
-const INTERVAL: u16 = super::ageing::ROUND as u16;
+const INTERVAL: u16 = 2 * super::policy::ROUND as u16;
 
 /// A queue that posts seldom looks each time, and a busy one so rarely that it costs nothing.
 /// Threads that race here only move a look.
@@ -16,12 +16,14 @@ pub struct Pace {
     last: AtomicU16,
     stride: AtomicU8,
     left: AtomicU8,
+    found_work: AtomicBool,
 }
 
 impl Pace {
     /// Notes a look at `now`. Returns how many posts are to go by until the next: one, while the
     /// pool has work left.
     pub(super) fn look(&self, now: u64, work_left: bool) -> u8 {
+        self.found_work.store(work_left, Relaxed);
         if work_left {
             return 1;
         }
@@ -33,6 +35,12 @@ impl Pace {
         self.stride.store(stride, Relaxed);
         self.left.store(stride, Relaxed);
         stride
+    }
+
+    /// Whether the next post is to do some of that work, outside its queue's lock.
+    #[inline(always)]
+    pub fn found_work(&self) -> bool {
+        self.found_work.load(Relaxed)
     }
 
     /// Counts a post, for a queue with no free run to do that. Returns whether it is to look.

@@ -1,323 +1,229 @@
-//! The pool: its borrowers, its size and its figures. `lending` and `ageing` have its policy.
+//! The pool: its lock, its QPs and its counters.
 
-use std::ffi::c_int;
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use hns_kernel_abi::dca::LARGEST_RING;
 use hns_kernel_abi::hns::{AllocContextResp, context_config};
 
-use super::ageing::Rounds;
-use super::config::{Config, LARGEST_CHUNK};
-use super::driver::Driver;
-use super::lending::Lending;
-use super::loans::{Loans, Stage};
-use super::{Account, Borrower};
+use super::chunks::Chunks;
+use super::driver::{self, Driver, File};
+use super::policy::Waiter;
+use super::reclaim::{NEVER, Schedule};
+use super::ring::Entry;
+use super::size::Limit;
+use super::{Config, PoolLink, PooledQp};
 use crate::abi::hnsdv::hnsdv_dca_counters;
-use crate::board::Board;
 use crate::errno::{Errno, Result};
 use crate::health::ResetWatch;
-use crate::heap::{Ref, try_push};
-use crate::libibverbs::Library;
+use crate::heap::{Owned, Ref, try_box};
 use crate::log::Log;
-use crate::memory::Arena;
-use crate::os::page_size;
-use crate::sync::{AtomicU64, Mutex};
-
-/// How many rings or chunks a turn deals with, so that a call's cost does not grow with the pool.
-pub(super) const MOST_COMMANDS: usize = 256;
-pub(super) const NEVER: u64 = u64::MAX;
+use crate::marker::Statistics;
+use crate::memory::{Arena, ArenaVec, Pages};
+use crate::os::{Process, SignalsBlocked};
+use crate::sync::Mutex;
 
 pub struct Pool {
-    pub(super) config: Config,
-    pub(super) state: Mutex<State>,
-    /// When a round next has work, in milliseconds.
+    /// The state, and the arena that holds its tables and so must outlive it. A forked child neither uses
+    /// nor drops them: the tables are zeros there, and a thread that no longer exists may hold a lock.
+    inner: ManuallyDrop<(Mutex<State>, Owned<Arena>)>,
+    process: Process,
+    /// When there is next work to do, in milliseconds.
     pub(super) due: AtomicU64,
-    pub(super) driver: Driver,
-    arena: Ref<Arena>,
-    board: Option<Board>,
+    /// How many threads are waiting for the lock. Work that can wait makes way for them.
+    contenders: AtomicU32,
 }
 
-#[derive(Default)]
 pub(super) struct State {
-    pub loans: Loans,
-    pub demand: Demand,
-    pub rounds: Rounds,
-    pub lending: Lending,
-}
-
-/// The rings of the borrowers that exist.
-#[derive(Default)]
-pub(super) struct Demand {
-    /// Each size in bytes, and how many QPs have it.
-    sizes: Vec<(u64, usize)>,
-    total: u64,
-    peak: u64,
-}
-
-impl Demand {
-    fn add(&mut self, bytes: u64) -> Result<()> {
-        match self.sizes.iter_mut().find(|(size, _)| *size == bytes) {
-            Some((_, count)) => *count += 1,
-            None => try_push(&mut self.sizes, (bytes, 1))?,
-        }
-        self.total += bytes;
-        self.peak = self.peak.max(self.total);
-        Ok(())
-    }
-
-    fn remove(&mut self, bytes: u64) {
-        self.sizes.retain_mut(|(size, count)| {
-            *count -= usize::from(*size == bytes);
-            *count != 0
-        });
-        self.total -= bytes;
-    }
-
-    pub fn largest(&self) -> u64 {
-        self.sizes.iter().map(|&(size, _)| size).max().unwrap_or(0)
-    }
-}
-
-/// What keeps the pool from growing.
-#[derive(Clone, Copy)]
-pub(super) enum Limit {
-    Maximum(u64),
-    System(Errno),
-}
-
-impl fmt::Display for Limit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Maximum(bytes) => write!(
-                f,
-                "the DCA pool's maximum is {bytes} bytes (HNS_DCA_MAX_SIZE, or dca_max_size)"
-            ),
-            Self::System(Errno(errno)) => write!(
-                f,
-                "the DCA pool gets no more locked memory (errno {errno}; see ulimit -l)"
-            ),
-        }
-    }
+    pub config: Config,
+    pub arena: Ref<Arena>,
+    pub reset: ResetWatch,
+    pub chunks: Chunks,
+    /// An entry's index changes when another is closed.
+    pub entries: ArenaVec<Entry>,
+    /// It is dropped after the entries, whose lock bits are in its status area.
+    pub driver: Box<dyn Driver>,
+    pub waiters: ArenaVec<Waiter>,
+    /// Each size that the QPs' rings have, in bytes, and how many have it.
+    pub ring_sizes: ArenaVec<(u64, u64)>,
+    pub schedule: Schedule,
+    pub statistics: Statistics,
 }
 
 impl Pool {
-    /// `None`, with the reason in the log, if the context has to do without.
+    /// Fails with EOPNOTSUPP if the kernel driver or the chip does not offer DCA.
     pub fn open(
-        library: &'static Library,
-        fd: c_int,
-        arena: Ref<Arena>,
+        file: File,
         reset: ResetWatch,
         config: Config,
         reply: &AllocContextResp,
-        log: &Log,
-    ) -> Option<Self> {
+    ) -> Result<Self> {
         if reply.config & context_config::DCA == 0 {
-            log.note(format_args!(
-                "DCA is off, since the kernel driver or the chip does not offer it"
-            ));
-            return None;
+            return Err(Errno::EOPNOTSUPP);
         }
-        let explain = |errno: &Errno| {
-            log.note(format_args!(
-                "DCA is off, since setting up a pool fails with errno {}",
-                errno.0
-            ))
-        };
-        let driver = Driver::probe(library, fd, reset, reply)
-            .inspect_err(explain)
-            .ok()?;
-        Some(Self {
+        let owned_arena = Owned::from(try_box(Arena::new(None))?);
+        // SAFETY: the pool drops the arena last, and its contents never move.
+        let arena = unsafe { Ref::new(&*owned_arena) };
+        let state = State {
             config,
-            state: Mutex::default(),
-            due: AtomicU64::new(NEVER),
-            driver,
             arena,
-            board: Board::new(log.device()).ok(),
+            reset,
+            chunks: Chunks::new(arena),
+            entries: ArenaVec::new_in(arena),
+            driver: driver::probe(file, reset, reply)?,
+            waiters: ArenaVec::new_in(arena),
+            ring_sizes: ArenaVec::new_in(arena),
+            schedule: Schedule::default(),
+            statistics: Statistics::new(arena)?,
+        };
+        Ok(Self {
+            inner: ManuallyDrop::new((Mutex::new(state), owned_arena)),
+            process: Process::current(),
+            due: AtomicU64::new(NEVER),
+            contenders: AtomicU32::new(0),
         })
     }
 
-    /// Whether a QP is to borrow its send ring, of `ring` bytes. Its receive queue has `receives`
-    /// bytes. A QP that has `asked` to borrow is refused if it never could.
-    pub fn takes(&self, asked: bool, ring: u64, receives: u64, log: &Log) -> Result<bool> {
-        if !asked && !self.config.every_qp {
-            return Ok(false);
+    /// Runs `work` under the lock. Fails with EOPNOTSUPP in a forked child.
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> Result<T> {
+        let signals = self.process.is_current().then(SignalsBlocked::new);
+        let _signals = signals.ok_or(Errno::EOPNOTSUPP)?;
+        self.contenders.fetch_add(1, Relaxed);
+        let mut state = self.inner.0.lock();
+        self.contenders.fetch_sub(1, Relaxed);
+        Ok(self.run(&mut state, work))
+    }
+
+    /// Runs `work` under the lock, unless another thread has that or wants it.
+    pub(super) fn if_free(&self, work: impl FnOnce(&mut State)) {
+        if !self.process.is_current() {
+            self.due.store(NEVER, Relaxed);
+        } else if self.contenders.load(Relaxed) == 0 {
+            let _signals = SignalsBlocked::new();
+            if let Some(mut state) = self.inner.0.try_lock() {
+                self.run(&mut state, work);
+            }
         }
-        if receives != 0 && !self.driver.keeps_receives() {
-            log.note(format_args!(
-                "a QP keeps its own ring, since this kernel could never take back one with a receive queue"
-            ));
-            return Ok(false);
-        }
-        let refuse = |why: fmt::Arguments<'_>| {
-            let outcome = if asked { "cannot borrow" } else { "keeps" };
-            log.note(format_args!(
-                "a QP {outcome} its ring of {ring} bytes: {why}"
-            ));
-            if asked { Err(Errno::EINVAL) } else { Ok(false) }
+    }
+
+    fn run<T>(&self, state: &mut State, work: impl FnOnce(&mut State) -> T) -> T {
+        let result = work(state);
+        self.due.store(state.next_work(), Relaxed);
+        state.statistics.publish(state.chunks.size, state.demand());
+        result
+    }
+
+    pub fn statistics_address(&self) -> Option<usize> {
+        self.with(|state| state.statistics.address()).ok()
+    }
+
+    /// Whether a QP is to take its send ring, of `ring` bytes, from the pool. Its receive queue has
+    /// `receives` bytes. A QP that has `asked` to is refused if it never could.
+    pub fn should_pool(&self, asked: bool, ring: u64, receives: u64, log: &Log) -> Result<bool> {
+        let decline = |refuse: bool, why: &dyn fmt::Display| {
+            log.note(format_args!("DCA has no ring of {ring} bytes: {why}"));
+            (!refuse).then_some(false).ok_or(Errno::EINVAL)
         };
-        if ring + receives > LARGEST_RING {
-            refuse(format_args!("a borrower's queues have at most 4 MiB"))
-        } else if ring > self.config.max {
-            refuse(format_args!("{}", Limit::Maximum(self.config.max)))
-        } else {
-            Ok(true)
+        let too_large = ring + receives > LARGEST_RING;
+        match self.with(|state| (state.config, state.driver.keeps_receives())) {
+            Err(_) => decline(false, &"the pool is the parent process's"),
+            Ok((config, _)) if !asked && !config.every_qp => Ok(false),
+            Ok((_, false)) if receives != 0 => decline(
+                false,
+                &"this kernel could never take back one with a receive queue",
+            ),
+            Ok(_) if too_large => decline(asked, &"its QP's queues have over 4 MiB"),
+            Ok((Config { max, .. }, _)) if ring > max => decline(asked, &Limit::Maximum(max)),
+            Ok(_) => Ok(true),
         }
     }
 
-    /// Opens the account of a QP that the pool [takes](Self::takes). From now on the pool is large
-    /// enough for its ring, so that no limit can ever keep the QP from sending.
-    pub fn enrol(&self, ring: u64, log: &Log) -> Result<Account> {
-        let state = &mut *self.state.lock();
-        state.demand.add(ring)?;
-        if let Err(limit) = self.grow(state, ring.saturating_sub(state.loans.chunks.size)) {
-            state.demand.remove(ring);
-            let errno = match limit {
-                Limit::System(errno) => errno,
-                Limit::Maximum(_) => Errno::ENOMEM,
-            };
-            return Err(log.refuse(
-                errno,
-                format_args!("create_qp: there is no room for a ring of {ring} bytes: {limit}"),
-            ));
-        }
-        self.publish(state);
-        Ok(Account::new(ring))
+    /// Adds a QP that [is to use the pool](Self::should_pool). From now on the pool is large enough for its
+    /// ring, so that no limit can ever keep the QP from sending.
+    pub fn add_qp(&self, ring: u64, log: &Log) -> Result<()> {
+        self.with(|state| {
+            state.ring_sizes.try_reserve(1)?;
+            state.count_ring(ring, 1);
+            let lacking = ring.saturating_sub(state.chunks.size);
+            if let Some(Err(limit)) = (lacking != 0).then(|| state.grow(lacking, ring)) {
+                state.count_ring(ring, -1);
+                log.note(format_args!("create_qp: no room for its ring: {limit}"));
+                return Err(Errno::ENOMEM);
+            }
+            Ok(())
+        })?
     }
 
-    /// Gives a new QP's receive queue the pages at `address`.
+    /// Gives a new QP's receive queue its `pages`.
     ///
     /// # Safety
     ///
     /// They are that queue's for the QP's life.
-    pub unsafe fn keep_receives(&self, qp: &dyn Borrower, address: u64) -> Result<()> {
-        self.driver.keep_receives(qp.handle(), address)
+    pub unsafe fn keep_receives(&self, qp: &dyn PooledQp, pages: Pages) -> Result<()> {
+        // SAFETY: the pages are that queue's for the QP's life.
+        self.with(|state| unsafe { state.driver.keep_receives(qp.handle(), pages) })?
     }
 
-    /// Notes that the kernel has taken the QP's ring, and its status slot with the lock bit.
-    ///
-    /// # Safety
-    ///
-    /// The QP no longer uses any view of the pages.
-    pub unsafe fn forget(&self, account: &Account) {
-        let state = &mut *self.state.lock();
-        if let Some(index) = account.loan() {
-            // SAFETY: the caller's promise.
-            unsafe { state.loans.take_back(index) };
-            self.shrink(state, MOST_COMMANDS);
-        }
-    }
-
-    /// Closes an account.
+    /// Removes a QP, and gives back what memory only it needed. `free_ids` is given the pool's arena.
     ///
     /// # Safety
     ///
     /// The kernel does not have the QP, which is not used again.
-    pub unsafe fn dismiss(&self, account: &Account) {
-        let state = &mut *self.state.lock();
-        if let Some(index) = account.loan() {
-            // SAFETY: the caller's promise.
-            unsafe { state.loans.take_back(index) };
-            state.loans.close(index);
-        }
-        state.demand.remove(account.bytes());
-        self.shrink(state, MOST_COMMANDS);
-        self.schedule_round();
+    pub unsafe fn remove_qp(&self, link: &PoolLink, free_ids: impl FnOnce(&Arena)) {
+        let _ = self.with(|state| {
+            if let Some(index) = link.entry() {
+                // SAFETY: the QP is not used again, so neither is its view.
+                unsafe { state.take_back(index) };
+                state.close_entry(index);
+            }
+            free_ids(&state.arena);
+            state.count_ring(link.bytes(), -1);
+            state.reclaim(super::reclaim::COMMANDS_IN_A_CALL, 0);
+        });
     }
 
-    /// Adds at least `bytes`: in whole units, or under a limit in whole pages.
-    pub(super) fn grow(&self, state: &mut State, bytes: u64) -> std::result::Result<(), Limit> {
-        let chunks = &mut state.loans.chunks;
-        let room = self
-            .config
-            .max
-            .saturating_sub(chunks.size)
-            .min(LARGEST_CHUNK);
-        let least = bytes.next_multiple_of(page_size() as u64);
-        if least > room {
-            return Err(Limit::Maximum(self.config.max));
-        }
-        let whole = bytes.next_multiple_of(self.config.unit).min(room);
-        let mut add = |bytes| chunks.add(&self.driver, self.arena, bytes);
-        if bytes != 0 {
-            add(whole)
-                .or_else(|errno| {
-                    if least < whole {
-                        add(least)
-                    } else {
-                        Err(errno)
-                    }
-                })
-                .map_err(Limit::System)?;
-            self.publish(state);
-        }
-        Ok(())
-    }
-
-    /// The size below which the pool does not shrink now.
-    pub(super) fn floor(&self, state: &State) -> u64 {
-        let reserve = self.config.min.unwrap_or(u64::MAX);
-        (state.loans.chunks.held_bytes.saturating_add(reserve)).max(state.demand.largest())
-    }
-
-    /// Frees some of the `most` chunks that fell unused last. Returns how many.
-    pub(super) fn shrink(&self, state: &mut State, most: usize) -> usize {
-        self.shrink_to(state, self.floor(state), most)
-    }
-
-    /// The same, down to `floor` bytes.
-    pub(super) fn shrink_to(&self, state: &mut State, floor: u64, most: usize) -> usize {
-        let chunks = &mut state.loans.chunks;
-        let places = (0..chunks.unused().len()).rev().take(most);
-        let freed = places
-            .filter(|&place| {
-                let key = chunks.unused()[place];
-                chunks.size - chunks.use_of(key).0 >= floor && chunks.remove(&self.driver, key)
-            })
-            .count();
-        self.publish(state);
-        freed
-    }
-
-    pub(super) fn publish(&self, State { loans, demand, .. }: &State) {
-        let (size, peak) = (loans.chunks.size, loans.chunks.peak);
-        if let Some(board) = &self.board {
-            board.show(size, peak, demand.total.saturating_sub(size));
-        }
-    }
-
-    pub fn counters(&self) -> hnsdv_dca_counters {
-        let loans = &mut self.state.lock().loans;
-        if loans.count(Stage::Detached) != 0 {
-            (0..loans.all.len()).for_each(|index| _ = loans.collect(&self.driver, index));
-        }
-        hnsdv_dca_counters {
-            pool_size: loans.chunks.size,
-            free_size: loans.chunks.free_bytes(),
-            attached_qps: (loans.count(Stage::Lent) + loans.count(Stage::Detached)) as u64,
-            attaches: loans.attaches,
-            reclaims: loans.reclaims,
-        }
+    pub fn counters(&self) -> Result<hnsdv_dca_counters> {
+        self.with(|state| state.counters())
     }
 
     pub fn report(&self, log: &Log) {
-        let hnsdv_dca_counters {
-            pool_size,
-            free_size,
-            attached_qps,
-            attaches,
-            reclaims,
-        } = self.counters();
-        let state = self.state.lock();
-        let peak = state.loans.chunks.peak;
-        let saved = state.demand.peak.saturating_sub(peak);
-        log.note(format_args!(
-            "DCA counters: pool_size {pool_size}, free_size {free_size}, attached_qps {attached_qps}, attaches {attaches}, reclaims {reclaims}, peak_size {peak}, saved_at_peak {saved}"
-        ));
+        let _ = self.with(|state| state.statistics.report(&state.counters(), log));
+    }
+}
+
+impl State {
+    /// There is room in the list for a new size.
+    fn count_ring(&mut self, bytes: u64, change: i64) {
+        match self.ring_sizes.iter_mut().find(|(size, _)| *size == bytes) {
+            Some((_, count)) => *count = count.wrapping_add_signed(change),
+            None => self.ring_sizes.push((bytes, 1)),
+        }
+        self.ring_sizes.retain(|&(_, count)| count != 0);
+    }
+
+    fn counters(&self) -> hnsdv_dca_counters {
+        let rings = self.entries.iter().filter_map(|entry| entry.ring.memory());
+        hnsdv_dca_counters {
+            pool_size: self.chunks.size,
+            free_size: self.chunks.free_bytes(),
+            attached_qps: rings.count() as u64,
+            attaches: self.statistics.attaches,
+            reclaims: self.statistics.reclaims,
+        }
     }
 }
 
 impl Drop for Pool {
+    /// Chunks that are in use go with the context's file, after the QPs that the program has left.
     fn drop(&mut self) {
-        self.state.lock().loans.chunks.close(&self.driver);
+        if self
+            .with(|state| while state.remove_unused(u64::MAX) {})
+            .is_ok()
+        {
+            // SAFETY: the state is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.inner) };
+        }
     }
 }

@@ -164,11 +164,12 @@ pub unsafe extern "C" fn hnsdv_query_dca(
                 status(Err(Errno::EINVAL))
             }
             Ok(Owner::Us(context)) => {
-                status(context.pool.as_ref().ok_or(Errno::EOPNOTSUPP).map(|pool| {
-                    pool.tend();
+                context.reclaim_rings();
+                let pool = context.pool.as_ref().ok_or(Errno::EOPNOTSUPP);
+                status(pool.and_then(|pool| pool.counters()).map(|now| {
                     // A caller from the future reads zeros in the fields that we lack.
                     counters.cast::<u8>().write_bytes(0, size);
-                    counters.write(pool.counters());
+                    counters.write(now);
                 }))
             }
             Ok(Owner::Other(function)) => function(context, counters, size),

@@ -29,7 +29,7 @@ type Output<'a, T> = &'a mut MaybeUninit<T>;
 /// Our operation of this name, for a context that has a DCA pool.
 pub fn find_with_pool(name: &str) -> Option<*const ()> {
     extern "C" fn post_srq_recv(srq: &Srq, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-        srq.tend_pool();
+        srq.reclaim_rings();
         srq.ring.post(list, bad)
     }
     match name {
@@ -70,7 +70,7 @@ operations! {
 
     // `attr` may go on beyond the part that we know, so it stays a pointer.
     fn query_device_ex(opened: &Opened, input: Opaque, attr: *mut DeviceAttr, size: usize) -> c_int {
-        opened.context.tend_pool();
+        opened.context.reclaim_rings();
         let firmware = opened.context.library.query_device(&opened.verbs, input, attr, size);
         status(firmware.map(|firmware| {
             let [patch, minor, major] = [0, 1, 2].map(|part| (firmware >> (part * u16::BITS)) as u16);
@@ -79,7 +79,7 @@ operations! {
         }))
     }
     fn query_port(opened: &Opened, port: u8, attr: Opaque) -> c_int {
-        opened.context.tend_pool();
+        opened.context.reclaim_rings();
         status(opened.context.library.query_port(&opened.verbs, port, attr))
     }
     // The event's QP cannot be freed until the event is acknowledged.
@@ -115,11 +115,11 @@ operations! {
     }
 
     fn reg_mr(pd: Ref<Pd>, start: Opaque, length: usize, iova: u64, access: Access) -> New<Mr> {
-        pd.context.tend_pool();
+        pd.context.reclaim_rings();
         or_errno(Mr::register(pd, start, length, iova, access))
     }
     fn reg_dmabuf_mr(pd: Ref<Pd>, offset: u64, length: usize, iova: u64, fd: c_int, access: Access) -> New<Mr> {
-        pd.context.tend_pool();
+        pd.context.reclaim_rings();
         or_errno(Mr::register_dmabuf(pd, DmaBufPart { fd, offset, length }, iova, access))
     }
     fn rereg_mr(mr: &Mr, what: Rereg, pd: Masked<Option<Ref<Pd>>>, start: Opaque, length: usize, access: Access) -> c_int {

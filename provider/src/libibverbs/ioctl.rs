@@ -16,6 +16,8 @@ pub enum Argument<'a> {
     NewHandle(&'a mut u32),
     In32(u32),
     In64(u64),
+    /// More than 8 bytes, which the kernel reads through a pointer.
+    InList(&'a [u32]),
     Out32(&'a mut u32),
     Out64(&'a mut u64),
 }
@@ -27,6 +29,7 @@ impl Argument<'_> {
             Self::NewHandle(_) => (0, 0),
             Self::In32(value) => (size_of::<u32>(), u64::from(*value)),
             Self::In64(value) => (size_of::<u64>(), *value),
+            Self::InList(list) => (size_of_val(*list), list.as_ptr() as u64),
             Self::Out32(place) => (size_of::<u32>(), ptr::from_mut(*place) as u64),
             Self::Out64(place) => (size_of::<u64>(), ptr::from_mut(*place) as u64),
         };

@@ -128,7 +128,7 @@ impl Buffer {
         // SAFETY: the allocator gave us `length` bytes.
         unsafe {
             match start.addr().get() % page_size() {
-                0 => arena.library.dontfork(start.as_ptr().cast(), length),
+                0 => arena.dontfork(start, length),
                 _ => Err(Errno::EINVAL),
             }
             .inspect_err(|_| order.free(start))?;
@@ -160,7 +160,7 @@ impl Drop for Buffer {
             match self.order {
                 None => self.arena.give_back(start),
                 Some(order) => {
-                    self.arena.library.dofork(start.as_ptr().cast(), length);
+                    self.arena.dofork(start, length);
                     order.free(start);
                 }
             }
@@ -202,4 +202,12 @@ impl Pages {
             length: count * PAGE_SIZE,
         })
     }
+}
+
+/// Where the pages of a queue's ring are. It does not keep them alive.
+#[derive(Clone, Copy)]
+pub enum RingPages<'a> {
+    Contiguous(Pages),
+    /// Each page by itself, in the ring's order.
+    Scattered(&'a [Pages]),
 }

@@ -1,16 +1,18 @@
 //! One mapping of the process: anonymous, or the device's.
 
+use std::alloc::Layout;
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use allocator_api2::alloc::{AllocError, Allocator};
 use libc::{
     MAP_ANONYMOUS, MAP_FIXED, MAP_POPULATE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
 };
 
 use crate::errno::{Errno, Result};
-use crate::libibverbs::Library;
 use crate::os::uncancellable;
 
 /// Mapped pages, unmapped when dropped.
@@ -45,6 +47,21 @@ impl Mapping {
         Self::new(length, PROT_READ | PROT_WRITE, flags, -1, 0)
     }
 
+    /// The same, for pages of which a forked child gets zeros. A fork then neither copies them nor
+    /// takes them from the device, and the child cannot fault on their addresses.
+    pub fn wiped_on_fork(length: usize) -> Result<Self> {
+        let pages = Self::anonymous(length, false)?;
+        // Only an emulator refuses this, and then the child gets a copy.
+        // SAFETY: the pages are new, and the advice changes no byte in this process.
+        unsafe { libc::madvise(pages.start.as_ptr().cast(), length, libc::MADV_WIPEONFORK) };
+        Ok(pages)
+    }
+
+    /// A page of `fd` that cannot be accessed, and only shows in the process's list of mappings.
+    pub fn inaccessible(fd: c_int) -> Result<Self> {
+        Self::new(1, libc::PROT_NONE, MAP_SHARED, fd, 0)
+    }
+
     /// What a driver offers at `offset` of its file.
     pub fn device(fd: c_int, offset: u64, length: usize) -> Result<Self> {
         Self::new(length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset)
@@ -75,6 +92,11 @@ impl Mapping {
         self.length
     }
 
+    /// How far into the pages `address` is, if it is within them.
+    pub fn offset_of(&self, address: *const u8) -> Option<usize> {
+        (address.addr().checked_sub(self.start.addr().get())).filter(|&offset| offset < self.length)
+    }
+
     /// The pages as words that the kernel changes too.
     pub fn shared_words(&self) -> &[AtomicU64] {
         // SAFETY: the pages are mapped and aligned, and atomics allow for the other writer.
@@ -91,25 +113,20 @@ impl Drop for Mapping {
     }
 }
 
-/// Anonymous pages for the device to reach, which after `ibv_fork_init` no child shares.
-pub(super) struct Unforked {
-    pub pages: Mapping,
-    library: &'static Library,
-}
+/// Gives each allocation a mapping of its own. Unlike `malloc`, it may be used in a signal handler.
+#[derive(Clone, Copy)]
+pub(super) struct Mmap;
 
-impl Unforked {
-    pub fn new(library: &'static Library, length: usize, resident: bool) -> Result<Self> {
-        let pages = Mapping::anonymous(length, resident)?;
-        // SAFETY: the pages are ours.
-        unsafe { library.dontfork(pages.start.as_ptr().cast(), length) }?;
-        Ok(Self { pages, library })
+// SAFETY: each block is a new mapping, which is aligned to a page and stays until it is deallocated.
+unsafe impl Allocator for Mmap {
+    fn allocate(&self, layout: Layout) -> std::result::Result<NonNull<[u8]>, AllocError> {
+        let pages = Mapping::anonymous(layout.size(), false).or(Err(AllocError))?;
+        let start = ManuallyDrop::new(pages).start;
+        Ok(NonNull::slice_from_raw_parts(start, layout.size()))
     }
-}
 
-impl Drop for Unforked {
-    fn drop(&mut self) {
-        let Mapping { start, length } = self.pages;
-        // SAFETY: the pages are ours.
-        unsafe { self.library.dofork(start.as_ptr().cast(), length) };
+    unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        let length = layout.size();
+        drop(Mapping { start, length });
     }
 }

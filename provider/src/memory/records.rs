@@ -5,10 +5,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
-use super::mapping::Unforked;
+use super::Mapping;
 use crate::errno::Result;
 use crate::heap::Ref;
-use crate::libibverbs::Library;
+use crate::os::Process;
 use crate::sync::{Apart, Mutex};
 
 /// Records are mapped this many at a time, and take memory a page at a time.
@@ -48,20 +48,24 @@ pub struct Records(Mutex<Slabs>);
 
 #[derive(Default)]
 struct Slabs {
-    all: Vec<Unforked>,
+    all: Vec<Mapping>,
+    /// The process whose lines `free` lists. A forked child starts on new slabs, since the kernel knows
+    /// a page of records by its address, and would give the device the parent's.
+    owner: Option<Process>,
+    /// How many of the slabs are an ancestor's.
+    inherited: usize,
     /// It has room for every line, so that freeing one needs no memory.
     free: Vec<Ref<Line>>,
 }
 
 impl Slabs {
-    fn grow(&mut self, library: &'static Library) -> Result<()> {
+    fn grow(&mut self) -> Result<()> {
         self.all.try_reserve(1)?;
         self.free
             .try_reserve((self.all.len() + 1) * LINES_PER_SLAB)?;
-        let slab = Unforked::new(library, LINES_PER_SLAB * size_of::<Line>(), false)?;
+        let slab = Mapping::wiped_on_fork(LINES_PER_SLAB * size_of::<Line>())?;
         // SAFETY: zeros are lines. The slab goes with `Records`, which each `Record` has a `Ref` to.
-        let lines =
-            unsafe { Ref::new(slab.pages.start().cast::<[Line; LINES_PER_SLAB]>().as_ref()) };
+        let lines = unsafe { Ref::new(slab.start().cast::<[Line; LINES_PER_SLAB]>().as_ref()) };
         let line = |index| lines.map(|lines| &lines[index]);
         self.free.extend((0..LINES_PER_SLAB).rev().map(line));
         self.all.push(slab);
@@ -77,12 +81,16 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(home: Ref<Records>, library: &'static Library) -> Result<Self> {
-        let mut slabs = home.0.lock();
+    pub fn new(home: Ref<Records>) -> Result<Self> {
+        let (mut slabs, process) = (home.0.lock(), Process::current());
+        if slabs.owner.replace(process) != Some(process) {
+            slabs.free.clear();
+            slabs.inherited = slabs.all.len();
+        }
         loop {
             match slabs.free.pop() {
                 Some(line) => return Ok(Self { line, home }),
-                None => slabs.grow(library)?,
+                None => slabs.grow()?,
             }
         }
     }
@@ -132,6 +140,10 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         self.clear();
-        self.home.0.lock().free.push(self.line);
+        let mut slabs = self.home.0.lock();
+        let has_line = |slab: &Mapping| slab.offset_of(self.line.to_c()).is_some();
+        if !slabs.all[..slabs.inherited].iter().any(has_line) {
+            slabs.free.push(self.line);
+        }
     }
 }

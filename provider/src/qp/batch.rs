@@ -25,7 +25,7 @@ use crate::abi::{IbvQpEx, QpType, SendFlags, SendOps};
 use crate::errno::{Errno, Result};
 use crate::memory::mmio;
 use crate::queue::{FreeRun, Wqe};
-use crate::sync::{PARKED, Relaxed, Release, Sharing, order, this_thread};
+use crate::sync::{PARKED, Relaxed, Sharing};
 
 type QpEx = NonNull<IbvQpEx>;
 
@@ -71,8 +71,9 @@ pub fn operations(kind: QpType) -> SendOps {
 pub fn offer(qp: &mut Qp) {
     let (traits, real) = (Sender::wait(qp).traits(), qp.sq.is_real());
     let verbs = &mut qp.verbs.qp_ex;
-    verbs.wr_start = Some(match (real, qp.borrowing.is_some()) {
-        (false, _) => start::<false, false>,
+    verbs.wr_start = Some(match (real, qp.context.pool.is_some()) {
+        (false, false) => start::<false, false>,
+        (false, true) => start::<false, true>,
         (true, false) => start::<true, false>,
         (true, true) => start::<true, true>,
     });
@@ -113,24 +114,33 @@ impl Sender<'_> {
         self.set_note(stage.0);
     }
 
+    /// Opens a batch, which fails if what has come before its first request has.
     #[inline(always)]
-    fn open_batch<const BORROWS: bool>(self, stage: Stage) {
-        if let (true, Some(borrowing)) = (BORROWS, &self.owner().borrowing) {
-            borrowing.batch_thread.store(this_thread(), Relaxed);
-            // Whoever finds the lock parked must not take it for an earlier batch of its own.
-            order(Release);
-        }
-        self.park(stage.0);
-    }
-
-    /// Goes on with a batch that has been interrupted, and that fails if its first part has.
-    pub(super) fn reopen_batch(mut self, first_part: Result<()>) {
-        match first_part {
-            Ok(()) => self.open_batch::<true>(Stage::EMPTY),
+    pub(super) fn open_batch(mut self, so_far: Result<()>) {
+        match so_far {
+            Ok(()) => self.park(Stage::EMPTY.0),
             Err(errno) => {
                 self.note_failure(errno);
-                self.open_batch::<true>(Stage::FAILED);
+                self.park(Stage::FAILED.0);
             }
+        }
+    }
+
+    /// Does the DCA pool's work first, since the lock cannot be released once the batch is open.
+    #[inline(never)]
+    extern "C" fn open_batch_with_pool(mut self) {
+        let prepared = match self.needs_preparing() {
+            true => self.prepare(true),
+            false => Ok(()),
+        };
+        self.open_batch(prepared);
+    }
+
+    /// Releases the lock after a batch, unless an outer one goes on.
+    fn close_batch(mut self) {
+        if let Some(outer) = self.outer_batches.checked_sub(1) {
+            self.outer_batches = outer;
+            self.open_batch(Ok(()));
         }
     }
 
@@ -210,7 +220,9 @@ impl Sender<'_> {
     /// Ends a batch whose last request has its data.
     #[inline(never)]
     extern "C" fn complete_with_news(mut self) -> c_int {
-        Errno::status(self.finish_batch(Stage::HAS_DATA))
+        let outcome = self.finish_batch(Stage::HAS_DATA);
+        self.close_batch();
+        Errno::status(outcome)
     }
 }
 
@@ -304,7 +316,7 @@ impl<'a> Parked<'a> {
         let (run, composer) = match cursor.longer_run() {
             Some(run) => (run, composer),
             None => {
-                self.get_ready()?;
+                self.get_ready(false)?;
                 // Getting ready may have brought news of a reset.
                 if self.stage() == Stage::FAILED {
                     return Ok(());
@@ -378,13 +390,16 @@ unsafe fn resume<'a>(qp: QpEx) -> Parked<'a> {
     unsafe { Parked::new(qp.cast().as_ref()) }
 }
 
-/// `REAL` is whether the QP's lock is.
-unsafe extern "C" fn start<const REAL: bool, const BORROWS: bool>(qp: QpEx) {
+/// `REAL` is whether the QP's lock is, and `POOL` whether its context has a DCA pool.
+unsafe extern "C" fn start<const REAL: bool, const POOL: bool>(qp: QpEx) {
     // SAFETY: see the module. `offer` has chosen `REAL`.
     unsafe {
         let qp: &Qp = qp.cast().as_ref();
         match Sender::unless_parked_as::<REAL>(qp) {
-            Some(sq) => sq.open_batch::<BORROWS>(Stage::EMPTY),
+            Some(mut sq) => match POOL && sq.cursor().free_run().is_none() {
+                true => sq.open_batch_with_pool(),
+                false => sq.open_batch(Ok(())),
+            },
             None => start_contended(qp),
         }
     }
@@ -393,8 +408,15 @@ unsafe extern "C" fn start<const REAL: bool, const BORROWS: bool>(qp: QpEx) {
 #[cold]
 #[inline(never)]
 extern "C" fn start_contended(qp: &Qp) {
-    let interrupted = qp.interrupt_own_batch().map(|(sq, _)| sq);
-    (interrupted.unwrap_or_else(|| Sender::wait(qp))).open_batch::<true>(Stage::EMPTY);
+    let Some((mut sq, _)) = qp.interrupt_own_batch() else {
+        return Sender::wait(qp).open_batch_with_pool();
+    };
+    // The outer batch goes on after this one, and without the lock the pool could take its ring.
+    if qp.pool_link.is_some() {
+        sq.outer_batches = sq.outer_batches.saturating_add(1);
+        qp.sq.inbox.leave_own_news();
+    }
+    sq.open_batch_with_pool();
 }
 
 /// Not for owner-bit mode. `REAL` is whether the QP's lock is, and `DIRECT` whether it has a window.
@@ -429,14 +451,20 @@ unsafe extern "C" fn complete<const REAL: bool, const DIRECT: bool>(qp: QpEx) ->
 #[inline(never)]
 unsafe extern "C" fn complete_unusual(qp: QpEx) -> c_int {
     // SAFETY: see the module.
-    unsafe { open(qp) }.map_or(0, |parked| Errno::status(parked.finish().1))
+    unsafe { open(qp) }.map_or(0, |parked| {
+        let (sq, outcome) = parked.finish();
+        sq.close_batch();
+        Errno::status(outcome)
+    })
 }
 
 /// Programs also call this after `ibv_wr_complete` has failed, when there is nothing left to do.
 unsafe extern "C" fn abort(qp: QpEx) {
     // SAFETY: see the module.
     if let Some(parked) = unsafe { open(qp) } {
-        parked.unpark().roll_back();
+        let mut sq = parked.unpark();
+        sq.roll_back();
+        sq.close_batch();
     }
 }
 

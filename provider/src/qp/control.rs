@@ -24,7 +24,7 @@ use crate::cq::{Side, SourceOwner};
 use crate::errno::Result;
 use crate::memory::Record;
 use crate::queue::Inbox;
-use crate::sync::{Guard, QueueLock, Relaxed, fence};
+use crate::sync::{QueueLock, Relaxed, fence};
 
 /// `IBV_MTU_256` is 1, and each step doubles it.
 const MTU_UNIT: u16 = 128;
@@ -44,8 +44,8 @@ pub struct Control {
     peer: Option<NonZeroU32>,
     /// The QP's place in DCA's status area, from RTR on.
     pub status_slot: u32,
-    /// Whether the kernel has taken back any ring that the send queue has borrowed.
-    pub ring_lost: bool,
+    /// Whether the send queue has to drop its view of a DCA ring before it goes on.
+    pub view_revoked: bool,
     /// By [`Side`], the first request that a flush in software may complete. `None` from a reset until
     /// that queue has started again from empty.
     pub flush_from: [Option<u64>; 2],
@@ -71,7 +71,7 @@ impl Control {
             path: Path::default(),
             peer: None,
             status_slot: NO_SLOT,
-            ring_lost: false,
+            view_revoked: false,
             flush_from: [Some(0); 2],
         }
     }
@@ -83,6 +83,11 @@ impl Control {
         } else {
             QpState::RESET
         }
+    }
+
+    /// Whether a reset or a destroy has released the control half-way.
+    pub fn is_changing(&self) -> bool {
+        self.closing || self.resetting != 0
     }
 
     /// Notes what the kernel has accepted.
@@ -122,7 +127,7 @@ fn target(attr: &QpAttr, mask: QpMask) -> Option<QpState> {
 impl<T> QueueLock<T, Inbox> {
     /// Returns whether the news is new, and a call that is under way might miss it.
     fn leave_news(&self) -> bool {
-        self.inbox.leave_news() && Guard::if_idle(self).is_none()
+        self.inbox.leave_news() && !self.is_idle()
     }
 }
 
@@ -131,7 +136,7 @@ impl Qp {
     /// head in the record already, or will come for the control lock.
     ///
     /// The receive queue hears only of what stops the QP. In the reset state it has news anyway.
-    fn alert(&self, _held: &mut Control, stopping: bool) {
+    pub(super) fn alert(&self, _held: &mut Control, stopping: bool) {
         if self.sq.leave_news() | (stopping && self.rq.leave_news()) {
             fence::heavy();
         }
@@ -156,19 +161,9 @@ impl Qp {
         self.verbs.qp_ex.qp_base.state.store(state.0, Relaxed);
     }
 
-    /// Notes a state that the kernel has entered.
-    fn enter(&self, control: &mut Control, state: QpState) {
-        self.set_state(control, state);
-        if matches!(state, QpState::ERR | QpState::RESET) {
-            // The kernel takes back what DCA has lent.
-            control.status_slot = NO_SLOT;
-            control.ring_lost = self.borrowing.is_some();
-        }
-    }
-
     fn send_modify(
         &self,
-        control: &Control,
+        control: &mut Control,
         verb: &str,
         attr: &QpAttr,
         mask: QpMask,
@@ -177,17 +172,30 @@ impl Qp {
         // SAFETY: the commands' conditions.
         let command = || unsafe { library.modify_qp(&self.verbs, attr, mask) };
         let reply = match target(attr, mask) {
-            Some(QpState::ERR | QpState::RESET) => self.end_loan_by(control.status_slot, command),
+            Some(QpState::ERR | QpState::RESET) => {
+                // SAFETY: the view is revoked just below, while the control is still held.
+                let send = unsafe { self.before_stop(control, command) };
+                // The kernel has taken any DCA ring, and the slot in the status area.
+                send().inspect(|_| {
+                    control.view_revoked = self.pool_link.is_some();
+                    control.status_slot = NO_SLOT;
+                })
+            }
             _ => command(),
         };
         log.kernel(verb, reply)
     }
 
     pub fn modify(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
-        self.context.tend_pool();
-        if target(attr, mask) == Some(QpState::RESET) {
-            return self.reset(attr, mask);
-        }
+        let outcome = match target(attr, mask) {
+            Some(QpState::RESET) => self.reset(attr, mask),
+            _ => self.change(attr, mask),
+        };
+        self.context.reclaim_rings();
+        outcome
+    }
+
+    fn change(&self, attr: &QpAttr, mask: QpMask) -> Result<()> {
         let (mut control, fails) = (
             self.control.lock(),
             target(attr, mask) == Some(QpState::ERR),
@@ -197,7 +205,7 @@ impl Qp {
         } else {
             self.alert(&mut control, false);
         }
-        let reply = self.send_modify(&control, "modify_qp", attr, mask);
+        let reply = self.send_modify(&mut control, "modify_qp", attr, mask);
         if fails && reply.is_err_and(|errno| self.context.health.explains(errno)) {
             // The CQs will flush in the device's place, so a program can drain the QP as usual.
             self.set_state(&mut control, QpState::ERR);
@@ -206,11 +214,7 @@ impl Qp {
         let reply = reply?;
         control.record(attr, mask, &reply);
         if let Some(state) = target(attr, mask) {
-            self.enter(&mut control, state);
-        }
-        drop(control);
-        if fails {
-            self.return_lost_ring();
+            self.set_state(&mut control, state);
         }
         Ok(())
     }
@@ -224,9 +228,9 @@ impl Qp {
         self.outlast_calls();
 
         let mut control = self.control.lock();
-        let answer = self.send_modify(&control, "modify_qp", attr, mask);
+        let answer = self.send_modify(&mut control, "modify_qp", attr, mask);
         if answer.is_ok() {
-            self.enter(&mut control, QpState::RESET);
+            self.set_state(&mut control, QpState::RESET);
             (control.path.mtu, control.peer) = (None, None);
             control.flush_from = [None; 2];
             self.send_record.clear();
@@ -241,9 +245,6 @@ impl Qp {
             control.resets += 1;
         }
         control.resetting -= 1;
-        drop(control);
-        self.return_lost_ring();
-        self.tell_own_batch();
         answer.map(drop)
     }
 
@@ -259,7 +260,7 @@ impl Qp {
         mask: QpMask,
         init: &mut MaybeUninit<QpInit>,
     ) -> Result<()> {
-        self.context.tend_pool();
+        self.context.reclaim_rings();
         let (attr, init) = (attr.write(QpAttr::default()), init.write(QpInit::default()));
         self.fail_if(|control| {
             let answer = self.send_query(control, attr, mask, init);
@@ -309,8 +310,6 @@ impl Qp {
         if has_failed(&control)? && self.is_live(&control) {
             self.silence_doorbell(&mut control);
             self.enter_failure(&mut control);
-            drop(control);
-            self.return_lost_ring();
         }
         Ok(())
     }
@@ -321,16 +320,15 @@ impl Qp {
     }
 
     /// Acts on the knowledge that the device has stopped the QP. No post is about to ring: the caller
-    /// holds the send queue, or has waited for it.
+    /// holds the send queue, or has waited for it. It has alerted the queues.
     pub(super) fn enter_failure(&self, control: &mut Control) {
-        self.alert(control, true);
-        self.enter(control, QpState::ERR);
+        self.set_state(control, QpState::ERR);
         self.flush_if_failed(control);
     }
 
     /// Has the device complete, as flushed, everything that is in the record. A failure is only
     /// logged: the requests have been accepted, and the device is then gone.
-    pub(super) fn flush_if_failed(&self, control: &Control) {
+    pub(super) fn flush_if_failed(&self, control: &mut Control) {
         if control.state == QpState::ERR && !control.closing && !self.context.health.is_stopped() {
             let mut attr = QpAttr::default();
             attr.qp_state = QpState::ERR;

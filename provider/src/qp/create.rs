@@ -9,7 +9,6 @@ use hns_hw::{Chip, PAGE_SIZE};
 use hns_kernel_abi::hns::{CreateQp, CreateQpResp, qp_cap};
 
 use super::bell::Bell;
-use super::borrow::Borrowing;
 use super::control::Control;
 use super::geometry::Geometry;
 use super::receive::{ReceiveLayout, ReceiveQueue, Receiver};
@@ -22,11 +21,12 @@ use crate::abi::hnsdv::hnsdv_qp_init_attr_mask::*;
 use crate::abi::{self, Masked, QpCap, QpInitEx, QpInitMask, QpType, VerbsXrcd};
 use crate::context::{Context, Dialect};
 use crate::cq::{Cq, Side, Source};
+use crate::dca::PoolLink;
 use crate::domain::{Pd, allocate_ring};
 use crate::errno::{Errno, Result};
 use crate::heap::{Handle, Object, Ref, Use, create_until, try_box};
 use crate::memory::mmio::Register;
-use crate::memory::{Buffer, DirectWqeWindow, Purpose, Record};
+use crate::memory::{Buffer, DirectWqeWindow, Purpose, Record, RingPages};
 use crate::queue::{Landing, Ring};
 use crate::srq::{Attachment, Srq};
 use crate::sync::{Apart, Mutex, QueueLock, Relaxed, Sharing};
@@ -100,7 +100,7 @@ struct Spec {
     geometry: Geometry,
     /// Whether it is to have the `ibv_wr_*` methods.
     batches: bool,
-    borrows: bool,
+    pooled: bool,
     signals_all: bool,
     extras: Extras,
 }
@@ -168,7 +168,7 @@ impl Spec {
                 spec.geometry.send_bytes() as u64,
                 spec.geometry.bytes() as u64,
             );
-            spec.borrows = pool.takes(spec.extras.dca, ring, all - ring, log)?;
+            spec.pooled = pool.should_pool(spec.extras.dca, ring, all - ring, log)?;
         }
         Ok(spec)
     }
@@ -217,7 +217,7 @@ impl Qp {
     ) -> Result<Handle<Self>> {
         // SAFETY: the caller's promise.
         let spec = unsafe { Spec::read(&context, attr, extras) }?;
-        context.tend_pool();
+        context.reclaim_rings();
         let admitted = |qp: &Self| qp.cqs().all(|(cq, source)| cq.admits(source, qp.number()));
         let qp = create_until(|| Self::create_unlisted(context, &spec, attr), admitted)?;
         for (cq, source) in qp.cqs() {
@@ -237,7 +237,7 @@ impl Qp {
         let qp = &mut placed.qp;
         let address = qp.buffer.as_ref().map(Buffer::address);
         let request = CreateQp {
-            buf_addr: address.filter(|_| !spec.borrows).unwrap_or(0),
+            buf_addr: address.filter(|_| !spec.pooled).unwrap_or(0),
             sdb_addr: qp.send_record.head_address(),
             db_addr: qp.receive_record.as_ref().map_or(0, Record::head_address),
             log_sq_bb_count: geometry.send_depth.ilog2() as u8,
@@ -265,16 +265,16 @@ impl Qp {
         }
         // SAFETY: the kernel has created it.
         let qp = unsafe { placed.into_handle() };
-        if spec.borrows && reply.cap_flags & qp_cap::DCA_ATTACH == 0 {
+        if spec.pooled && reply.cap_flags & qp_cap::DCA_ATTACH == 0 {
             qp.discard();
             return Err(context.log.refuse(
                 Errno::EOPNOTSUPP,
-                format_args!("create_qp: the kernel lends this QP no ring"),
+                format_args!("create_qp: the kernel offers this QP no DCA"),
             ));
         }
-        if let (true, Some(pool), Some(address)) = (spec.borrows, &context.pool, address) {
+        if let (Some((pool, _)), Some(buffer)) = (qp.pool(), &qp.buffer) {
             // SAFETY: the buffer is the QP's for life.
-            let answer = unsafe { pool.keep_receives(&*qp, address) };
+            let answer = unsafe { pool.keep_receives(&*qp, buffer.pages()) };
             if let Err(errno) = context.log.kernel("pinning a receive queue", answer) {
                 qp.discard();
                 return Err(errno);
@@ -309,21 +309,21 @@ impl Qp {
     }
 
     fn allocate(context: Ref<Context>, spec: &Spec) -> Result<Box<Placed>> {
-        let (geometry, borrows) = (&spec.geometry, spec.borrows);
-        // Any thread that needs a ring may take an idle borrower's, so a thread domain is not enough.
+        let (geometry, pooled) = (&spec.geometry, spec.pooled);
+        // Any thread that needs a ring may take an idle DCA QP's, so a thread domain is not enough.
         let sharing = spec
             .pd
-            .filter(|_| !borrows)
+            .filter(|_| !pooled)
             .map_or(Sharing::ANY_THREAD, |pd| pd.sharing);
-        let lent = if borrows { geometry.send_bytes() } else { 0 };
-        let buffer = (geometry.bytes() != lent)
-            .then(|| allocate_ring(context, spec.pd, geometry.bytes() - lent, Purpose::Qp))
+        let from_pool = if pooled { geometry.send_bytes() } else { 0 };
+        let buffer = (geometry.bytes() != from_pool)
+            .then(|| allocate_ring(context, spec.pd, geometry.bytes() - from_pool, Purpose::Qp))
             .transpose()?;
         let receive_pages = buffer.as_ref().and_then(|buffer| {
             let count = (geometry.bytes() - geometry.send_bytes()) / PAGE_SIZE;
             buffer
                 .pages()
-                .part((geometry.send_bytes() - lent) / PAGE_SIZE, count)
+                .part((geometry.send_bytes() - from_pool) / PAGE_SIZE, count)
         });
         let (datagram, shared) = (
             spec.kind == QpType::UD,
@@ -374,7 +374,7 @@ impl Qp {
             send_cq: spec.send_cq.map(Use::new),
             recv_cq: spec.recv_cq.map(Use::new),
             srq: attachment.transpose()?,
-            borrowing: None,
+            pool_link: None,
             _direct: None,
             buffer,
             pd: spec.pd.map(Use::new),
@@ -387,23 +387,28 @@ impl Qp {
         let qp = &mut placed.qp;
         // SAFETY: the buffer and the arena are the QP's for life.
         unsafe {
-            if let Some(buffer) = qp.buffer.as_ref().filter(|_| !borrows) {
+            if let Some(buffer) = qp.buffer.as_ref().filter(|_| !pooled) {
                 let mut sq = Sender::wait(qp);
-                sq.lay_ring(&[buffer.pages()])?;
+                sq.lay_ring(RingPages::Contiguous(buffer.pages()))?;
                 sq.cursor().provide_ids(&context.arena)?;
             }
             if let Some(pages) = receive_pages {
                 let mut rq = Receiver::wait(qp);
-                rq.cursor()
-                    .set_ring(Ring::over(&[pages], 0..geometry.receive().len())?);
+                rq.cursor().set_ring(Ring::over(
+                    RingPages::Contiguous(pages),
+                    0..geometry.receive().len(),
+                )?);
                 rq.cursor().provide_ids(&context.arena)?;
             }
         }
         // Last, so that only a refusal by the kernel has to undo it.
-        if let (true, Some(pool)) = (borrows, &context.pool) {
-            let account = pool.enrol(lent as u64, &context.log)?;
-            qp.borrowing = Some(Borrowing::new(account));
-            Sender::wait(qp).tenancy.signals_all = spec.signals_all;
+        if let (true, Some(pool)) = (pooled, &context.pool) {
+            pool.add_qp(from_pool as u64, &context.log)?;
+            qp.pool_link = Some(PoolLink::new(
+                from_pool as u64,
+                geometry.send_depth,
+                spec.signals_all,
+            ));
         }
         Ok(placed)
     }
@@ -412,8 +417,8 @@ impl Qp {
     fn adopt(&mut self, reply: &CreateQpResp) {
         let mut granted = reply.cap_flags;
         self.by_owner = granted & qp_cap::OWNER_DB != 0;
-        if let Some(borrowing) = &mut self.borrowing {
-            borrowing.account.by_owner = self.by_owner;
+        if let Some(link) = &mut self.pool_link {
+            link.by_owner = self.by_owner;
             // The QP's number takes the header bits that direct WQE needs.
             granted &= !qp_cap::DIRECT_WQE;
         }
@@ -470,24 +475,23 @@ impl Object for Qp {
     unsafe fn destroy(&self) -> Result<()> {
         // A thread may have polled the last completion while its poster is still on its way out.
         self.outlast_calls();
-        let status_slot = {
-            let mut control = self.control.lock();
-            control.closing = true;
-            control.status_slot
-        };
-        // No lock is held across the call, which waits for the QP's events to be acknowledged.
-        // SAFETY: the commands' conditions.
+        // SAFETY: the QP is live, and libibverbs has filled in its head.
         let command = || unsafe { self.context.library.destroy_qp(&self.verbs) };
-        if let Err(errno) = self.end_loan_by(status_slot, command) {
+        let mut control = self.control.lock();
+        control.closing = true;
+        // SAFETY: the QP is not used again if the command succeeds.
+        let send = unsafe { self.before_stop(&mut control, command) };
+        // No lock is held across the call, which waits for the QP's events to be acknowledged.
+        drop(control);
+        if let Err(errno) = send() {
             let mut control = self.control.lock();
             control.closing = false;
-            self.flush_if_failed(&control);
+            self.flush_if_failed(&mut control);
             return self.context.log.kernel("destroy_qp", Err(errno));
         }
         self.cqs().for_each(|(cq, source)| cq.unlist(source));
         // SAFETY: the kernel has destroyed the QP.
         unsafe { self.leave_pool() };
-        self.context.tend_pool();
         Ok(())
     }
 }
@@ -497,7 +501,9 @@ impl Drop for Qp {
         let arena = &self.context.arena;
         // SAFETY: the QP is not used again, and no CQ lists it.
         unsafe {
-            self.sq_source.outstanding.free_ids(arena);
+            if self.pool_link.is_none() {
+                self.sq_source.outstanding.free_ids(arena);
+            }
             self.rq_source.outstanding.free_ids(arena);
         }
     }

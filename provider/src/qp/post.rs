@@ -242,7 +242,7 @@ unsafe extern "C" fn post_contended(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>
         }
     };
     if let Some(outcome) = interrupted {
-        sq.reopen_batch(outcome);
+        sq.open_batch(outcome);
     }
     status
 }
@@ -269,7 +269,7 @@ unsafe fn post_any<T: Transport>(
     let mut status = 0;
     while let Some(request) = list {
         // SAFETY: the caller's promise.
-        if let Err(refusal) = unsafe { append::<T>(sq, request) } {
+        if let Err(refusal) = unsafe { append::<T>(sq, request, fresh == 0) } {
             status = sq.refuse(request.wr_id, refusal).0;
             bad.into_iter().for_each(|bad| _ = bad.write(request));
             break;
@@ -281,7 +281,7 @@ unsafe fn post_any<T: Transport>(
 }
 
 #[inline(always)]
-unsafe fn append<T: Transport>(sq: &mut Sender<'_>, request: &SendWr) -> Composed {
+unsafe fn append<T: Transport>(sq: &mut Sender<'_>, request: &SendWr, is_first: bool) -> Composed {
     let sges = request.sges(sq.parts().composer.extension.max_sge);
     let sges = sges.ok_or(Refusal::Sges(request.num_sge()));
     let Parts {
@@ -290,7 +290,7 @@ unsafe fn append<T: Transport>(sq: &mut Sender<'_>, request: &SendWr) -> Compose
     let (run, mut composer) = match cursor.longer_run() {
         Some(run) => (run, composer),
         None => {
-            sq.get_ready()?;
+            sq.get_ready(is_first)?;
             // A request that is wrong in itself is not told to try again later.
             sges?;
             sq.open_run()?

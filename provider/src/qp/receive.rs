@@ -213,7 +213,7 @@ impl Receiver<'_> {
             qp.rq.inbox.clear();
         }
         if published {
-            qp.flush_if_failed(&control);
+            qp.flush_if_failed(&mut control);
         }
     }
 
@@ -233,12 +233,16 @@ impl Receiver<'_> {
         bad: Bad<'_>,
         mut fresh: u64,
     ) -> c_int {
-        let mut refusal = None;
+        let (qp, mut refusal) = (self.owner(), None);
+        // It cannot follow the post, since the QP may be destroyed as soon as the lock is released.
+        if fresh == 0 && self.pace.found_work() {
+            self.unlocked(|| qp.context.reclaim_rings_in_post());
+        }
         while let (Some(request), None) = (list, refusal) {
             refusal = self.append(request).err().map(|why| (request, why));
             (list, fresh) = (request.next(), fresh + u64::from(refusal.is_none()));
         }
-        let (qp, head) = (self.owner(), self.run.head());
+        let head = self.run.head();
         if fresh != 0 {
             self.record_head(head);
             if !qp.receiving.recorded && self.state != QpState::ERR {

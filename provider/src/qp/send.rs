@@ -8,7 +8,6 @@ use hns_hw::wqe::{self, Header, SEND_WQE_BYTES, Sink};
 
 use super::Qp;
 use super::bell::{Bell, Ringer};
-use super::borrow::Tenancy;
 use super::compose::{Composer, Extension, Stamp, Traits};
 use super::control::{Control, is_working};
 use super::geometry::Geometry;
@@ -19,7 +18,7 @@ use crate::dca::{Pace, Position};
 use crate::errno::{Errno, Result};
 use crate::heap::Ref;
 use crate::log::Log;
-use crate::memory::{Buffer, Indices, Pages};
+use crate::memory::{Buffer, Indices, RingPages};
 use crate::queue::{Cursor, FreeRun, Inbox, Producer, Ring, Run, Segment, WQE_SHIFT, Wqe};
 use crate::sync::{Guard, MutexGuard, QueueLock, Resumed};
 
@@ -33,11 +32,14 @@ pub struct SendQueue {
     pub(super) producer: Producer,
     /// Why the open batch has failed, if it has.
     pub(super) batch_errno: Errno,
-    pace: Pace,
+    pub(super) pace: Pace,
     /// These two are the control's, as of the last news.
     state: QpState,
     pub(super) resets: u64,
-    pub(super) tenancy: Tenancy,
+    /// Whether the queue has a view of a ring. Only a DCA queue is ever without.
+    pub(super) has_ring: bool,
+    /// How many batches the open one lies within. Only a DCA queue under a thread domain counts them.
+    pub(super) outer_batches: u8,
 }
 
 pub type Sender<'a> = Guard<'a, Qp, SendQueue>;
@@ -74,7 +76,8 @@ impl SendQueue {
             pace: Pace::default(),
             state: QpState::RESET,
             resets: 0,
-            tenancy: Tenancy::default(),
+            has_ring: false,
+            outer_batches: 0,
         })
     }
 
@@ -144,12 +147,17 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// Catches up with any news, and gets a DCA ring. Refuses what the QP's state does not allow.
+    /// Whether a post that has no free run must [prepare](Self::prepare) before it opens one.
     #[inline(always)]
-    pub(super) fn get_ready(&mut self) -> Composed {
-        let qp = self.owner();
-        if qp.sq.inbox.has_news() || qp.borrowing.is_some() && !self.tenancy.is_complete {
-            self.prepare().map_err(Refusal::NoRing)?;
+    pub(super) fn needs_preparing(&self) -> bool {
+        self.owner().sq.inbox.has_news() || !self.has_ring || self.pace.found_work()
+    }
+
+    /// Prepares if need be, and refuses what the QP's state does not allow.
+    #[inline(always)]
+    pub(super) fn get_ready(&mut self, may_unlock: bool) -> Composed {
+        if self.needs_preparing() {
+            self.prepare(may_unlock).map_err(Refusal::NoRing)?;
         }
         self.may_send()
     }
@@ -159,7 +167,7 @@ impl<'a> Sender<'a> {
     #[inline(always)]
     pub(super) fn common_header(&self, index: u64) -> Header {
         let qp = self.owner();
-        let name = (qp.borrowing.as_ref()).map_or(Header::NONE, |_| Header::dca(qp.number()));
+        let name = (qp.pool_link.as_ref()).map_or(Header::NONE, |_| Header::dca(qp.number()));
         Header::owner(index, self.producer.depth()) | name
     }
 
@@ -239,15 +247,14 @@ impl<'a> Sender<'a> {
         self.parts().composer.set_next_extended(0);
         self.extension.datagram_level.forget();
         self.lose_batch();
-        self.tenancy.rewind();
     }
 
     /// Brings the queue up to date with the control. It clears the news unless posts must go on
     /// coming by the slow path, as they must when they are refused or flushed.
     pub(super) fn catch_up(&mut self, control: &mut Control) {
         let qp = self.owner();
-        if std::mem::take(&mut control.ring_lost) {
-            self.give_up_lost_ring();
+        if std::mem::take(&mut control.view_revoked) {
+            self.drop_ring();
         }
         if std::mem::replace(&mut self.resets, control.resets) != control.resets {
             self.rewind();
@@ -255,7 +262,8 @@ impl<'a> Sender<'a> {
         }
         (self.parts().composer).follow(&control.path, qp.granted.max_inline_data);
         self.state = control.state();
-        if self.position().is_some() {
+        // Only the slow way to complete a batch knows of outer ones.
+        if self.position().is_some() && self.outer_batches == 0 {
             qp.sq.inbox.clear();
         }
     }
@@ -274,9 +282,9 @@ impl<'a> Sender<'a> {
     #[inline(never)]
     pub(super) fn act_on_news(&mut self, published: bool) {
         let qp = self.owner();
-        let control = self.lock_and_catch_up();
+        let mut control = self.lock_and_catch_up();
         if published {
-            qp.flush_if_failed(&control);
+            qp.flush_if_failed(&mut control);
         }
     }
 
@@ -284,10 +292,10 @@ impl<'a> Sender<'a> {
     ///
     /// # Safety
     ///
-    /// They are no other queue's, and stay until [`Self::drop_ring`].
-    pub(super) unsafe fn lay_ring(&mut self, pages: &[Pages]) -> Result<()> {
+    /// They are no other queue's, and stay for as long as the queue uses them.
+    pub(super) unsafe fn lay_ring(&mut self, pages: RingPages<'_>) -> Result<()> {
         let geometry = &self.owner().geometry;
-        // SAFETY: the caller's promise. The parts do not overlap.
+        // SAFETY: the pages stay while the queue uses them, and the two parts do not overlap.
         let (send, extended) = unsafe {
             (
                 Ring::over(pages, geometry.send())?,
@@ -295,18 +303,19 @@ impl<'a> Sender<'a> {
             )
         };
         self.cursor().set_ring(send);
-        self.extension.ring = extended;
+        (self.extension.ring, self.has_ring) = (extended, true);
         Ok(())
     }
 
-    pub(super) fn drop_ring(&mut self) {
+    fn drop_ring(&mut self) {
         self.cursor().set_ring(Ring::default());
-        self.extension.ring = Ring::default();
+        (self.extension.ring, self.has_ring) = (Ring::default(), false);
     }
 
     /// Where the device is to go on, if the QP's state lets a post reach the device.
     pub(super) fn position(&self) -> Option<Position> {
         (self.may_send().is_ok() && is_working(self.state)).then(|| Position {
+            head: self.head(),
             send: self.producer.slot_of(self.head()) * SEND_WQE_BYTES as u32,
             extended: self.stamp.next_extended() * wqe::Sge::BYTES as u32,
         })
@@ -317,7 +326,7 @@ impl Qp {
     /// Makes every WQE invalid by its owner bit. After a reset the first lap's would be valid again,
     /// and the device may fetch them as soon as the QP can send, before the queue's user has heard.
     pub(super) fn void_send_ring(&self) {
-        let own = self.buffer.as_ref().filter(|_| self.borrowing.is_none());
+        let own = self.buffer.as_ref().filter(|_| self.pool_link.is_none());
         let Some(ring) = own.map(Buffer::pages) else {
             return;
         };

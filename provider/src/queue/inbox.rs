@@ -34,6 +34,12 @@ impl Inbox {
         !self.news.swap(true, Relaxed)
     }
 
+    /// Sends the queue's own user down the slow path. That needs no fence.
+    pub fn leave_own_news(&self) {
+        self.news.store(true, Relaxed);
+        self.close();
+    }
+
     /// Lets the queue's user post up to `stop`, unless there is news. Returns whether it may.
     #[inline(always)]
     pub(super) fn open(&self, stop: u16) -> bool {

@@ -140,7 +140,7 @@ impl Outstanding {
 
     /// # Safety
     ///
-    /// The caller is the poster, and its free run is closed. No completion is there or will come.
+    /// The poster is held off, and closes its free run before it goes on. No completion is there or will come.
     /// `arena` is the one that the ids came from.
     pub unsafe fn free_ids(&self, arena: &Arena) {
         self.mask.set(0);

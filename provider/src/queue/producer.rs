@@ -243,17 +243,6 @@ impl<'a> Cursor<'a> {
         self.producer.scratch.iter().for_each(Segment::erase);
         self.run.newest = self.producer.scratch.as_ptr();
     }
-
-    /// Frees the memory for the ids.
-    ///
-    /// # Safety
-    ///
-    /// No completion is there or will come for any request so far. The ids came from `arena`.
-    pub unsafe fn free_ids(mut self, arena: &Arena) {
-        self.close();
-        // SAFETY: the caller's promise. A cursor is the poster's, and the run is closed.
-        unsafe { self.outstanding.free_ids(arena) };
-    }
 }
 
 /// A place in the free run, which a loop can keep in registers. The head moves only when it ends.

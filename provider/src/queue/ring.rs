@@ -10,8 +10,7 @@ use hns_hw::{Field, Layout, PAGE_SIZE};
 
 use crate::abi::Sge;
 use crate::errno::{Errno, Result};
-use crate::heap::try_slice;
-use crate::memory::{Pages, SHORT_BYTES, copy_short};
+use crate::memory::{Pages, RingPages, SHORT_BYTES, copy_short};
 
 pub const SEGMENT_SHIFT: u32 = size_of::<Segment>().ilog2();
 pub const WQE_SHIFT: u32 = SEND_WQE_BYTES.ilog2();
@@ -188,7 +187,7 @@ impl<'a> Wqe<'a> {
 pub struct Ring {
     /// Empty unless the ring is contiguous.
     whole: NonNull<[Segment]>,
-    scattered: Box<[*const Segment]>,
+    scattered: NonNull<[Pages]>,
 }
 
 // SAFETY: whoever has the view has the segments.
@@ -198,32 +197,30 @@ impl Default for Ring {
     fn default() -> Self {
         Self {
             whole: NonNull::from(&[]),
-            scattered: Box::default(),
+            scattered: NonNull::from(&[]),
         }
     }
 }
 
 impl Ring {
-    /// The bytes `range` of what `runs` make up together. It starts at a page.
+    /// The bytes `range` of `pages`. It starts at a page.
     ///
     /// # Safety
     ///
-    /// Those pages outlive the view. Another thread reaches them only through [`Entries`].
-    pub unsafe fn over(runs: &[Pages], range: Range<usize>) -> Result<Self> {
+    /// Those pages, and any list of them, stay for as long as the view is used. Another thread reaches
+    /// them only through [`Entries`].
+    pub unsafe fn over(pages: RingPages<'_>, range: Range<usize>) -> Result<Self> {
         let (first, count) = (range.start / PAGE_SIZE, range.len().div_ceil(PAGE_SIZE));
         let mut ring = Self::default();
-        if let Some(pages) = runs.first().and_then(|run| run.part(first, count)) {
-            let start = NonNull::new(pages.start().cast()).ok_or(Errno::EIO)?;
-            ring.whole = NonNull::slice_from_raw_parts(start, range.len() >> SEGMENT_SHIFT);
-            return Ok(ring);
-        }
-        let mut pages = runs
-            .iter()
-            .flat_map(|&run| (0..run.count()).filter_map(move |page| run.part(page, 1)))
-            .skip(first);
-        ring.scattered = try_slice(count, ptr::null)?;
-        for page in &mut ring.scattered {
-            *page = pages.next().ok_or(Errno::EIO)?.start().cast();
+        match pages {
+            RingPages::Contiguous(pages) => {
+                let start = pages.part(first, count).map(|part| part.start().cast());
+                let start = start.and_then(NonNull::new).ok_or(Errno::EIO)?;
+                ring.whole = NonNull::slice_from_raw_parts(start, range.len() >> SEGMENT_SHIFT);
+            }
+            RingPages::Scattered(list) => {
+                ring.scattered = list.get(first..first + count).ok_or(Errno::EIO)?.into();
+            }
         }
         Ok(ring)
     }
@@ -238,10 +235,11 @@ impl Ring {
     /// The segments from number `index` to the next break. A ring without pages has none.
     #[inline(always)]
     pub fn from(&self, index: usize) -> &[Segment] {
-        match self.scattered.get(index / PAGE_SEGMENTS) {
-            // SAFETY: the promise made to `over`.
-            Some(&page) => unsafe {
-                &slice::from_raw_parts(page, PAGE_SEGMENTS)[index % PAGE_SEGMENTS..]
+        // SAFETY: `over` requires the list to stay while the view is used.
+        match unsafe { self.scattered.as_ref() }.get(index / PAGE_SEGMENTS) {
+            // SAFETY: `over` requires the same of each page in the list.
+            Some(page) => unsafe {
+                &slice::from_raw_parts(page.start().cast(), PAGE_SEGMENTS)[index % PAGE_SEGMENTS..]
             },
             None => self.whole().get(index..).unwrap_or_default(),
         }

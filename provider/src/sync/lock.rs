@@ -7,12 +7,17 @@
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use super::base::cell::UnsafeCell;
-use super::{Acquire, AtomicU8, Relaxed, Release, fence, yield_now};
+use super::{AcqRel, Acquire, AtomicU8, Relaxed, Release, fence, yield_now};
+use crate::os::pause;
 
 /// How often a waiter looks at a lock before it offers the holder its CPU.
 const SPINS_BEFORE_YIELD: u32 = if cfg!(feature = "loom") { 0 } else { 1000 };
+/// How often it does that before it sleeps. A real-time thread yields only to its equals, so a holder of
+/// lower priority would never run.
+const YIELDS_BEFORE_SLEEP: u32 = 1000;
 
 // What a lock's word can be.
 const FREE: u8 = 0;
@@ -60,7 +65,7 @@ pub struct QueueLock<T, I = ()> {
 // SAFETY: the thread-domain contract. The state is reached only through a guard. A real lock gives
 // out one at a time. A waived one gives a guard only to a verb that names the queue or its QP, and
 // the application makes those calls one at a time. A thread that comes for any other reason, such
-// as an event or another QP's completion, has only `Guard::if_idle`, which refuses it.
+// as an event or another QP's completion, gets no guard.
 unsafe impl<T: Send, I: Sync> Sync for QueueLock<T, I> {}
 
 impl<T, I: Default> QueueLock<T, I> {
@@ -109,6 +114,12 @@ impl<T, I: Default> QueueLock<T, I> {
         }
     }
 
+    /// Whether the lock is real and free. If so, its last holder's stores are visible to this thread,
+    /// and this thread's to its next holder. The lock is not taken, so nobody can spin on this thread.
+    pub fn is_idle(&self) -> bool {
+        (self.word.compare_exchange(FREE, FREE, AcqRel, Relaxed)).is_ok()
+    }
+
     /// Waits for the call that holds a real lock to return, but not for a parked holder.
     pub fn outlast_call(&self) {
         self.outlast_call_unless(|| false);
@@ -121,13 +132,14 @@ impl<T, I: Default> QueueLock<T, I> {
 
     #[cold]
     fn spin_until(&self, done: impl Fn() -> bool) {
-        let mut spins = SPINS_BEFORE_YIELD;
+        let (mut spins, mut yields) = (0..SPINS_BEFORE_YIELD, 0..YIELDS_BEFORE_SLEEP);
         while !done() {
-            if spins != 0 {
-                spins -= 1;
+            if spins.next().is_some() {
                 std::hint::spin_loop();
-            } else {
+            } else if yields.next().is_some() {
                 yield_now();
+            } else {
+                pause(Duration::from_micros(100));
             }
         }
     }
@@ -247,9 +259,12 @@ impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
         })
     }
 
-    /// For any thread, if the lock is real and free.
-    pub fn if_idle(owner: &'a O) -> Option<Self> {
-        take(&owner.queue_lock().word).then(|| Self::new(owner))
+    /// Releases the lock for the time of `work`.
+    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        drop(Self { ..*self });
+        let result = work();
+        std::mem::forget(Self::wait(self.owner));
+        result
     }
 
     #[inline(always)]
@@ -458,7 +473,7 @@ mod tests {
         let enter = || std::thread::scope(|all| all.spawn(|| *Guard::wait(&lock) += 1).join());
         assert!(enter().is_ok());
         let guard = Guard::wait(&lock);
-        assert!(Guard::if_idle(&lock).is_none());
+        assert!(!lock.is_idle());
         assert!(enter().is_err());
         assert_eq!(*guard, 1);
     }

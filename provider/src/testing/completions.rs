@@ -9,7 +9,7 @@ use hns_kernel_abi::hns::context_config;
 use super::kernel::{self, Traits};
 use super::rig::{self, Rig};
 use crate::abi::{Access, QpCap, QpState, QpType, Sge, VerbsXrcd};
-use crate::dca::Borrower;
+use crate::dca::PooledQp;
 use crate::heap::{Handle, Ref};
 use crate::mr::Mr;
 use crate::qp::Qp;
@@ -193,8 +193,11 @@ pub fn fuzz_completions(data: &[u8]) -> (usize, bool) {
     mr.destroy().unwrap();
     if let Some(pool) = &rig.context.pool {
         assert_eq!(
-            (pool.counters().attached_qps, pool.counters().free_size),
-            (0, pool.counters().pool_size)
+            (
+                pool.counters().unwrap().attached_qps,
+                pool.counters().unwrap().free_size
+            ),
+            (0, pool.counters().unwrap().pool_size)
         );
     }
     let changed: Vec<_> = memory

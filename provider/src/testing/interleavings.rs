@@ -1,5 +1,6 @@
 //! loom runs the real post, poll, event, reset, reclaim and destroy code in every order: on a pool
-//! of one ring, and on a QP under a thread domain.
+//! of one ring, on a pool of two chunks that may shrink, under both drivers' rules, and on a QP under a
+//! thread domain.
 //!
 //! Besides what each test asserts, loom reports any race on a queue's cells and any deadlock, and
 //! the kernel any command that overlaps another on one QP or comes after its end.
@@ -14,7 +15,7 @@ use loom::thread::{Builder, JoinHandle};
 use super::kernel::{self, Traits};
 use super::rig::{self, Rig, fetch, pool, sender, write};
 use crate::abi::{Masked, ParentInit, ParentMask, QpCap, QpMask, QpState, QpType, TdInit};
-use crate::dca::Borrower;
+use crate::dca::PooledQp;
 use crate::domain::{Pd, Td};
 use crate::heap::{Handle, Ref};
 use crate::os::page_size;
@@ -54,6 +55,41 @@ fn explore(scene: fn(&Rc<Rig>, Handle<Qp>, Handle<Qp>)) {
         assert_eq!(write(&holder, 1), 0);
         scene(&rig, holder, other);
     });
+}
+
+/// Runs `scene` on each driver, in a pool that may shrink and has at most `rings`. The first two QPs
+/// each have a chunk and one write outstanding, and the third has neither.
+fn explore_chunks(rings: u64, scene: fn(&Rc<Rig>, [Handle<Qp>; 3])) {
+    for ages in [false, true] {
+        in_every_order(move || {
+            let (page, traits) = (
+                page_size() as u32,
+                Traits {
+                    ages,
+                    ..Traits::default()
+                },
+            );
+            let rig = Rc::new(Rig::new(
+                traits,
+                Some(pool(page, rings * u64::from(page), 0)),
+            ));
+            let qps = [(); 3].map(|()| rig.qp(QpType::RC, sender(page / 64), None));
+            assert_eq!([write(&qps[0], 1), write(&qps[1], 1)], [0; 2]);
+            scene(&rig, qps);
+            let size = rig
+                .context
+                .pool
+                .as_ref()
+                .unwrap()
+                .counters()
+                .unwrap()
+                .pool_size;
+            assert_eq!(
+                size as usize,
+                kernel::with(|it| it.pool_pages()) * hns_hw::PAGE_SIZE
+            );
+        });
+    }
 }
 
 /// Runs `scene` with a QP that the kernel has just failed, with a send and a receive outstanding.
@@ -178,9 +214,23 @@ fn a_reclaim_never_touches_a_qp_that_is_being_destroyed() {
         drain(rig, &holder);
         let rival = write_meanwhile(&other, 3);
         holder.destroy().unwrap();
-        if !check(&other, 0, 3, rival.join().unwrap()) {
-            assert!(check(&other, 0, 3, write(&other, 3)));
-        }
+        assert!(check(&other, 0, 3, rival.join().unwrap()));
+    });
+}
+
+#[test]
+fn a_post_that_is_about_to_wait_gets_a_ring_that_comes_free_meanwhile() {
+    explore_chunks(2, |rig, [quiet, _busy, new]| {
+        // A QP that has posted twice is not evicted, so the new one has to wait.
+        rig.wait(200);
+        assert_eq!(write(&quiet, 2), 0);
+        rig.complete_send(&quiet, 1);
+        assert_eq!(rig.poll(1).unwrap().len(), 1);
+        rig.wait(600);
+        let rival = write_meanwhile(&new, 3);
+        rig::move_to(&quiet, QpState::ERR);
+        rig.wait(200);
+        assert!(check(&new, 0, 3, rival.join().unwrap()));
     });
 }
 
@@ -211,6 +261,7 @@ fn a_failed_qps_post_is_flushed_and_spares_the_rings_next_holder() {
             [0; 3]
         );
         assert_eq!([fetch(&heir, 0), fetch(&heir, 1)], [Some(3), Some(4)]);
+        failed.check_for_failure();
         assert_eq!(
             kernel::with(|kernel| kernel.qp(failed.handle()).flushed_to),
             2
@@ -241,6 +292,58 @@ fn a_flush_never_fails_the_next_connection() {
         poster.join().unwrap();
         let state = kernel::with(|kernel| kernel.qp(qp.handle()).state);
         assert_eq!(state, QpState::INIT);
+    });
+}
+
+#[test]
+fn a_chunk_that_the_kernel_has_just_attached_is_not_removed() {
+    for rings in [2, 3] {
+        explore_chunks(rings, |rig, [failed, busy, new]| {
+            let rival = write_meanwhile(&new, 3);
+            rig::move_to(&failed, QpState::ERR);
+            rig.wait(200);
+            check(&new, 0, 3, rival.join().unwrap());
+            assert_eq!(fetch(&busy, 0), Some(1));
+        });
+    }
+}
+
+#[test]
+fn with_no_limit_a_destroy_never_fails_another_qps_post() {
+    explore_chunks(3, |_, [old, busy, new]| {
+        let rival = write_meanwhile(&new, 3);
+        old.destroy().unwrap();
+        assert_eq!(rival.join().unwrap(), 0);
+        assert_eq!([fetch(&new, 0), fetch(&busy, 0)], [Some(3), Some(1)]);
+    });
+}
+
+#[test]
+fn with_no_limit_a_qp_that_fails_in_a_batch_never_fails_another_qps_post() {
+    explore_chunks(9, |_, [failed, _busy, new]| {
+        let batch = meanwhile(&failed, |qp| rig::write_in_batch(qp, 2, || ()));
+        rig::move_to(&failed, QpState::ERR);
+        let start = crate::os::milliseconds();
+        assert_eq!([write(&new, 3), write(&new, 4)], [0; 2]);
+        assert_eq!(
+            (crate::os::milliseconds(), batch.join().unwrap()),
+            (start, 0)
+        );
+        assert_eq!([fetch(&new, 0), fetch(&new, 1)], [Some(3), Some(4)]);
+    });
+}
+
+#[test]
+fn a_quiet_qp_that_posts_while_its_ring_is_freed_has_a_ring() {
+    explore_chunks(3, |rig, [quiet, busy, _]| {
+        drain(rig, &quiet);
+        rig.wait(200);
+        let poster = write_meanwhile(&quiet, 2);
+        rig.wait(2000);
+        kernel::with(kernel::Kernel::age);
+        rig.wait(200);
+        assert_eq!(poster.join().unwrap(), 0);
+        assert_eq!([fetch(&quiet, 1), fetch(&busy, 0)], [Some(2), Some(1)]);
     });
 }
 

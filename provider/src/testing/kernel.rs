@@ -1,4 +1,4 @@
-//! As little of libibverbs and the kernel as the provider needs, with DCA's rules enforced.
+//! As little of libibverbs and the kernel as the provider needs. DCA's methods are in `kernel_dca`.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -6,21 +6,20 @@ use std::ffi::{c_int, c_ulong, c_void};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
 use std::slice;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use hns_hw::{Chip, PAGE_SIZE};
-use hns_kernel_abi::dca::{
-    self, StatusSlot, attach, dereg, detach, identify, keep_receives, query, reg, release,
-};
+use hns_hw::Chip;
+use hns_kernel_abi::dca::{self, StatusSlot, reg};
 use hns_kernel_abi::hns::{self, context_config, qp_cap};
 use hns_kernel_abi::uverbs::ioctl::{Attr, IoctlHdr};
 
+use super::kernel_dca::Chunk;
 use crate::abi::{self, QpMask, QpState};
 use crate::libibverbs::release::Release;
 use crate::libibverbs::{BUFFER_SIZES, Library};
-use crate::sync::{Mutex, Relaxed};
+use crate::memory::Mapping;
+use crate::sync::{AcqRel, Acquire, Mutex, Relaxed};
 
 type Any = *mut c_void;
 
@@ -64,7 +63,7 @@ pub struct Qp {
     pub cap: abi::QpCap,
     /// The chunk's key and the page within it, for each page of a borrowed ring.
     pub pages: Vec<(u64, usize)>,
-    detached: bool,
+    pub detached: bool,
     /// How many requests the device has finished.
     pub finished: u32,
     /// Within a command that has the QP's uverbs object to itself.
@@ -88,15 +87,9 @@ impl Qp {
         self.finished = head(self.request.sdb_addr);
     }
 
-    fn is_idle(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.state != QpState::RTS || self.finished == head(self.request.sdb_addr)
     }
-}
-
-pub struct Chunk {
-    pub address: u64,
-    pages: usize,
-    handle: u32,
 }
 
 #[derive(Default)]
@@ -105,6 +98,10 @@ pub struct Kernel {
     pub numbers: u32,
     pub qps: BTreeMap<u32, Qp>,
     pub chunks: BTreeMap<u64, Chunk>,
+    /// openEuler's list of chunks, from its front: each one's key, or a vacancy.
+    pub chunk_list: Vec<Option<u64>>,
+    /// The most pages that the chunks may have, as under `ulimit -l`.
+    pub lockable_pages: Option<usize>,
     /// The ring of the newest CQ.
     pub cq_ring: u64,
     pub ioctls: usize,
@@ -112,17 +109,20 @@ pub struct Kernel {
     pub device_queries: usize,
     /// Whether it has taken the device from the context.
     pub is_removed: bool,
+    /// Whether it finds fault with the next change of a QP.
+    pub refuses_modify: bool,
     /// The length of the newest region.
     pub region_length: usize,
     /// What stands for the device's pages and the status area.
     pub file: Option<File>,
+    pub status_area: Option<Mapping>,
     /// The length of each range given to `ibv_dontfork_range`.
     pub kept_from_children: Vec<usize>,
 }
 
 thread_local! {
     /// Each test has a kernel of its own. loom runs all of a model's threads on one.
-    pub static CURRENT: RefCell<Option<Rc<Mutex<Kernel>>>> = const { RefCell::new(None) };
+    pub static CURRENT: RefCell<Option<Arc<Mutex<Kernel>>>> = const { RefCell::new(None) };
 }
 
 pub fn with<T>(act: impl FnOnce(&mut Kernel) -> T) -> T {
@@ -149,7 +149,7 @@ impl Kernel {
         self.qps.get_mut(&handle).expect("a live handle")
     }
 
-    fn number(&mut self) -> u32 {
+    pub fn number(&mut self) -> u32 {
         self.numbers += 1;
         while self.qps.contains_key(&self.numbers) {
             self.numbers += 1;
@@ -169,7 +169,7 @@ impl Kernel {
         }
     }
 
-    fn free_ring(&mut self, handle: u32) {
+    pub fn free_ring(&mut self, handle: u32) {
         self.qp(handle).pages.clear();
         self.qp(handle).detached = false;
         self.status_bit(handle, |slot| slot.attached_word, Some(false));
@@ -182,18 +182,18 @@ impl Kernel {
         word: fn(StatusSlot) -> usize,
         new: Option<bool>,
     ) -> bool {
-        let (Some(file), Some(slot)) = (
-            &self.file,
+        let (Some(area), Some(slot)) = (
+            &self.status_area,
             StatusSlot::locate(handle, STATUS_BYTES as usize),
         ) else {
             return false;
         };
-        let offset = STATUS_AREA + 8 * word(slot) as u64;
-        let old = self.word_at(offset);
-        if let Some(new) = new {
-            let word = old & !slot.mask | if new { slot.mask } else { 0 };
-            file.write_all_at(&word.to_le_bytes(), offset).unwrap();
-        }
+        let word = &area.shared_words()[word(slot)];
+        let old = match new {
+            Some(true) => word.fetch_or(slot.mask, AcqRel),
+            Some(false) => word.fetch_and(!slot.mask, AcqRel),
+            None => word.load(Acquire),
+        };
         old & slot.mask != 0
     }
 
@@ -209,135 +209,6 @@ impl Kernel {
         let file = self.file.as_ref().expect("a rig");
         file.write_all_at(&state.word().to_le_bytes(), RESET_PAGE)
             .unwrap();
-    }
-
-    /// Frees the detached rings that the device has finished with.
-    pub fn age(&mut self) {
-        let idle = |(&handle, qp): (&u32, &Qp)| (qp.detached && qp.is_idle()).then_some(handle);
-        for handle in self.qps.iter().filter_map(idle).collect::<Vec<_>>() {
-            assert!(!self.status_bit(handle, |slot| slot.lock_word, None));
-            self.free_ring(handle);
-        }
-    }
-
-    fn free_pages(&self) -> Vec<(u64, usize)> {
-        let all = self
-            .chunks
-            .iter()
-            .flat_map(|(&key, chunk)| (0..chunk.pages).map(move |page| (key, page)));
-        all.filter(|page| !self.qps.values().any(|qp| qp.pages.contains(page)))
-            .collect()
-    }
-
-    /// Lends every other free page first, so that rings are scattered. Returns whether they are new.
-    fn attach(&mut self, handle: u32) -> Result<bool, c_int> {
-        let qp = self.qp(handle);
-        if qp.state == QpState::ERR {
-            return Err(libc::EINVAL);
-        }
-        qp.detached = false;
-        let needed =
-            (1usize << qp.request.log_sq_bb_count << qp.request.log_sq_stride).div_ceil(PAGE_SIZE);
-        let new = qp.pages.is_empty();
-        if new {
-            let mut free = self.free_pages();
-            free.sort_by_key(|&(_, page)| page % 2);
-            self.qp(handle).pages = free.get(..needed).unwrap_or_default().to_vec();
-            self.status_bit(
-                handle,
-                |slot| slot.attached_word,
-                Some(free.len() >= needed),
-            );
-        }
-        Ok(new)
-    }
-
-    fn dca(&mut self, method: (u16, u16), attributes: &mut [Attr]) -> Result<(), c_int> {
-        self.ioctls += 1;
-        if self.is_removed {
-            return Err(libc::EIO);
-        }
-        let ids = self.traits.dca.ok_or(libc::EPROTONOSUPPORT)?;
-        let given = attributes.to_vec();
-        let get = |id| {
-            given
-                .iter()
-                .find(|attr| attr.attr_id == id)
-                .map(|attr| attr.data)
-                .ok_or(libc::EPROTONOSUPPORT)
-        };
-        let put = |id, value: u64| {
-            let attr = given
-                .iter()
-                .find(|attr| attr.attr_id == id)
-                .expect("an output");
-            // SAFETY: an output's data is the address of `len` bytes.
-            unsafe {
-                (attr.data as *mut u8).copy_from(value.to_le_bytes().as_ptr(), attr.len.into())
-            }
-        };
-        let handle = get(dca::ATTR_HANDLE)? as u32;
-        match method {
-            (dca::OBJECT, reg::METHOD) => {
-                let (key, address, bytes) = (get(ids.key)?, get(ids.addr)?, get(ids.len)?);
-                if given.iter().any(|attr| {
-                    ![dca::ATTR_HANDLE, ids.key, ids.addr, ids.len].contains(&attr.attr_id)
-                }) {
-                    return Err(libc::EPROTONOSUPPORT);
-                }
-                let handle = self.number();
-                assert!(
-                    self.chunks
-                        .insert(
-                            key,
-                            Chunk {
-                                address,
-                                pages: bytes as usize / PAGE_SIZE,
-                                handle
-                            }
-                        )
-                        .is_none()
-                );
-                attributes[0].data = handle.into();
-            }
-            (dca::OBJECT, dereg::METHOD) => {
-                let lent: Vec<_> = self.qps.values().flat_map(|qp| &qp.pages).collect();
-                self.chunks.retain(|key, chunk| {
-                    let in_use = lent.iter().any(|(owner, _)| owner == key);
-                    assert!(
-                        chunk.handle != handle || !in_use,
-                        "a chunk in use is unpinned"
-                    );
-                    chunk.handle != handle
-                });
-            }
-            (dca::OBJECT, attach::METHOD) => {
-                put(attach::OUT_FLAGS, self.attach(handle)?.into());
-                put(attach::OUT_PAGES, self.qp(handle).pages.len() as u64);
-            }
-            (dca::OBJECT, detach::METHOD) => {
-                (self.qp(handle).detached, self.detaches) = (true, self.detaches + 1)
-            }
-            (dca::OBJECT, query::METHOD) => {
-                let index = get(query::PAGE_INDEX)? as usize;
-                let &(key, page) = self.qp(handle).pages.get(index).ok_or(libc::EINVAL)?;
-                put(query::OUT_KEY, key);
-                put(query::OUT_OFFSET, (page * PAGE_SIZE) as u64);
-                put(query::OUT_PAGE_COUNT, 1);
-            }
-            _ if self.traits.ages => return Err(libc::EPROTONOSUPPORT),
-            (dca::EXTENSION, identify::METHOD) => {
-                put(identify::OUT_SIGNATURE, identify::SIGNATURE);
-                put(identify::OUT_FEATURES, identify::KEEPS_RECEIVES.into());
-            }
-            (dca::EXTENSION, keep_receives::METHOD) => {}
-            (dca::EXTENSION, release::METHOD) => match self.qp(handle) {
-                qp if !qp.is_idle() => return Err(libc::EAGAIN),
-                _ => self.free_ring(handle),
-            },
-            _ => return Err(libc::EPROTONOSUPPORT),
-        }
-        Ok(())
     }
 }
 
@@ -457,8 +328,14 @@ functions! {
     fn ibv_cmd_modify_qp_ex(qp: &abi::IbvQp, attr: &abi::QpAttr, mask: QpMask, _: Any, _: usize, response: Any) -> c_int {
         let handle = qp.handle.load(Relaxed);
         let modify = |kernel: &mut Kernel| {
+            if std::mem::take(&mut kernel.refuses_modify) {
+                return libc::EINVAL;
+            }
             if mask.contains(QpMask::STATE) && !kernel.is_removed {
                 kernel.enter(handle, attr.qp_state);
+                if attr.qp_state == QpState::RTR {
+                    kernel.status_bit(handle, |slot| slot.lock_word, Some(false));
+                }
             }
             if kernel.is_removed { libc::EIO } else { 0 }
         };
@@ -476,11 +353,9 @@ functions! {
     fn ioctl(_: c_int, _: c_ulong, header: *mut IoctlHdr) -> c_int {
         let attributes = slice::from_raw_parts_mut(header.add(1).cast::<Attr>(), (*header).num_attrs.into());
         let (method, handle) = (((*header).object_id, (*header).method_id), attributes[0].data as u32);
+        let names_a_qp = attributes[0].attr_id == dca::ATTR_HANDLE && !matches!(method, (dca::OBJECT, reg::METHOD | dca::dereg::METHOD));
         let call = |kernel: &mut Kernel| kernel.dca(method, attributes).err().unwrap_or(0);
-        match method {
-            (dca::OBJECT, reg::METHOD | dereg::METHOD) | (dca::EXTENSION, identify::METHOD) => with(call),
-            _ => on_qp(handle, call),
-        }
+        if names_a_qp { on_qp(handle, call) } else { with(call) }
     }
 }
 

@@ -1,11 +1,11 @@
 //! The DCA pool's policy step by step, on a clock that the test moves.
 
 use super::kernel::{self, Kernel, STATUS_BYTES, Traits};
-use super::rig::{self, Rig, fetch, write, write_with};
+use super::rig::{self, Rig, fetch, sender, write, write_with};
 use super::scripted::{qp, rings, round_trip};
 use crate::abi::hnsdv::hnsdv_dca_counters;
-use crate::abi::{QpState, SendFlags};
-use crate::dca::Borrower;
+use crate::abi::{QpAttr, QpMask, QpState, QpType, SendFlags};
+use crate::dca::PooledQp;
 use crate::heap::Handle;
 use crate::os::{milliseconds, page_size};
 use crate::qp::Qp;
@@ -20,7 +20,7 @@ fn ageing() -> Traits {
 }
 
 fn counters(rig: &Rig) -> hnsdv_dca_counters {
-    rig.context.pool.as_ref().unwrap().counters()
+    rig.context.pool.as_ref().unwrap().counters().unwrap()
 }
 
 fn pool_rings(rig: &Rig) -> u64 {
@@ -140,7 +140,7 @@ fn only_the_first_of_several_posts_waits_for_a_device_that_is_stuck() {
         assert_eq!(write(&rival, 2), libc::ENOMEM);
         milliseconds() - start
     };
-    assert_eq!([wait(), wait()], [100, 0]);
+    assert_eq!([wait(), wait()], [1050, 0]);
     finish(&holder);
     assert_eq!(write(&rival, 2), 0);
 }
@@ -151,7 +151,6 @@ fn detaches_come_in_batches_that_leave_the_kernel_its_second() {
     let (mut detaches, mut last_detach) = (0, 0);
     for qp in qps(&rig, 130) {
         round_trip(&rig, &qp, 0);
-        rig.wait(TICK);
         kernel::with(|kernel| {
             if std::mem::replace(&mut detaches, kernel.detaches) != detaches {
                 last_detach = milliseconds();
@@ -159,6 +158,7 @@ fn detaches_come_in_batches_that_leave_the_kernel_its_second() {
                 kernel.age();
             }
         });
+        rig.wait(TICK);
         let lent =
             kernel::with(|kernel| kernel.qps.values().map(|qp| qp.pages.len()).sum::<usize>());
         let now = counters(&rig);
@@ -245,4 +245,99 @@ fn a_ring_that_the_kernel_would_misjudge_or_free_unseen_is_not_detached() {
     round_trip(&rig, &beyond_the_status_area, 0);
     idle(&rig, 5000);
     assert_eq!(kernel::with(|kernel| kernel.detaches), 0);
+}
+
+#[test]
+fn a_detached_qp_that_has_failed_is_not_flushed_under_the_kernels_worker() {
+    let rig = rings(ageing(), 1);
+    let qp = qp(&rig);
+    write(&qp, 1);
+    idle(&rig, 2000);
+    assert!(!lock_bit(&qp, Some(true)));
+    kernel::with(|kernel| kernel.qp(qp.handle()).state = QpState::ERR);
+    let start = milliseconds();
+    qp.check_for_failure();
+    assert!(milliseconds() - start >= 1000);
+}
+
+#[test]
+fn a_ring_still_goes_back_after_a_move_to_error_has_been_refused() {
+    for traits in [Traits::default(), ageing()] {
+        let rig = rings(traits, 1);
+        let qp = qp(&rig);
+        let refuse = || {
+            let mut attr = QpAttr::default();
+            attr.qp_state = QpState::ERR;
+            kernel::with(|kernel| kernel.refuses_modify = true);
+            assert!(qp.modify(&attr, QpMask::STATE).is_err());
+        };
+        assert_eq!(write(&qp, 1), 0);
+        refuse();
+        assert_eq!(
+            (write(&qp, 2), fetch(&qp, 0), fetch(&qp, 1)),
+            (0, Some(1), Some(2))
+        );
+        refuse();
+        finish(&qp);
+        idle(&rig, 2000);
+        kernel::with(Kernel::age);
+        idle(&rig, 200);
+        assert_eq!(counters(&rig).attached_qps, 0);
+    }
+}
+
+#[test]
+fn posts_under_a_limit_ask_about_a_few_rings_each_and_in_time_about_all() {
+    let rig = rings(Traits::default(), 20);
+    let (holders, rival) = (qps(&rig, 20), qp(&rig));
+    assert!(holders.iter().all(|qp| write(qp, 1) == 0));
+    finish(&holders[0]);
+    let attempt = || {
+        let (before, status) = (ioctls(), write(&rival, 2));
+        // Those are the attach and its query.
+        assert!(ioctls() - before <= 8 + 2 * usize::from(status == 0));
+        status
+    };
+    assert_eq!(
+        [attempt(), attempt(), attempt()],
+        [libc::ENOMEM, libc::ENOMEM, 0]
+    );
+}
+
+#[test]
+fn a_failed_batch_that_stays_open_does_not_make_the_pool_grow_for_ever() {
+    for traits in [Traits::default(), ageing()] {
+        let rig = rings(traits, 1000);
+        let (others, failed) = (qps(&rig, 3), qp(&rig));
+        rig::write_in_batch(&failed, 1, || {
+            rig::move_to(&failed, QpState::ERR);
+            for index in 0..20 {
+                others.iter().for_each(|qp| round_trip(&rig, qp, index));
+                assert!(pool_rings(&rig) <= 8, "{:?}", counters(&rig));
+                idle(&rig, 2000);
+                kernel::with(Kernel::age);
+                idle(&rig, 300);
+            }
+        });
+    }
+}
+
+#[test]
+fn chunks_that_smaller_rings_have_left_are_used_before_the_pool_outgrows_its_qps() {
+    let rig = rings(Traits::default(), 100);
+    let small = qps(&rig, 4);
+    assert!(small.iter().all(|qp| write(qp, 1) == 0));
+    let large = rig.qp(QpType::RC, sender(4 * page_size() as u32 / 64), None);
+    small.into_iter().for_each(|qp| qp.destroy().unwrap());
+    assert_eq!((write(&large, 1), pool_rings(&rig)), (0, 4));
+}
+
+#[test]
+fn a_post_waits_for_a_full_queue_although_that_cannot_be_detached_yet() {
+    let rig = rings(ageing(), 1);
+    let (full, rival) = (qp(&rig), qp(&rig));
+    while write(&full, 1) == 0 {}
+    let start = milliseconds();
+    assert_eq!(write(&rival, 2), libc::ENOMEM);
+    assert!(milliseconds() - start >= 3000);
 }

@@ -8,7 +8,7 @@ use super::kernel::{self, Traits};
 use super::rig::{self, Rig, pool, sender, write, write_with};
 use super::scripted::round_trip;
 use crate::abi::{QpCap, QpState, QpType, SendFlags, Wc};
-use crate::dca::Borrower;
+use crate::dca::PooledQp;
 use crate::os::page_size;
 use crate::qp::Qp;
 use crate::sync::Relaxed;
@@ -266,7 +266,7 @@ fn a_status_area_that_a_reset_has_blanked_frees_no_ring() {
         kernel.status_bit(qp.handle(), |slot| slot.attached_word, Some(false));
     });
     (0..20).for_each(|_| rig.wait(200));
-    let counters = rig.context.pool.as_ref().unwrap().counters();
+    let counters = rig.context.pool.as_ref().unwrap().counters().unwrap();
     assert_eq!((counters.attached_qps, counters.free_size), (1, 0));
 }
 

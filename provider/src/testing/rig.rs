@@ -5,19 +5,20 @@ use std::fs::File;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use hns_hw::Layout;
 use hns_hw::cqe::Cqe;
 
-use super::kernel::{self, RESET_PAGE, Traits};
+use super::kernel::{self, RESET_PAGE, STATUS_AREA, STATUS_BYTES, Traits};
 use crate::abi::hnsdv::{hnsdv_context_attr, hnsdv_qp_init_attr};
 use crate::abi::*;
 use crate::context::{Context, Opened};
 use crate::cq::Cq;
 use crate::domain::Pd;
 use crate::heap::{Handle, Ref};
-use crate::os::SCRIPTED_TIME;
+use crate::memory::Mapping;
+use crate::os::{SCRIPTED_TIME, advance_scripted_time};
 use crate::qp::{Qp, post_recv, post_send};
 use crate::srq::Srq;
 use crate::sync::{Acquire, AtomicU64, Mutex, Release};
@@ -46,9 +47,9 @@ pub fn pool(unit: u32, max: u64, min: u64) -> hnsdv_context_attr {
 
 impl Rig {
     pub fn new(traits: Traits, pool: Option<hnsdv_context_attr>) -> Self {
-        kernel::CURRENT.set(Some(Rc::new(Mutex::default())));
+        kernel::CURRENT.set(Some(Arc::new(Mutex::default())));
         kernel::with(|kernel| kernel.traits = traits);
-        SCRIPTED_TIME.set(Some(1));
+        SCRIPTED_TIME.set(Some(Arc::new(1.into())));
         let (device, cq) = (
             VerbsDevice::default(),
             CqInit {
@@ -63,6 +64,7 @@ impl Rig {
             let fd = file.as_raw_fd();
             kernel::with(|kernel| {
                 kernel.file = Some(file);
+                kernel.status_area = Mapping::device(fd, STATUS_AREA, STATUS_BYTES as usize).ok();
                 kernel.set_reset_page(traits.reset_page.unwrap_or_default());
             });
             let opened = crate::entry::open(kernel::library(), &device, fd, pool.as_ref()).unwrap();
@@ -130,10 +132,10 @@ impl Rig {
         unsafe { Srq::create(&self.context, &mut attr) }.unwrap()
     }
 
-    /// Moves the clock on, and gives the pool a turn.
+    /// Moves the clock on, and has the pool do any work that is due.
     pub fn wait(&self, milliseconds: u64) {
-        SCRIPTED_TIME.set(SCRIPTED_TIME.get().map(|now| now + milliseconds));
-        self.context.tend_pool();
+        advance_scripted_time(milliseconds);
+        self.context.reclaim_rings();
     }
 
     /// Takes up to `most` completions through the extended API, and has `read` see each.
@@ -171,7 +173,7 @@ impl Rig {
     /// Completes `qp`'s send in slot `index`.
     #[cfg(test)]
     pub fn complete_send(&self, qp: &Qp, index: u64) {
-        let handle = crate::dca::Borrower::handle(qp);
+        let handle = crate::dca::PooledQp::handle(qp);
         kernel::with(|kernel| {
             kernel
                 .qps
@@ -292,7 +294,7 @@ pub fn write_in_batch(qp: &Qp, wr_id: u64, meanwhile: impl FnOnce()) -> c_int {
 /// kernel has lent it one and the WQE there names it.
 #[cfg(test)]
 pub fn fetch(qp: &Qp, index: usize) -> Option<u64> {
-    use crate::dca::Borrower;
+    use crate::dca::PooledQp;
     use hns_hw::PAGE_SIZE;
     use hns_hw::wqe::{self, RcWqe, SEND_WQE_BYTES};
     let offset = index * SEND_WQE_BYTES;

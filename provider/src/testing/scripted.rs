@@ -8,9 +8,9 @@ use hns_kernel_abi::hns::context_config;
 use super::kernel::{self, Traits};
 use super::rig::{self, Rig, fetch, pool, sender, write};
 use crate::abi::{QpCap, QpState, QpType, VerbsXrcd, WcFlags, pair};
-use crate::dca::Borrower;
+use crate::dca::PooledQp;
 use crate::heap::Handle;
-use crate::os::{ASSUMED_PAGE_SIZE, page_size};
+use crate::os::{ASSUMED_PAGE_SIZE, milliseconds, page_size};
 use crate::qp::Qp;
 use crate::sync::Relaxed;
 
@@ -172,12 +172,12 @@ fn memory_is_in_whole_system_pages_and_rings_in_the_devices_whatever_the_page_si
             qps.iter()
                 .all(|qp| fetch(qp, 0) == Some(qp.number().into()))
         );
-        let counters = rig.context.pool.as_ref().unwrap().counters();
+        let counters = rig.context.pool.as_ref().unwrap().counters().unwrap();
         assert_eq!((counters.pool_size, counters.free_size), (page as u64, 0));
-        // The CQ, the records, the UD ring, the pool and the ids.
+        // The CQ, the UD ring and its ids.
         let lengths = kernel::with(|kernel| kernel.kept_from_children.clone());
         assert!(
-            lengths.len() == 5 && lengths.iter().all(|length| length % page == 0),
+            lengths.len() == 3 && lengths.iter().all(|length| length % page == 0),
             "{lengths:?}"
         );
     }
@@ -213,7 +213,16 @@ fn a_qp_that_failed_unnoticed_is_kept_off_the_pages_that_it_lost() {
     );
     heir.destroy().unwrap();
     failed.destroy().unwrap();
-    assert_eq!(rig.context.pool.as_ref().unwrap().counters().pool_size, 0);
+    assert_eq!(
+        rig.context
+            .pool
+            .as_ref()
+            .unwrap()
+            .counters()
+            .unwrap()
+            .pool_size,
+        0
+    );
 }
 
 #[test]
@@ -279,15 +288,37 @@ fn a_cq_finds_each_of_its_qps_as_they_come_and_go_whatever_their_numbers() {
 }
 
 #[test]
-fn a_failed_qp_gives_its_pages_up_from_inside_its_own_open_batch() {
-    let rig = rings(Traits::default(), 1);
-    let (failed, heir) = (qp(&rig), qp(&rig));
-    let status = rig::write_in_batch(&failed, 1, || {
-        kernel::with(|kernel| kernel.enter(failed.handle(), QpState::ERR));
-        assert_eq!(write(&heir, 2), 0);
-    });
-    let flushed_to = kernel::with(|kernel| kernel.qp(failed.handle()).flushed_to);
-    assert_eq!((status, flushed_to, fetch(&heir, 0)), (0, 1, Some(2)));
+fn a_qp_that_fails_inside_its_open_batch_keeps_its_pages_from_the_others() {
+    for ages in [false, true] {
+        let rig = rings(
+            Traits {
+                ages,
+                ..Traits::default()
+            },
+            100,
+        );
+        // These leave a vacancy in openEuler's list, behind the chunk that the failed QP has.
+        let early = [qp(&rig), qp(&rig)];
+        let (failed, others) = (qp(&rig), [qp(&rig), qp(&rig)]);
+        assert!(early.iter().chain([&failed]).all(|qp| write(qp, 1) == 0));
+        early.into_iter().for_each(|qp| qp.destroy().unwrap());
+        let status = rig::write_in_batch(&failed, 1, || {
+            rig::move_to(&failed, QpState::ERR);
+            let start = milliseconds();
+            assert!(
+                others
+                    .iter()
+                    .all(|qp| write(qp, 2) == 0 && write(qp, 3) == 0)
+            );
+            assert_eq!(milliseconds(), start);
+        });
+        let flushed_to = kernel::with(|kernel| kernel.qp(failed.handle()).flushed_to);
+        assert_eq!((status, flushed_to), (0, 2));
+        assert!(others.iter().all(|qp| fetch(qp, 1) == Some(3)));
+        rig.wait(100);
+        let counters = rig.context.pool.as_ref().unwrap().counters().unwrap();
+        assert_eq!((counters.attached_qps, counters.free_size), (2, 0));
+    }
 }
 
 #[test]

@@ -7,7 +7,9 @@ pub mod random;
 pub mod rings;
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
+use hns_kernel_abi::marker;
 use hns_verbs::simulator::Control;
 
 use super::prelude::*;
@@ -114,13 +116,13 @@ fn use_up_locked_memory(rig: &Rig) -> Vec<Mr> {
 
 /// The size of this process's only pool, as `hnsctl status` finds it.
 fn published_pool_size() -> u64 {
-    let mut files = fs::read_dir("/proc/self/fd")
-        .unwrap()
-        .map(|fd| fd.unwrap().path());
-    let is_board = |name: std::path::PathBuf| name.to_string_lossy().contains("hns-rs-1:");
-    let board = files.find(|fd| fs::read_link(fd).is_ok_and(is_board));
-    let words = fs::read(board.expect("a pool's figures")).unwrap();
-    u64::from_le_bytes(*words.first_chunk().unwrap())
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let marked = maps.split_once(marker::ADDRESS_PREFIX).expect("a pool").1;
+    let address = u64::from_str_radix(marked.split(' ').next().unwrap(), 16).unwrap();
+    let (memory, mut word) = (fs::File::open("/proc/self/mem").unwrap(), [0; 8]);
+    let place = address + (marker::SIZE * word.len()) as u64;
+    memory.read_exact_at(&mut word, place).unwrap();
+    u64::from_ne_bytes(word)
 }
 
 /// Writes the patterns of `ids`, and checks them. The QP is drained afterwards.

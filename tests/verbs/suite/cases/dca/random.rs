@@ -12,7 +12,7 @@ use super::*;
 use crate::process::with_env;
 
 cases! {
-    programs_under_limits: BeyondC,
+    programs_under_limits: Once | BeyondC,
     one_short_program: Once | OnRequest | BeyondC,
 }
 
@@ -197,8 +197,10 @@ fn run(seed: u64, steps: u32, pause: bool) {
     });
 }
 
+/// Most shortages take a second, so the provider's own tests have the many seeds, on a clock of theirs.
 fn programs_under_limits() {
-    (0..rounds(6, 100)).for_each(|seed| run(seed, 250, seed % 6 == 0));
+    let steps = rounds(50, 250) as u32;
+    (0..rounds(2, 8)).for_each(|seed| run(seed, steps, seed % 6 == 0));
 }
 
 /// For a kernel that ages, where each shortage takes a second or more.

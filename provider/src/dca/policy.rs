@@ -1,0 +1,257 @@
+//! When a ring goes back, and by how much the pool grows: functions from state and time to actions.
+//! Times are in milliseconds.
+//!
+//! The card promises to have stopped reading a ring only once a polled completion covers every request.
+//! Any other ring must have been quiet for a second, and the driver must confirm that its requests are
+//! finished. On openEuler's driver, its own worker sees to both.
+
+#![forbid(unsafe_code)]
+
+use hns_hw::PAGE_SIZE;
+use hns_kernel_abi::dca::remove_chunks;
+
+/// How often the pool looks at every ring. Under a limit it is also the shortest turn.
+pub const ROUND: u64 = 100;
+/// A second, and a tick of the coarse clock.
+const QUIET: u64 = 1010;
+/// openEuler's worker has run by this long after its timer was last started.
+pub const AGEING: u64 = 1100;
+/// A QP that has been quiet for so long joins a batch of DETACHes, rather than waiting for the next.
+/// One that sends each second is back before the worker frees its ring.
+const QUIET_FOR_A_BATCH: u64 = 400;
+/// The longest pause between two questions about a ring that is unfinished.
+const LONGEST_BACKOFF: u64 = 60_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DriverKind {
+    Native,
+    OpenEuler,
+}
+
+/// A ring's [state](super::ring::Ring), without what it owns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    None,
+    /// Without a slot in the status area, openEuler's driver would free the ring unseen.
+    Attached {
+        has_slot: bool,
+    },
+    Detached {
+        freed: bool,
+    },
+    Orphaned,
+}
+
+/// What the pool has seen of a QP since its last attach.
+#[derive(Clone, Copy, Default)]
+pub struct History {
+    /// The send queue's head at the last look, and when it was first seen there.
+    head: Option<u16>,
+    pub quiet_since: u64,
+    attached_at: u64,
+    was_drained: bool,
+    /// When the driver last found its requests unfinished, and which waiting post had asked.
+    refused_at: Option<u64>,
+    refused_to: Option<u32>,
+    /// Whether the QP has shown that it comes back. It then keeps its ring until it falls quiet.
+    recurring: bool,
+}
+
+impl History {
+    pub fn new(now: u64, recurring: bool) -> Self {
+        Self {
+            attached_at: now,
+            recurring,
+            ..Self::default()
+        }
+    }
+
+    /// Returns whether the QP has posted since the last look.
+    pub fn observe(&mut self, head: u16, drained: bool, now: u64) -> bool {
+        let has_posted = self.head != Some(head);
+        if has_posted {
+            self.recurring |= self.head.replace(head).is_some();
+            self.quiet_since = now;
+        }
+        if has_posted | (std::mem::replace(&mut self.was_drained, drained) != drained) {
+            (self.refused_at, self.refused_to) = (None, None);
+        }
+        has_posted
+    }
+
+    pub fn note_refusal(&mut self, goal: Goal, now: u64) {
+        self.refused_at = Some(now);
+        if let Goal::Serve(waiter) = goal {
+            self.refused_to = Some(waiter.id);
+        }
+    }
+
+    /// Each question waits until the QP has been quiet eight times as long as at the last.
+    pub fn may_ask(&self, now: u64) -> bool {
+        let backoff =
+            |at: u64| (7 * at.saturating_sub(self.quiet_since)).clamp(QUIET, LONGEST_BACKOFF);
+        self.refused_at.is_none_or(|at| now >= at + backoff(at))
+    }
+}
+
+/// A QP as it is now.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub stage: Stage,
+    pub history: History,
+    /// Whether polled completions cover every request.
+    pub drained: bool,
+    /// Whether every slot is outstanding. openEuler's worker would take that for none.
+    pub full: bool,
+    /// Whether a completion that the program has asked for is known to be unpolled.
+    pub completion_pending: bool,
+    /// Whether the ring starts in a chunk that has free pages.
+    pub in_sparse_chunk: bool,
+}
+
+/// A post that is waiting for a ring under a limit.
+#[derive(Clone, Copy, Default)]
+pub struct Waiter {
+    pub id: u32,
+    /// When its thread last ran.
+    pub seen: u64,
+    /// Since when it has been first in line, and when its thread last came back from a stop.
+    pub since: u64,
+    pub resumed_at: Option<u64>,
+    /// The bytes of its ring, and those of the pool that QPs held at its last try.
+    pub ring: u64,
+    pub held: u64,
+    /// What it may still spend on commands that bring it no pages at once. A refused RELEASE costs the
+    /// bytes of its ring, and so does a DETACH, unless that is for a smaller ring.
+    pub allowance: u64,
+}
+
+/// Why the pool is looking at a ring.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    /// To give memory back. With `compact`, free pages between the rings are worth getting too.
+    Age {
+        compact: bool,
+    },
+    /// To spare the pool from growing, so that a sweep over many QPs needs few rings.
+    Evict,
+    Serve(Waiter),
+}
+
+/// Each DETACH starts the timer of openEuler's worker again, so they are sent in batches.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DetachBatch {
+    None,
+    Open,
+    /// The worker has yet to free the last one.
+    Pending,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Keep,
+    /// Keep it for now, although a waiting post may get it soon.
+    Wait,
+    /// Revoke the QP's view, and have our driver take the ring now.
+    Release,
+    /// Revoke the QP's view, so that its next post has to queue. On openEuler's driver, send DETACH too.
+    Detach,
+    /// Take back pages that the kernel has freed.
+    Collect,
+    /// Free the `wr_id`s of a QP without a ring, if the kernel confirms that no flush needs them.
+    FreeIds,
+}
+
+impl Action {
+    pub fn sends_command(self) -> bool {
+        matches!(self, Self::Release | Self::Detach | Self::FreeIds)
+    }
+}
+
+/// A QP that has been quiet for the time `idle` is due to give its ring back.
+pub fn decide(
+    kind: DriverKind,
+    idle: u64,
+    goal: Goal,
+    batch: DetachBatch,
+    qp: Sample,
+    now: u64,
+) -> Action {
+    let Sample {
+        history, drained, ..
+    } = qp;
+    let quiet = now.saturating_sub(history.quiet_since);
+    let has_had_turn = |since: u64| now >= since.max(history.attached_at) + ROUND;
+    let when = |is_due, action| if is_due { action } else { Action::Keep };
+    match (qp.stage, goal) {
+        (Stage::None, Goal::Age { .. }) => when(
+            drained || !qp.completion_pending && history.may_ask(now),
+            Action::FreeIds,
+        ),
+        (Stage::None, _) => Action::Keep,
+        (Stage::Orphaned | Stage::Detached { freed: true }, _) => Action::Collect,
+        (stage, _) if kind == DriverKind::Native => match goal {
+            Goal::Evict => when(drained && !history.recurring, Action::Release),
+            Goal::Age { .. } if !history.may_ask(now) => Action::Keep,
+            Goal::Age { compact } if drained => when(
+                quiet >= idle || compact && qp.in_sparse_chunk,
+                Action::Release,
+            ),
+            Goal::Age { .. } => when(quiet >= idle.max(QUIET), Action::Release),
+            Goal::Serve(waiter) if history.refused_to == Some(waiter.id) => Action::Keep,
+            Goal::Serve(_) if drained => Action::Release,
+            Goal::Serve(waiter) if waiter.resumed_at.is_some_and(|at| now < at + QUIET) => {
+                Action::Wait
+            }
+            Goal::Serve(waiter) if quiet >= QUIET => when(waiter.allowance != 0, Action::Release),
+            // A QP that always has requests outstanding must stop posting before its ring can go.
+            Goal::Serve(waiter)
+                if matches!(stage, Stage::Attached { .. }) && has_had_turn(waiter.since) =>
+            {
+                Action::Detach
+            }
+            Goal::Serve(_) => Action::Wait,
+        },
+        (Stage::Detached { .. }, _) => Action::Wait,
+        (Stage::Attached { has_slot: false }, _) => Action::Keep,
+        _ if qp.full || batch == DetachBatch::Pending => Action::Wait,
+        (_, Goal::Age { .. }) => {
+            let early = idle.saturating_sub(AGEING).max(QUIET_FOR_A_BATCH);
+            when(
+                quiet >= idle || batch == DetachBatch::Open && quiet >= early,
+                Action::Detach,
+            )
+        }
+        (_, Goal::Serve(waiter)) if has_had_turn(0) => when(waiter.allowance != 0, Action::Detach),
+        _ => Action::Wait,
+    }
+}
+
+impl DriverKind {
+    pub fn chunks_per_command(self) -> usize {
+        match self {
+            Self::Native => remove_chunks::MOST,
+            Self::OpenEuler => 1,
+        }
+    }
+
+    /// The least that a pool of `size` bytes in `chunks` should grow by for a `ring`, if all its QPs'
+    /// rings together have `demand` bytes.
+    ///
+    /// On our driver each ring has a chunk of its own, so the pool can shrink by any ring, unless
+    /// that would take it past the demand. On openEuler's
+    /// each chunk is an object of the rdma cgroup, so the pool grows by a sixteenth. It stops at the
+    /// demand, unless that would make the number of chunks more than logarithmic.
+    pub fn step(self, ring: u64, size: u64, chunks: usize, demand: u64) -> u64 {
+        let few = chunks < 12 * (size / PAGE_SIZE as u64).max(1).ilog2() as usize;
+        let room = if few {
+            demand.saturating_sub(size)
+        } else {
+            size
+        };
+        match self {
+            Self::Native => ring.min(demand.saturating_sub(size)),
+            Self::OpenEuler => (size / 16).min(room) / ring * ring,
+        }
+    }
+}

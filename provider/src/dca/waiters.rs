@@ -1,0 +1,115 @@
+//! The posts that wait for a ring under a limit. They are served in order.
+
+use std::ops::Range;
+
+use super::policy::{Action, DriverKind, Goal, Waiter};
+use super::pool::State;
+use super::reclaim::COMMANDS_IN_A_POST;
+use super::size::Limit;
+use crate::errno::Result;
+use crate::os::milliseconds;
+
+/// The most milliseconds that the first post in line waits with no pages coming back. On openEuler's driver that is the
+/// rest of the worker's second for earlier DETACHes, and then a whole one.
+const TIMEOUT: u64 = 3000;
+/// A waiter that is silent for longer has been stopped, or is in a signal handler. Nobody waits behind it.
+const LONGEST_SILENCE: u64 = 250;
+
+/// What a waiting post is to do next.
+#[derive(PartialEq, Eq)]
+pub enum Verdict {
+    Retry,
+    Sleep,
+    Fail,
+}
+
+/// What a post found when the pool could not grow.
+#[derive(Clone, Copy)]
+pub struct Shortage {
+    pub limit: Limit,
+    /// The bytes of its ring, and those of the pool that QPs held.
+    pub ring: u64,
+    pub held: u64,
+}
+
+impl State {
+    pub fn first_waiter(&self) -> Option<usize> {
+        (self.waiters.iter()).position(|waiter| milliseconds() <= waiter.seen + LONGEST_SILENCE)
+    }
+
+    /// Has the post `id` join the line if it is new. Once it is first, this gets rings back for it, if
+    /// its last try has met a `shortage`.
+    pub fn wait_in_line(&mut self, id: u32, shortage: Option<Shortage>) -> Result<Verdict> {
+        let (now, count) = (milliseconds(), self.waiters.len());
+        let place = (self.waiters.iter().position(|it| it.id == id)).unwrap_or(count);
+        if place == count {
+            self.waiters.try_reserve(1)?;
+            self.waiters.push(Waiter {
+                id,
+                seen: now,
+                ..Waiter::default()
+            });
+        }
+        let (clock, waiter) = (self.clock(), &mut self.waiters[place]);
+        if now - std::mem::replace(&mut waiter.seen, now) > LONGEST_SILENCE {
+            // The threads that would have let the requests finish may have been stopped too.
+            (waiter.since, waiter.resumed_at) = (clock, Some(clock));
+        }
+        if self.first_waiter() != Some(place) {
+            // It may have been first while an earlier waiter was silent.
+            self.waiters[place].since = clock;
+            return Ok(Verdict::Sleep);
+        }
+        let Some(Shortage { ring, held, .. }) = shortage else {
+            return Ok(Verdict::Retry);
+        };
+        let waiter = &mut self.waiters[place];
+        if waiter.ring == 0 {
+            (waiter.since, waiter.allowance) = (clock, COMMANDS_IN_A_POST as u64 * ring);
+            self.schedule.timer_needed_since = milliseconds();
+        } else if held < waiter.held {
+            waiter.since = clock;
+        }
+        (waiter.ring, waiter.held) = (ring, held);
+        let is_late = clock >= waiter.since + TIMEOUT;
+        Ok(match self.serve(place, 0..self.entries.len()) {
+            Verdict::Sleep if is_late => Verdict::Fail,
+            verdict => verdict,
+        })
+    }
+
+    /// Gets rings back from those `entries` for the waiter at `place`, from the likeliest first.
+    pub fn serve(&mut self, place: usize, entries: Range<usize>) -> Verdict {
+        let (batch, mut verdict) = (self.detach_batch(), Verdict::Fail);
+        let Waiter { ring, held, .. } = self.waiters[place];
+        let is_native = self.driver.kind() == DriverKind::Native;
+        let pass = |first| entries.clone().rev().map(move |index| (index, first));
+        for (index, is_first_pass) in pass(true).chain(pass(false)) {
+            if ring == 0 || self.chunks.held_bytes < held {
+                return Verdict::Retry;
+            }
+            let Some(qp) = (index < self.entries.len()).then(|| self.sample(index)) else {
+                continue;
+            };
+            if is_first_pass && !(qp.drained || is_native && qp.history.may_ask(self.clock())) {
+                continue;
+            }
+            let bytes = self.entries[index].qp.link().bytes();
+            let action = self.visit(index, Goal::Serve(self.waiters[place]), batch);
+            let cost = match action {
+                Action::Release if self.chunks.held_bytes >= held => ring,
+                Action::Detach if !is_native => ring.min(bytes),
+                _ => 0,
+            };
+            self.waiters[place].allowance = self.waiters[place].allowance.saturating_sub(cost);
+            if matches!(action, Action::Wait | Action::Detach) {
+                verdict = Verdict::Sleep;
+            }
+        }
+        if self.chunks.held_bytes < held {
+            Verdict::Retry
+        } else {
+            verdict
+        }
+    }
+}

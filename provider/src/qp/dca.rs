@@ -1,0 +1,224 @@
+//! How a send queue gets a ring from the DCA pool, and how the pool takes it away.
+//!
+//! The pool never takes the queue's lock. It holds the control, sends the next post to the control, and
+//! checks that no post is under way. A post that comes meanwhile sleeps on the control, and then drops
+//! the queue's view of the ring before it writes anything.
+
+use hns_hw::wqe::{Header, SEND_WQE_BYTES};
+
+use super::Qp;
+use super::control::{Control, is_working};
+use super::send::{Sender, wqe};
+use crate::cq::Side;
+use crate::dca::{Attach, IdleQp, Pool, PoolLink, PooledQp};
+use crate::errno::Result;
+use crate::heap::Ref;
+use crate::memory::{Arena, RingPages};
+use crate::queue::{Ring, Segment};
+use crate::sync::Relaxed;
+
+impl Sender<'_> {
+    /// Catches up before a post, and gets a DCA ring if the post will need one. With `may_unlock`, nothing
+    /// has been written under the lock, which is then released for any work on other QPs' rings.
+    #[inline(never)]
+    pub(super) fn prepare(&mut self, may_unlock: bool) -> Result<()> {
+        let qp = self.owner();
+        if qp.sq.inbox.has_news() {
+            self.act_on_news(false);
+        }
+        let Some(pool) = &qp.context.pool else {
+            return Ok(());
+        };
+        let needs_ring = !self.has_ring && self.position().is_some();
+        if may_unlock && (needs_ring || self.pace.found_work()) {
+            self.unlocked(|| pool.reclaim_in_post(qp.pool_link.as_ref(), needs_ring));
+        }
+        if self.has_ring && !qp.sq.inbox.has_news() {
+            return Ok(());
+        }
+        // SAFETY: a QP leaves the pool before it is freed.
+        let (mut attach, mut waited) = (Attach::new(pool, unsafe { Ref::new(qp) }), Ok(()));
+        while !self.try_attach(&mut attach, waited)? {
+            let mut wait = || attach.wait(&qp.context.log);
+            waited = if may_unlock {
+                self.unlocked(wait)
+            } else {
+                wait()
+            };
+        }
+        Ok(())
+    }
+
+    /// Returns whether the queue has all that a post needs, after a wait that has ended as `waited`. A
+    /// failed QP needs no ring, nor does any QP of a stopped device: a flush does not read it.
+    fn try_attach(&mut self, attach: &mut Attach<'_>, waited: Result<()>) -> Result<bool> {
+        let (qp, mut control) = (self.owner(), self.lock_and_catch_up());
+        let health = &qp.context.health;
+        if self.has_ring || self.may_send().is_err() {
+            return Ok(true);
+        }
+        // SAFETY: the pool keeps its arena for longer than any QP.
+        attach.provide_ids(|arena| unsafe { self.cursor().provide_ids(arena) })?;
+        if let Some(position) = self.position().filter(|_| !health.is_stopped()) {
+            // SAFETY: we hold the queue and the control, and the queue has no view. The pool keeps the
+            // pages until it revokes the view.
+            let attached = waited.and_then(|()| unsafe {
+                attach.try_attach(position, control.status_slot, |pages, unchanged| {
+                    self.lay_ring(pages)?;
+                    self.invalidate_free_slots(unchanged);
+                    Ok(())
+                })
+            });
+            match attached {
+                Err(errno) if health.explains(errno) => {}
+                Err(_) if qp.kernel_says_failed(&control) => {
+                    qp.alert(&mut control, true);
+                    qp.enter_failure(&mut control);
+                    self.catch_up(&mut control);
+                }
+                other => return other,
+            }
+        }
+        Ok(true)
+    }
+
+    /// In owner-bit mode a slot of zeros is valid on every other lap. Outstanding slots of a ring that is
+    /// `unchanged` are the device's.
+    fn invalidate_free_slots(&mut self, unchanged: bool) {
+        let (qp, head, depth) = (self.owner(), self.head(), self.producer.depth());
+        if qp.by_owner {
+            let tail = qp.sq_source.outstanding.tail();
+            for index in head..depth + if unchanged { tail.min(head) } else { head } {
+                self.change_header(index, |_| Header::owner(index, depth) ^ Header::OWNER);
+            }
+        }
+    }
+}
+
+impl Qp {
+    /// Present if the send ring comes from the pool.
+    pub(super) fn pool(&self) -> Option<(&Pool, &PoolLink)> {
+        self.context.pool.as_ref().zip(self.pool_link.as_ref())
+    }
+
+    /// # Safety
+    ///
+    /// The kernel does not have the QP, which is not used again.
+    pub(super) unsafe fn leave_pool(&self) {
+        match self.pool() {
+            // SAFETY: nothing posts to the QP or completes on it again. Its ids are the pool's.
+            Some((pool, link)) => unsafe {
+                pool.remove_qp(link, |arena| self.sq_source.outstanding.free_ids(arena))
+            },
+            None => self.context.reclaim_rings(),
+        }
+    }
+
+    /// Sends the next post to the control. Returns whether no post or batch is under way.
+    fn hold_off_posts(&self, control: &mut Control) -> bool {
+        self.alert(control, false);
+        self.sq.is_idle()
+    }
+
+    /// Prepares for a command after which the kernel has freed any ring, and gives what sends it.
+    ///
+    /// # Safety
+    ///
+    /// If the command succeeds, the caller revokes the view before it releases the control, or the QP is
+    /// never used again.
+    pub(super) unsafe fn before_stop<T, F: FnOnce() -> Result<T>>(
+        &self,
+        control: &mut Control,
+        command: F,
+    ) -> impl FnOnce() -> Result<T> + use<'_, T, F> {
+        let is_posting = self.pool_link.is_some() && !self.hold_off_posts(control);
+        control.view_revoked |= self.pool_link.is_some() && !is_posting;
+        let slot = control.status_slot;
+        move || match self.pool() {
+            // SAFETY: either the view has just been revoked, or the caller sees to that after a success.
+            Some((pool, link)) => unsafe { pool.stop_qp(link, slot, is_posting, command) },
+            None => command(),
+        }
+    }
+}
+
+// SAFETY: `view_revoked` is set while posts are held off, and the next post drops the view first.
+unsafe impl PooledQp for Qp {
+    fn link(&self) -> &PoolLink {
+        (self.pool_link.as_ref()).expect("the pool knows only its own QPs")
+    }
+
+    fn handle(&self) -> u32 {
+        self.verbs.qp_ex.qp_base.handle.load(Relaxed)
+    }
+
+    fn progress(&self) -> (u16, u64) {
+        (
+            self.send_record.head().get(),
+            self.sq_source.outstanding.tail(),
+        )
+    }
+
+    fn while_idle(&self, work: &mut dyn FnMut(&mut dyn IdleQp)) {
+        // Looking first spares a busy QP the slow path, and us the heavy fence.
+        let control = self.sq.is_idle().then(|| self.control.try_lock()).flatten();
+        if let Some(mut control) = control.filter(|control| !control.is_changing()) {
+            if self.hold_off_posts(&mut control) {
+                work(&mut Idle(self, &mut control));
+            }
+        }
+    }
+}
+
+struct Idle<'a>(&'a Qp, &'a mut Control);
+
+impl Idle<'_> {
+    /// The numbers of the requests that no polled completion covers.
+    fn outstanding(&self) -> std::ops::Range<u64> {
+        let (head, tail) = self.0.progress();
+        // After a reset the record is at 0, while the queue has yet to start again.
+        let count =
+            self.1.flush_from[Side::Send as usize].map_or(0, |_| head.wrapping_sub(tail as u16));
+        tail..tail + u64::from(count)
+    }
+}
+
+impl IdleQp for Idle<'_> {
+    fn revoke_view(&mut self) {
+        self.1.view_revoked = true;
+    }
+
+    /// Posts do not record which requests are signalled, so this reads the WQEs' headers.
+    unsafe fn last_signalled(&self, pages: RingPages<'_>, first: u64) -> Option<u64> {
+        let (qp, outstanding) = (self.0, self.outstanding());
+        // SAFETY: the pages are this QP's ring, and its poster is held off while the view exists.
+        let ring = unsafe { Ring::over(pages, qp.geometry.send()) }.unwrap_or_default();
+        let is_signalled = |&index: &u64| {
+            let slot = (index % u64::from(qp.geometry.send_depth)) as usize;
+            let entry = ring.from(slot * SEND_WQE_BYTES / size_of::<Segment>());
+            entry.is_empty() || wqe(entry).current_header().0 & Header::SIGNALED.0 != 0
+        };
+        (outstanding.start.max(first)..outstanding.end)
+            .rfind(|index| qp.link().signals_all || is_signalled(index))
+    }
+
+    fn is_healthy(&self) -> bool {
+        is_working(self.1.state()) && self.0.state_in_kernel(self.1).is_some_and(is_working)
+    }
+
+    unsafe fn free_ids(&mut self, succeeded: bool, arena: &Arena) -> bool {
+        let outstanding = self.outstanding();
+        // A stopped device takes posts without a ring, and flushes them all in software.
+        if !outstanding.is_empty() && !succeeded || self.0.context.health.is_stopped() {
+            return false;
+        }
+        // Such a flush must not look for the ids of requests that have ended well.
+        (self.1.flush_from[Side::Send as usize].iter_mut())
+            .for_each(|first| *first = outstanding.end);
+        self.revoke_view();
+        // SAFETY: the poster is held off, and closes its free run when it drops the view. Every request
+        // has been completed, or has ended well and asks for no completion. The ids are the pool's.
+        unsafe { self.0.sq_source.outstanding.free_ids(arena) };
+        true
+    }
+}
