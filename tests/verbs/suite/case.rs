@@ -119,10 +119,12 @@ pub enum Feature {
     UnarmedCqs,
     /// A way to take the device from its processes.
     Resets,
+    /// The control channel of `hns-sim`.
+    Simulator,
 }
 
 impl Feature {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Ud,
         Self::Xrc,
         Self::Windows,
@@ -130,6 +132,7 @@ impl Feature {
         Self::Dca,
         Self::UnarmedCqs,
         Self::Resets,
+        Self::Simulator,
     ];
 
     /// The status with which a case says that it does not apply.
@@ -152,7 +155,7 @@ impl Feature {
                 .is_ok_and(|pooled| dv::query_dca(&pooled).is_ok()),
             Self::Dca => false,
             Self::UnarmedCqs => !linux_is_before([5, 15]),
-            Self::Resets => hns_verbs::simulator::Control::connect().is_some(),
+            Self::Resets | Self::Simulator => hns_verbs::simulator::Control::connect().is_some(),
         }
     }
 

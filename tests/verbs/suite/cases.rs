@@ -58,6 +58,14 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         dca::environment::CASES,
         dca::habits::CASES,
         dca::random::CASES,
+        dca::commands::CASES,
+        dca::fork::CASES,
+        dca::neighbours::CASES,
+        dca::quiet_time::CASES,
+        dca::resources::CASES,
+        dca::signals::CASES,
+        dca::turns::CASES,
+        dca::reset::CASES,
         removal::CASES,
     ];
     subjects.into_iter().flatten()

@@ -3,6 +3,7 @@
 //! The program's own definitions come first in symbol lookup, so this works on any device. Only
 //! the calling thread is watched, and only inside [`watch`]; otherwise calls pass straight on.
 
+mod dca;
 mod rewrite;
 
 use std::cell::Cell;
@@ -12,6 +13,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use libc::{off_t, size_t, ssize_t};
+
+pub use dca::DcaCommand;
 
 /// What a failed command reports. No verb would come up with it by itself.
 pub const COMMAND_ERROR: c_int = libc::EIO;
@@ -31,6 +34,9 @@ pub enum Call {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Seen {
     calls: [u64; 3],
+    dca_commands: [u64; DcaCommand::KINDS],
+    /// Whether the kernel has carried out a method that only our driver has.
+    pub met_our_driver: bool,
     /// Whether the call that was to fail came.
     pub failed_one: bool,
     /// Heap blocks taken less those returned, by anybody.
@@ -42,6 +48,11 @@ pub struct Seen {
 impl Seen {
     pub fn count(&self, call: Call) -> u64 {
         self.calls[call as usize]
+    }
+
+    /// How many of the commands were of that kind.
+    pub fn count_dca(&self, kind: DcaCommand) -> u64 {
+        self.dca_commands[kind as usize]
     }
 }
 
@@ -60,6 +71,8 @@ pub struct Plan {
     pub before_command: Option<fn()>,
     /// Runs after each command.
     pub after_command: Option<fn()>,
+    /// Runs those two only for commands of this kind.
+    pub hooks_only_for: Option<DcaCommand>,
 }
 
 thread_local! {
@@ -106,6 +119,15 @@ fn caller_is_watched(call: Call) -> bool {
 
 /// Makes the `real` call, or gives `None` with errno set if this is the one to fail.
 fn intercept<T>(call: Option<Call>, real: impl FnOnce(&Plan, &mut Seen) -> T) -> Option<T> {
+    intercept_as(call, None, real)
+}
+
+/// [`intercept`] for a call that may be one of DCA's commands.
+fn intercept_as<T>(
+    call: Option<Call>,
+    kind: Option<DcaCommand>,
+    real: impl FnOnce(&Plan, &mut Seen) -> T,
+) -> Option<T> {
     let Some((plan, mut seen)) = WATCH.take() else {
         return Some(real(&Plan::default(), &mut Seen::default()));
     };
@@ -114,10 +136,14 @@ fn intercept<T>(call: Option<Call>, real: impl FnOnce(&Plan, &mut Seen) -> T) ->
     if let Some(call) = watched {
         fail = plan.fail == Some((call, seen.count(call)));
         seen.calls[call as usize] += 1;
+        if let Some(kind) = kind {
+            seen.dca_commands[kind as usize] += 1;
+        }
     }
     seen.failed_one |= fail;
+    let hooked = plan.hooks_only_for.is_none() || plan.hooks_only_for == kind;
     let run = |hook: Option<fn()>| {
-        if let (Some(hook), Some(Call::Command)) = (hook, watched) {
+        if let (Some(hook), Some(Call::Command), true) = (hook, watched, hooked) {
             // SAFETY: errno is this thread's own.
             unsafe {
                 let errno = *libc::__errno_location();
@@ -269,10 +295,14 @@ unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, len: size_t) -> ssiz
 /// Variadic in C, but both architectures pass the third argument as if it were named.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
-    let real = |plan: &Plan, _: &mut Seen| {
+    // SAFETY: the caller passes what the request needs.
+    let method = unsafe { rewrite::method_of(request, argument) };
+    let real = |plan: &Plan, seen: &mut Seen| {
         let call = || next!(c"ioctl"(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int);
         // SAFETY: the caller passes what the request needs.
-        unsafe { rewrite::ioctl(plan, request, argument, call) }
+        let code = unsafe { rewrite::ioctl(plan, request, argument, call) };
+        seen.met_our_driver |= code == 0 && method.is_some_and(dca::is_only_ours);
+        code
     };
-    intercept(Some(Call::Command), real).unwrap_or(-1)
+    intercept_as(Some(Call::Command), method.and_then(DcaCommand::of), real).unwrap_or(-1)
 }

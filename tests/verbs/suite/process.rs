@@ -4,11 +4,14 @@
 use std::fs::{self, File};
 use std::io::{Read, Seek};
 use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 use std::{env, fmt, panic, thread};
 
-use hns_verbs::patience;
+use hns_verbs::{Context, patience};
 
 const PANICKED: i32 = 101;
 
@@ -48,7 +51,12 @@ pub fn exit_on_panic() {
 
 /// Runs `body` in a child, and returns how that ended and what it wrote to stderr.
 pub fn isolated(deadline: Duration, body: impl FnOnce()) -> (Ending, String) {
-    let mut stderr: File = tempfile::tempfile().expect("a temporary file");
+    finish(start(body), deadline)
+}
+
+/// Forks a child that runs `body`, and returns it with the file that is its stderr.
+fn start(body: impl FnOnce()) -> (libc::pid_t, File) {
+    let stderr: File = tempfile::tempfile().expect("a temporary file");
     // SAFETY: callers have no other thread that could hold a lock which the child needs.
     let child = unsafe { libc::fork() };
     assert!(child >= 0, "fork failed");
@@ -66,6 +74,10 @@ pub fn isolated(deadline: Duration, body: impl FnOnce()) -> (Ending, String) {
         body();
         exit(0);
     }
+    (child, stderr)
+}
+
+fn finish((child, mut stderr): (libc::pid_t, File), deadline: Duration) -> (Ending, String) {
     let ending = reap(child, deadline);
     let mut said = Vec::new();
     stderr.rewind().expect("a regular file");
@@ -97,17 +109,38 @@ fn reap(child: libc::pid_t, deadline: Duration) -> Ending {
 /// libibverbs reads its environment once, so the caller must not have opened the device.
 #[track_caller]
 pub fn with_env(variables: &[(&str, &str)], body: impl FnOnce()) -> String {
-    let (ending, said) = isolated(patience() * 10, || {
+    let outcome = isolated(patience() * 10, || {
         use_settings(variables);
         body();
     });
+    expect_success(variables, outcome)
+}
+
+/// Runs a child for each of `variants` as [`with_env`] does, but all at once, so that their waits overlap.
+#[track_caller]
+pub fn side_by_side<'a, T: Copy + fmt::Debug>(
+    variants: &[T],
+    variables: impl Fn(T) -> Vec<(&'a str, &'a str)>,
+    body: impl Fn(T),
+) -> Vec<String> {
+    let children = Vec::from_iter(variants.iter().map(|&variant| {
+        start(|| {
+            use_settings(&variables(variant));
+            body(variant);
+        })
+    }));
+    let outcomes = Vec::from_iter(children.into_iter().map(|it| finish(it, patience() * 10)));
+    let both = variants.iter().zip(outcomes);
+    Vec::from_iter(both.map(|(variant, outcome)| expect_success(variant, outcome)))
+}
+
+/// Returns a child's stderr. If the child has found a feature absent, so has this case.
+#[track_caller]
+fn expect_success(variant: impl fmt::Debug, (ending, said): (Ending, String)) -> String {
     let absent = crate::case::Feature::ALL.map(|feature| Ending::Status(feature.exit_status()));
     match ending {
         Ending::Status(status) if absent.contains(&ending) => exit(status),
-        _ => assert!(
-            ending == Ending::Status(0),
-            "{variables:?}: {ending}\n{said}"
-        ),
+        _ => assert!(ending == Ending::Status(0), "{variant:?}: {ending}\n{said}"),
     }
     said
 }
@@ -134,6 +167,78 @@ pub fn forget_settings() {
 pub fn fork_init() {
     // SAFETY: it has no preconditions.
     assert_eq!(unsafe { hns_verbs::sys::ibv_fork_init() }, 0);
+}
+
+/// Ends a forked child by closing a context that it has inherited, with its parent's objects still in it.
+pub fn close_and_exit(context: &Context) -> ! {
+    // SAFETY: the context is live, and the process ends before any handle is used again.
+    exit(unsafe { hns_verbs::sys::ibv_close_device(context.raw()) })
+}
+
+/// `ulimit -f 0`.
+pub fn forbid_writing_files() {
+    let nothing = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: the call only reads the limit.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &nothing) }, 0);
+}
+
+/// Stops every thread of this process for at least `time`, as Ctrl-Z and `fg` would.
+pub fn stop_for(time: Duration) {
+    let (id, seconds) = (std::process::id(), time.as_secs_f64());
+    let script = format!("kill -STOP {id}; sleep {seconds}; kill -CONT {id}");
+    let status = Command::new("sh").args(["-c", &script]).status();
+    assert!(status.expect("a shell").success(), "{script}");
+}
+
+static HANDLER: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+
+/// Sets what [`raise_signal`] runs. A process has one such handler.
+pub fn on_signal(handler: impl Fn() + Send + Sync + 'static) {
+    extern "C" fn run(_signal: libc::c_int) {
+        HANDLER.get().expect("a handler")();
+    }
+    assert!(HANDLER.set(Box::new(handler)).is_ok(), "a second handler");
+    // SAFETY: the signal arrives within `raise`, or within the call that unblocks it. Neither holds
+    // a lock of the C library or of Rust's, so the handler may call both.
+    unsafe { libc::signal(libc::SIGUSR2, run as *const () as libc::sighandler_t) };
+}
+
+/// Interrupts this thread with the handler of [`on_signal`]: now, or once it unblocks the signal.
+pub fn raise_signal() {
+    // SAFETY: raise has no preconditions.
+    assert_eq!(unsafe { libc::raise(libc::SIGUSR2) }, 0);
+}
+
+/// What the scheduler says of a thread, for as long as that lives.
+pub struct ThreadStatus(PathBuf);
+
+impl ThreadStatus {
+    pub fn of_this_thread() -> Self {
+        let thread = fs::read_link("/proc/thread-self").expect("/proc is mounted");
+        Self(Path::new("/proc").join(thread).join("stat"))
+    }
+
+    /// A field by its number in proc_pid_stat(5). The second is a name, and may hold spaces.
+    fn field(&self, number: usize) -> String {
+        let stat = fs::read_to_string(&self.0).expect("a live thread");
+        let (_, after_name) = stat.rsplit_once(") ").expect("a thread's name");
+        let field = after_name.split(' ').nth(number - 3);
+        field.expect("a field").to_owned()
+    }
+
+    /// A thread that spins or yields is never asleep, however seldom it gets a processor.
+    pub fn is_asleep(&self) -> bool {
+        self.field(3) == "S"
+    }
+
+    pub fn processor_time(&self) -> Duration {
+        const TICK: Duration = Duration::from_millis(10);
+        let ticks = |number| self.field(number).parse::<u32>().expect("a count of ticks");
+        TICK * (ticks(14) + ticks(15))
+    }
 }
 
 /// Fails the case unless the result is dropped in time. For calls that may spin for ever.

@@ -1,10 +1,19 @@
 //! DCA as a program sees it: through its traffic, the counters and its calls to the kernel.
 
+pub mod commands;
 pub mod environment;
+mod fixtures;
+pub mod fork;
 pub mod habits;
+pub mod neighbours;
 pub mod pool;
+pub mod quiet_time;
 pub mod random;
+pub mod reset;
+pub mod resources;
 pub mod rings;
+pub mod signals;
+pub mod turns;
 
 use std::fs;
 use std::os::unix::fs::FileExt;

@@ -33,6 +33,16 @@ struct Attribute {
     data: u64,
 }
 
+/// The object and the method of a verbs ioctl.
+///
+/// # Safety
+/// `argument` is what `request` needs.
+pub unsafe fn method_of(request: c_ulong, argument: *mut c_void) -> Option<(u16, u16)> {
+    let header = argument.cast::<Header>();
+    // SAFETY: the argument of a verbs ioctl begins with a header.
+    (request as u32 == RDMA_VERBS_IOCTL).then(|| unsafe { ((*header).object, (*header).method) })
+}
+
 /// Makes `call` as `plan` would have it.
 ///
 /// # Safety

@@ -20,6 +20,19 @@ const TRAFFIC: [&str; 6] = [
     "flush::",
 ];
 
+/// The cases in which one user of a DCA pool could harm another. They wait for seconds, so they run
+/// only when named, and once on each driver.
+const DCA_ISOLATION: [&str; 8] = [
+    "dca::commands::",
+    "dca::fork::",
+    "dca::neighbours::",
+    "dca::quiet_time::",
+    "dca::reset::",
+    "dca::resources::",
+    "dca::signals::",
+    "dca::turns::",
+];
+
 #[test]
 fn hip09() {
     passes(
@@ -71,6 +84,20 @@ fn unchanged_programs_with_openeulers_dca() {
     let mut command = suite(&ours(Chip::Hip09).enable("openeuler-dca,owner-mode,prefetch"));
     let cases = ["dca::habits", "dca::random::one_short", "event_races::late"];
     passes(command.env("HNS_DCA", "1").args(TRAFFIC).args(cases), "");
+}
+
+#[test]
+fn dca_isolates_connections() {
+    let mut command = suite(&ours(Chip::Hip09).enable(EXTRAS));
+    command.args(full().then_some("--full"));
+    passes(command.env("HNS_DCA", "1").args(DCA_ISOLATION), "");
+}
+
+#[test]
+fn openeulers_dca_isolates_connections() {
+    let mut command = suite(&ours(Chip::Hip09).enable("openeuler-dca,owner-mode,prefetch"));
+    command.args(full().then_some("--full"));
+    passes(command.env("HNS_DCA", "1").args(DCA_ISOLATION), "");
 }
 
 #[test]
