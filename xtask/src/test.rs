@@ -66,7 +66,9 @@ fn steps(progress: &Progress, &Options { full, jobs, .. }: &Options) -> Result<(
         let checks = suites.map(|suite| (suite.name.clone(), || suite.run()));
         progress.attempt_each(jobs, checks);
     } else {
-        progress.attempt("tests", || suites::default().run());
+        for (name, mut tests) in suites::default()? {
+            progress.attempt(name, || tests.run());
+        }
     }
     progress.attempt("instruction counts", || bench::run(&["check"]));
     Ok(())

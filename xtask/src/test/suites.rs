@@ -1,4 +1,4 @@
-//! The workspace's tests: at one go for a default run, and in parts for a full one.
+//! The workspace's tests: in three goes for a default run, and in many parts for a full one.
 
 use std::fs::{self, File};
 use std::process::{Command, Stdio};
@@ -10,6 +10,8 @@ use crate::shell::{self, Run};
 
 /// Its tests are split further, by machine.
 const GUEST: &str = "hns-guest-tests";
+/// Its tests sleep for much of their time, while DCA's rings fall quiet.
+const BLACK_BOX: &str = "hns-verbs-tests";
 
 /// One run of `cargo test`, as a part of a full run.
 pub(super) struct Suite {
@@ -50,8 +52,21 @@ fn cargo_test(full: bool, targets: &[String]) -> Command {
     cargo
 }
 
-pub(super) fn default() -> Command {
-    cargo_test(false, &[])
+pub(super) fn default() -> Result<[(&'static str, Command); 3]> {
+    let (mut black_box, mut others) = (Vec::new(), vec!["--lib".into(), "--bins".into()]);
+    for (package, targets) in integration_tests()? {
+        match package == BLACK_BOX {
+            true => black_box = targets,
+            false => others.extend(targets),
+        }
+    }
+    let mut black_box = cargo_test(false, &black_box);
+    black_box.arg("--test-threads=4");
+    Ok([
+        ("tests", cargo_test(false, &others)),
+        ("black-box tests", black_box),
+        ("documentation tests", cargo_test(false, &["--doc".into()])),
+    ])
 }
 
 /// Builds the tests, and lists their parts, with the guest's last.
