@@ -115,9 +115,9 @@ pub struct Waiter {
     pub id: u32,
     /// When its thread last ran.
     pub seen: u64,
-    /// Since when it has been first in line, and when its thread last came back from a stop.
+    /// Since when it has been first in line, not counting any time for which it was stopped.
     pub since: u64,
-    pub resumed_at: Option<u64>,
+    pub was_stopped: bool,
     /// The bytes of its ring, and those of the pool that QPs held at its last try.
     pub ring: u64,
     pub held: u64,
@@ -200,10 +200,12 @@ pub fn decide(
             Goal::Age { .. } => when(quiet >= idle.max(QUIET), Action::Release),
             Goal::Serve(waiter) if history.refused_to == Some(waiter.id) => Action::Keep,
             Goal::Serve(_) if drained => Action::Release,
-            Goal::Serve(waiter) if waiter.resumed_at.is_some_and(|at| now < at + QUIET) => {
-                Action::Wait
+            // After a stop the threads that let the requests finish get a second of running time too.
+            Goal::Serve(waiter)
+                if quiet >= QUIET && (!waiter.was_stopped || now >= waiter.since + QUIET) =>
+            {
+                when(waiter.allowance != 0, Action::Release)
             }
-            Goal::Serve(waiter) if quiet >= QUIET => when(waiter.allowance != 0, Action::Release),
             // A QP that always has requests outstanding must stop posting before its ring can go.
             Goal::Serve(waiter)
                 if matches!(stage, Stage::Attached { .. }) && has_had_turn(waiter.since) =>

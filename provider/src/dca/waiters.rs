@@ -51,10 +51,10 @@ impl State {
             });
         }
         let (clock, waiter) = (self.clock(), &mut self.waiters[place]);
-        if now - std::mem::replace(&mut waiter.seen, now) > LONGEST_SILENCE {
-            // The threads that would have let the requests finish may have been stopped too.
-            (waiter.since, waiter.resumed_at) = (clock, Some(clock));
-        }
+        let silence = now - std::mem::replace(&mut waiter.seen, now);
+        let stopped = silence.saturating_sub(LONGEST_SILENCE);
+        waiter.since = clock.min(waiter.since + stopped);
+        waiter.was_stopped |= stopped != 0;
         if self.first_waiter() != Some(place) {
             // It may have been first while an earlier waiter was silent.
             self.waiters[place].since = clock;
