@@ -22,8 +22,7 @@ const TRAFFIC: [&str; 6] = [
 
 /// The cases in which one user of a DCA pool could harm another. They wait for seconds, so they run
 /// only when named, and once on each driver.
-const DCA_ISOLATION: [&str; 8] = [
-    "dca::commands::",
+const DCA_ISOLATION: [&str; 7] = [
     "dca::fork::",
     "dca::neighbours::",
     "dca::quiet_time::",
@@ -98,6 +97,17 @@ fn openeulers_dca_isolates_connections() {
     let mut command = suite(&ours(Chip::Hip09).enable("openeuler-dca,owner-mode,prefetch"));
     command.args(full().then_some("--full"));
     passes(command.env("HNS_DCA", "1").args(DCA_ISOLATION), "");
+}
+
+/// A model that prefetches reads every attached ring at each access, which takes too long for the
+/// 10,000 QPs of a full run.
+#[test]
+fn dca_sends_few_commands_for_other_qps() {
+    for driver in ["owner-mode", "openeuler-dca,owner-mode"] {
+        let mut command = suite(&ours(Chip::Hip09).enable(driver));
+        command.args(full().then_some("--full"));
+        passes(command.env("HNS_DCA", "1").arg("dca::commands::"), "");
+    }
 }
 
 #[test]
