@@ -74,6 +74,7 @@ fn main() -> ExitCode {
     let options = Options::parse();
     hns_verbs::set_patience(options.patience);
     process::exit_on_panic();
+    process::handle_faults_on_the_same_stack();
     let setup = Setup {
         api: Api::CLASSIC,
         full: options.selection.full,

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
-use std::{env, fmt, panic, thread};
+use std::{env, fmt, mem, panic, ptr, thread};
 
 use hns_verbs::{Context, patience};
 
@@ -47,6 +47,18 @@ pub fn exit_on_panic() {
         eprintln!("{info}");
         exit(PANICKED);
     }));
+}
+
+/// Takes the handler of SIGSEGV, and with it each trapped doorbell, off Rust's alternate stack.
+/// If another thread runs while it is there, memcheck misses the next frame and reports each use of it.
+pub fn handle_faults_on_the_same_stack() {
+    // SAFETY: all zeros is a valid action, and the handler stays the same.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        assert_eq!(libc::sigaction(libc::SIGSEGV, ptr::null(), &mut action), 0);
+        action.sa_flags &= !libc::SA_ONSTACK;
+        assert_eq!(libc::sigaction(libc::SIGSEGV, &action, ptr::null_mut()), 0);
+    }
 }
 
 /// Runs `body` in a child, and returns how that ended and what it wrote to stderr.
