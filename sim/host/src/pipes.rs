@@ -1,5 +1,5 @@
 //! The files that programs hold. Each is the reading end of a pipe, so that `read`, `poll`, `dup` and
-//! `fork` need no help from us, and the last `close` shows at our end however it comes about.
+//! `fork` need no call to us, and the last `close` shows at our end however it comes about.
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -12,7 +12,9 @@
 use std::ffi::{c_int, c_long, c_ulong, c_void};
 
 use hns_kernel_abi::uverbs::ioctl::RDMA_VERBS_IOCTL;
-use hns_sim_protocol::{FileId, LOG_VARIABLE, Register, Reply, Request, is_raised};
+use hns_sim_protocol::{
+    EVENT_FILE_PERMISSIONS, FileId, LOG_VARIABLE, Register, Reply, Request, is_raised,
+};
 use libc::{off_t, size_t, ssize_t};
 
 use crate::system::{self, Errno, Result, check, keeping_errno, next, report};
@@ -39,6 +41,11 @@ fn device_file(fd: c_int) -> Option<FileId> {
     marked_file(fd).map(|(file, _)| file)
 }
 
+fn is_event_file(fd: c_int) -> bool {
+    let mode = libc::S_IFIFO | EVENT_FILE_PERMISSIONS;
+    keeping_errno(|| system::status(fd).is_ok_and(|status| status.st_mode == mode))
+}
+
 pub fn open_card(node: u8) -> Result<c_int> {
     let fd = channel::call(&Request::Open {
         node,
@@ -61,11 +68,6 @@ pub fn open_manager() -> Result<c_int> {
     // SAFETY: takes no pointer.
     check(unsafe { libc::fcntl(fd, F_SETSIG, MANAGER_MARK) }).inspect_err(|_| system::close(fd))?;
     Ok(fd)
-}
-
-unsafe extern "C-unwind" {
-    /// Declared so that cancelling a thread may unwind out of it.
-    fn read(fd: c_int, buffer: *mut c_void, length: size_t) -> ssize_t;
 }
 
 /// Sends a `write` to the connection manager, and again for as long as it has no event. Reading the
@@ -170,6 +172,14 @@ pub(crate) use hide;
 hide! {
     fn fstat | fstat64: (fd: c_int, status: *mut libc::stat) -> c_int, real {
         disguise(fd, status, real(fd, status))
+    }
+
+    fn read: (fd: c_int, buffer: *mut c_void, length: size_t) -> ssize_t, real {
+        // An event file's pipe ends with the device, after which Linux answers EIO.
+        match real(fd, buffer, length) {
+            0 if length > 0 && is_event_file(fd) => report::<i64>(Err(Errno(libc::EIO))) as ssize_t,
+            count => count,
+        }
     }
 
     fn write: (fd: c_int, buffer: *const c_void, length: size_t) -> ssize_t, real {

@@ -110,11 +110,16 @@ pub unsafe fn map(
 
 /// The inode behind a descriptor.
 pub fn inode(fd: c_int) -> Result<u64> {
+    status(fd).map(|status| status.st_ino)
+}
+
+/// `fstat`, without the disguise of a device file.
+pub fn status(fd: c_int) -> Result<libc::stat> {
     let mut status = std::mem::MaybeUninit::<libc::stat>::zeroed();
     // SAFETY: the kernel's `stat` is the C library's on both targets, and zeros are a valid one.
     unsafe {
         check(libc::syscall(libc::SYS_fstat, fd, status.as_mut_ptr()))?;
-        Ok(status.assume_init().st_ino)
+        Ok(status.assume_init())
     }
 }
 

@@ -23,6 +23,8 @@ pub const LOG_VARIABLE: &CStr = c"VERBS_LOG_LEVEL";
 pub const GDB_SCRIPT: &str = "gdbinit";
 /// The first word of each page that stands for device memory.
 pub const DEVICE_PAGE_MAGIC: u32 = u32::from_be_bytes(*b"hnsD");
+/// The permissions of a pipe that stands for an event file. No other pipe has the sticky bit.
+pub const EVENT_FILE_PERMISSIONS: u32 = 0o1600;
 /// The most cards on one wire.
 pub const MOST_CARDS: u8 = 8;
 /// The device nodes that libibverbs opens are this and a digit.

@@ -7,13 +7,14 @@ use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::io::Write;
 use std::os::fd::RawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use hns_core::Result;
 use hns_core::verbs::{Cookie, Event};
 use hns_kernel_abi::uverbs::{AsyncEventDesc, CompEventDesc};
-use hns_sim_protocol::FileId;
+use hns_sim_protocol::{EVENT_FILE_PERMISSIONS, FileId};
 use parking_lot::Mutex;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -52,6 +53,8 @@ impl EventFile {
                 backlog: Mutex::default(),
             })
         })?;
+        let mark = fs::Permissions::from_mode(EVENT_FILE_PERMISSIONS);
+        file.pipe.set_permissions(mark).map_err(|_| EBADF)?;
         if kind == Kind::Async {
             call.file.async_events.get_or_init(|| file);
         }

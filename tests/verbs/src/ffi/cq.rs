@@ -56,25 +56,29 @@ pub struct Channel {
 handle!(Channel, ibv_comp_channel);
 
 impl Channel {
-    /// The CQ of the next event, acknowledged, if one is waiting.
-    pub fn try_event(&self) -> Option<*mut ibv_cq> {
+    /// `ibv_get_cq_event`, unless it would wait. The event is acknowledged.
+    pub fn read_event(&self) -> Option<Result<*mut ibv_cq>> {
         let (mut cq, mut user_context) = (null_mut(), null_mut());
         // SAFETY: the channel is live, and a CQ cannot go while it has an unacknowledged event.
         unsafe {
             if !readable((*self.raw()).fd) {
                 return None;
             }
+            // At the end of a file the call fails and sets no errno, so an earlier one must not show.
+            *libc::__errno_location() = 0;
             if ibv_get_cq_event(self.raw(), &mut cq, &mut user_context) != 0 {
-                assert_eq!(
-                    super::last_errno(),
-                    Errno::EIO,
-                    "only a removal closes a channel"
-                );
-                return None;
+                return Some(Err(super::last_errno()));
             }
             ibv_ack_cq_events(cq, 1);
         }
-        Some(cq)
+        Some(Ok(cq))
+    }
+
+    /// The CQ of the next event, acknowledged, if one is waiting.
+    pub fn try_event(&self) -> Option<*mut ibv_cq> {
+        self.read_event()?
+            .inspect_err(|&errno| assert_eq!(errno, Errno::EIO, "only a removal closes a channel"))
+            .ok()
     }
 
     /// Waits for an event, which must be for `cq`.

@@ -19,6 +19,7 @@ cases! {
     move_to_error_succeeds_and_a_marker_drains: OnRequest | BeyondC,
     first_post_of_a_dca_qp_is_flushed: OnRequest | BeyondC,
     srq_loses_no_message_that_another_cq_holds: OnRequest | BeyondC,
+    reading_a_channel_fails_with_eio: Once | OnRequest | BeyondC,
     no_doorbell_rings_during_a_reset: OnRequest | BeyondC,
 }
 
@@ -252,6 +253,14 @@ fn move_to_error_succeeds_and_a_marker_drains() {
     a.qp.post(&[Wr::new(2, Op::Send, [])]).unwrap();
     assert_eq!(a.send_cq.ends(2, FLUSHED).qp_num, a.qp.number());
     assert_eq!(a.recv_cq.ends(1, FLUSHED).qp_num, a.qp.number());
+}
+
+fn reading_a_channel_fails_with_eio() {
+    prepare();
+    let channel = open().context.create_channel().unwrap();
+    end_device();
+    let refusal = eventually("the channel to close", || channel.read_event()?.err());
+    assert_eq!(refusal, Errno::EIO);
 }
 
 /// The attach that fails is the first sign of the removal, where there is no reset page.
