@@ -153,7 +153,7 @@ impl Cq {
         try_box(Self {
             _aligned: [],
             verbs: abi::IbvCqEx::default(),
-            lock: QueueLock::new(sharing, polling),
+            lock: QueueLock::new(sharing, 0, polling),
             record_db: false,
             reset: context.reset,
             record: Context::record(context)?,

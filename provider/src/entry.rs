@@ -17,6 +17,7 @@ use crate::heap::{Ref, try_box};
 use crate::libibverbs::{self, Library};
 use crate::log::{Log, warn};
 use crate::os::{Process, uncancellable, with_variable};
+use crate::sync::fence;
 
 /// Set just before we register, so every call from libibverbs finds it.
 static LIBRARY: OnceLock<Library> = OnceLock::new();
@@ -68,6 +69,7 @@ extern "C" fn hns_register_provider() {
             "out of memory; leaving hns devices to the system's provider"
         ));
     }
+    fence::register();
     match uncancellable(libibverbs::bind) {
         // SAFETY: `DEVICE_OPS` has a C string for its name, and `MATCHES` ends with a sentinel.
         Ok(library) => unsafe { LIBRARY.get_or_init(|| library).register(&DEVICE_OPS) },

@@ -54,6 +54,29 @@ impl Drop for SignalsBlocked {
     }
 }
 
+/// An even number that no other running thread has, and never 0: the address of this thread's control block.
+#[cfg(not(feature = "loom"))]
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: this reads a register, or on x86-64 the block's first word, where the ELF ABI puts its address.
+    unsafe {
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nomem, nostack, preserves_flags));
+    }
+    pointer
+}
+
+/// loom runs all of its threads on one of the system's, so here each draws a number.
+#[cfg(feature = "loom")]
+pub fn thread_pointer() -> usize {
+    static NEXT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(2);
+    loom::thread_local!(static NUMBER: usize = NEXT.fetch_add(2, Relaxed));
+    NUMBER.with(|&number| number)
+}
+
 /// How many forks lie between the process that loaded the provider and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 

@@ -89,7 +89,7 @@ pub struct Qp {
     buffer: Option<Buffer>,
     /// Dropped after `buffer`, which may have come from this parent domain's allocator.
     pd: Option<Use<Pd>>,
-    /// Always a real lock, and never held while the application has control.
+    /// A lock even under a thread domain, and never held while the application has control.
     control: Mutex<Control>,
     /// Present if the send ring comes from the context's DCA pool.
     pool_link: Option<PoolLink>,

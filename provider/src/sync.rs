@@ -2,6 +2,7 @@
 
 mod cache_line;
 pub mod fence;
+mod guard;
 mod lock;
 
 use std::sync::PoisonError;
@@ -13,11 +14,14 @@ use std as base;
 
 pub use base::sync::MutexGuard;
 pub use base::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-pub use base::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU64, fence as thread_fence};
+pub use base::sync::atomic::{
+    AtomicBool, AtomicU8, AtomicU16, AtomicU64, AtomicUsize, fence as thread_fence,
+};
 pub use base::thread::yield_now;
 pub use cache_line::{CACHE_LINE, CacheAligned, padding};
-pub(crate) use lock::owns;
-pub use lock::{BATCH_OPEN, Guard, HeldGuard, Owns, QueueLock, Sharing};
+pub(crate) use guard::owns;
+pub use guard::{Guard, HeldGuard, Owns};
+pub use lock::{QueueLock, Sharing};
 
 /// A sleeping lock. A panic aborts, so it is never poisoned.
 #[derive(Default)]

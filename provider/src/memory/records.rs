@@ -39,7 +39,7 @@ pub struct Indices<T> {
     pub extra: T,
 }
 
-type ExtraSpace = [AtomicU64; 3];
+type ExtraSpace = [AtomicU64; 4];
 type Line = CacheAligned<Indices<ExtraSpace>>;
 
 /// A context's records. Their memory stays until the context is closed.
@@ -112,11 +112,12 @@ impl Record {
     /// # Safety
     ///
     /// No result of an earlier call is used again.
-    pub unsafe fn with_extra<T: Copy>(&self, extra: T) -> Ref<Indices<T>> {
+    pub unsafe fn with_extra<T>(&self, extra: T) -> Ref<Indices<T>> {
         const {
             assert!(
                 size_of::<T>() <= size_of::<ExtraSpace>()
                     && align_of::<T>() <= align_of::<ExtraSpace>()
+                    && !std::mem::needs_drop::<T>()
             )
         };
         let indices = self.line.to_c::<Indices<T>>();

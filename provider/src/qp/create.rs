@@ -347,10 +347,7 @@ impl Qp {
         let receive_record = (geometry.receive_depth != 0)
             .then(|| Context::record(context))
             .transpose()?;
-        let doorbell = SqDoorbell {
-            register: context.doorbell,
-            reset: context.reset,
-        };
+        let doorbell = SqDoorbell::new(context.reset, context.doorbell);
         // SAFETY: the record is new, so there has been no earlier call of `with_extra`.
         let record = unsafe { send_record.with_extra(doorbell) };
         let sends = SendQueue::new(spec.kind, geometry, record, context.map(|it| &it.log))?;
@@ -362,10 +359,10 @@ impl Qp {
         let qp = Self {
             verbs: abi::VerbsQp::default(),
             kind: spec.kind,
-            sq: QueueLock::new(sharing, sends),
+            sq: QueueLock::new(sharing, 0, sends),
             send_wq: WorkQueue::new(Side::Send, datagram, None, None),
             send_record,
-            rq: QueueLock::new(sharing, receives),
+            rq: QueueLock::new(sharing, geometry.receive_depth, receives),
             recv_wq: WorkQueue::new(Side::Receive, datagram, shared, inline_recv.transpose()?),
             receive_record,
             recv_layout,
@@ -443,10 +440,8 @@ impl Qp {
         // SAFETY: the page is the device's, and mapped for the QP's life. `set_caps` replaces the result
         // of the earlier `with_extra` before the queue uses it again.
         let page = (self._direct.as_ref()).map(|page| unsafe {
-            self.send_record.with_extra(SqDoorbell {
-                reset: self.context.reset,
-                register: Register::within(page.mapping(), 0),
-            })
+            let register = Register::within(page.mapping(), 0);
+            (self.send_record).with_extra(SqDoorbell::new(self.context.reset, register))
         });
         let mut sq = Sender::lock(self);
         sq.set_caps(self.owner_mode, page);

@@ -2,6 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use hns_hw::doorbell::Doorbell;
 use hns_hw::wqe::{Header, Sink};
 
@@ -12,14 +15,36 @@ use crate::memory::Indices;
 use crate::memory::mmio::{self, Register};
 use crate::queue::{SharedFlags, Wqe};
 
-/// A send queue's doorbell register, and the reset page that says whether it may be rung. Both lie beside
-/// the queue's record, so that a post needs no further cache line for them.
-#[derive(Clone, Copy)]
+/// A send queue's doorbell, and the reset page that says whether it may be rung. They lie beside the queue's
+/// record, so that a post needs no further cache line for them.
 #[repr(C)]
 pub struct SqDoorbell {
-    pub reset: ResetWatch,
+    reset: ResetWatch,
     /// The context's doorbell, or the QP's direct-WQE page.
-    pub register: Register,
+    register: Register,
+    /// What is stored there, less the head. Only the poster uses it.
+    value: AtomicU64,
+}
+
+impl SqDoorbell {
+    pub fn new(reset: ResetWatch, register: Register) -> Self {
+        let value = AtomicU64::new(0);
+        Self {
+            reset,
+            register,
+            value,
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_value(&self, value: Doorbell) {
+        self.value.store(value.0[0], Relaxed);
+    }
+
+    #[inline(always)]
+    fn value(&self) -> Doorbell {
+        Doorbell([self.value.load(Relaxed)])
+    }
 }
 
 /// Rings the doorbell, stores the record, and then checks for a state change.
@@ -45,24 +70,24 @@ impl Publisher<'_> {
     #[inline(always)]
     pub fn ring_doorbell(self, template: &WqeTemplate, head: u16, single: Option<Wqe<'_>>) -> bool {
         let record = *self.record;
-        let SqDoorbell { reset, register } = &record.extra;
-        if reset.is_stopped() {
+        let doorbell = &record.extra;
+        if doorbell.reset.is_stopped() {
             crate::rarely();
             // The poster stores the ids and then the record. A poller that flushes in software reads the
             // record and then the ids, and without the barrier could report an earlier lap's `wr_id`.
             mmio::to_device();
         } else if let Some(mut wqe) = single.filter(|_| template.flags.contains(SqFlags::DIRECT)) {
-            let level = { template.doorbell }.get(Doorbell::SL) as u8;
+            let level = doorbell.value().get(Doorbell::SL) as u8;
             wqe.header(wqe.current_header() | Header::direct(level, head));
             // The CPU writes the ring and then the direct-WQE page. The device may then read the ring's
             // copy or the extended SGEs, and without the barrier could find the last lap's.
             mmio::to_device();
-            register.push(wqe.bytes());
+            doorbell.register.push(wqe.bytes());
         } else {
             // The CPU writes the WQEs and then the doorbell. The device fetches them when it is rung, and
             // without the barrier could find the last lap's.
             mmio::to_device();
-            register.ring({ template.doorbell }.producer(head));
+            doorbell.register.ring(doorbell.value().producer(head));
         }
         record.head.set(head);
         !self.shared.state_changed_after_stores()

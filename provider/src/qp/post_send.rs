@@ -37,8 +37,7 @@ type Bad<'a> = BadRequest<'a, SendWr>;
 ///
 /// The requests were made for `qp`'s type: on a UD QP, each send has `wr.ud.ah` set.
 pub unsafe extern "C" fn post_send(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>) -> c_int {
-    let Some((request, sq)) =
-        list.and_then(|request| Some((request, Sender::try_outside_batch(qp)?)))
+    let Some((request, sq)) = list.and_then(|request| Some((request, Sender::try_lock(qp)?)))
     else {
         // SAFETY: the requests were made for `qp`'s type, as required, and this thread holds no `Sender`.
         return unsafe { post_contended(qp, list, bad) };

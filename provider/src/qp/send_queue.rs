@@ -38,7 +38,7 @@ pub struct SendQueue {
     pub(super) resets: u64,
     /// Whether the queue has a view of a ring. Only a DCA queue is ever without.
     pub(super) has_ring: bool,
-    /// How many batches the open one lies within. Only a DCA queue under a thread domain counts them.
+    /// How many batches the open one lies within. Only a thread domain allows any.
     pub(super) outer_batches: u8,
 }
 
@@ -127,6 +127,7 @@ impl<'a> Sender<'a> {
             writer: WqeWriter {
                 template: &mut sq.template,
                 ext: &mut sq.ext,
+                record: &sq.record,
             },
             publisher: Publisher {
                 record: &sq.record,

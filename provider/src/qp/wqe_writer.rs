@@ -10,6 +10,7 @@ use hns_hw::wqe::{
 };
 
 use super::control::Path;
+use super::doorbell::SqDoorbell;
 use super::geometry::Geometry;
 use super::post_error::{PostError, PostResult};
 use super::service_level::ServiceLevel;
@@ -17,6 +18,7 @@ use crate::abi::{InlineBuffer, QpType, SendFlags, Sge};
 use crate::ah::Ah;
 use crate::heap::Ref;
 use crate::log::Log;
+use crate::memory::Indices;
 use crate::queue::{Ring, Segment, Wqe, in_register, keep_rolled};
 
 const SGE_BYTES: usize = wqe::Sge::BYTES;
@@ -113,7 +115,7 @@ bitflags::bitflags! {
     }
 }
 
-/// What goes into every WQE or doorbell. It is packed, to fit the send queue's first cache line.
+/// What goes into every WQE. It is packed, to fit the send queue's first cache line.
 #[repr(C, packed(2))]
 pub struct WqeTemplate {
     /// The limit for inline data within an RC WQE.
@@ -121,8 +123,6 @@ pub struct WqeTemplate {
     pub flags: SqFlags,
     /// What every header in the free run has: the lap's owner bit and, under DCA, the QP's number.
     pub header: Header,
-    /// The doorbell, less its head.
-    pub doorbell: Doorbell,
     /// The extended ring's producer index. It has 32 bits, but is kept as wide as a WQE's words.
     next_extended: u64,
 }
@@ -144,6 +144,7 @@ pub struct ExtendedState {
 pub struct WqeWriter<'a> {
     pub template: &'a mut WqeTemplate,
     pub ext: &'a mut ExtendedState,
+    pub record: &'a Ref<Indices<SqDoorbell>>,
 }
 
 impl WqeTemplate {
@@ -156,7 +157,6 @@ impl WqeTemplate {
                 _ => SqFlags::XRC,
             },
             header: Header::NONE,
-            doorbell: Doorbell::ZERO,
             next_extended: 0,
         }
     }
@@ -204,7 +204,7 @@ impl WqeWriter<'_> {
     /// Puts the number that the kernel has given the QP into its doorbell.
     pub fn set_qpn(&mut self, qpn: u32) {
         self.ext.tag = Doorbell::new(DoorbellKind::SQ, qpn);
-        self.template.doorbell = self.ext.tag;
+        self.record.extra.set_value(self.ext.tag);
     }
 
     /// Copies the QP's attributes. A UD QP ignores the level and the MTU: each datagram has its own path.
@@ -212,7 +212,9 @@ impl WqeWriter<'_> {
         let (template, ext) = (&mut *self.template, &mut *self.ext);
         (ext.qkey, ext.inline_limit) = (path.qkey, max_inline_data);
         if !template.flags.contains(SqFlags::DATAGRAM) {
-            template.doorbell = ext.tag.service_level(path.service_level);
+            self.record
+                .extra
+                .set_value(ext.tag.service_level(path.service_level));
             // The device sends inline data as one packet.
             ext.inline_limit = max_inline_data.min(path.mtu.map_or(u32::MAX, u32::from));
         }
@@ -391,7 +393,7 @@ impl WqeWriter<'_> {
         } else {
             ANY_LEVEL.then_some(())?;
             let level = datagram_level.choose(ah.service_level, tag.get(Doorbell::TAG));
-            self.template.doorbell = tag.service_level(level);
+            self.record.extra.set_value(tag.service_level(level));
             wqe.ud_path(&ah.path.with(UdWqe::SL, level.into()));
         }
         Some(())

@@ -1,6 +1,6 @@
 //! `ibv_wr_*`: requests built call by call, and posted all together or not at all.
 //!
-//! The queue's lock is held from start to completion, and its mode byte holds the [`BatchState`].
+//! The queue's lock is held from start to completion, and a byte of it holds the [`BatchState`].
 //! Requests go straight into the ring, and the batch's are those past the head in the record. In owner-bit
 //! mode the byte with their owner bit is left alone until the batch completes, so none can run early. Writing
 //! the invalid value there would not do: a reset on another thread restarts the laps, and could make it valid.
@@ -35,12 +35,12 @@ use crate::abi::{IbvQpEx, QpType, SendFlags, SendOps};
 use crate::errno::{Errno, Result};
 use crate::memory::mmio;
 use crate::queue::{FreeRun, Wqe};
-use crate::sync::{BATCH_OPEN, Relaxed, Sharing};
+use crate::sync::{Relaxed, Sharing};
 
 type QpEx = NonNull<IbvQpEx>;
 
 /// What the batch expects next. The values are ordered so that each test is one comparison. With no batch
-/// open, the lock's mode is less than all of them.
+/// open the value is 0.
 ///
 /// In `FAILED` and `AWAITS_ATOMIC_BUFFER` the free run is closed, so that a new request has to come
 /// by the slow path and be checked against this.
@@ -48,14 +48,14 @@ type QpEx = NonNull<IbvQpEx>;
 struct BatchState(u8);
 
 impl BatchState {
-    const FAILED: Self = Self(BATCH_OPEN);
-    const EMPTY: Self = Self(BATCH_OPEN + 1);
-    const AWAITS_ATOMIC_BUFFER: Self = Self(BATCH_OPEN + 2);
-    const HAS_DATA: Self = Self(BATCH_OPEN + 3);
+    const FAILED: Self = Self(1);
+    const EMPTY: Self = Self(2);
+    const AWAITS_ATOMIC_BUFFER: Self = Self(3);
+    const HAS_DATA: Self = Self(4);
     /// The current request is a read, which may be given its buffers.
-    const AWAITS_SGES: Self = Self(BATCH_OPEN + 4);
+    const AWAITS_SGES: Self = Self(5);
     /// The current request may be given SGEs or inline data. Without either it is an empty message.
-    const AWAITS_DATA: Self = Self(BATCH_OPEN + 5);
+    const AWAITS_DATA: Self = Self(6);
 
     #[inline(always)]
     fn has_request(self) -> bool {
@@ -77,22 +77,18 @@ pub fn operations(kind: QpType) -> SendOps {
     }
 }
 
-/// Installs the `ibv_wr_*` functions compiled for this QP's lock, type and mode, so that none tests those.
+/// Installs the `ibv_wr_*` functions compiled for this QP's type and mode, so that none tests those.
 pub fn install_ops(qp: &mut Qp) {
-    let (flags, real) = (Sender::lock(qp).flags(), qp.sq.is_real());
+    let flags = Sender::lock(qp).flags();
     let verbs = &mut qp.verbs.qp_ex;
-    verbs.wr_start = Some(match (real, qp.context.pool.is_some()) {
-        (false, false) => start::<false, false>,
-        (false, true) => start::<false, true>,
-        (true, false) => start::<true, false>,
-        (true, true) => start::<true, true>,
+    verbs.wr_start = Some(match qp.context.pool {
+        Some(_) => start::<true>,
+        None => start::<false>,
     });
-    verbs.wr_complete = Some(match (real, flags.contains(SqFlags::DIRECT)) {
+    verbs.wr_complete = Some(match flags.contains(SqFlags::DIRECT) {
         _ if flags.contains(SqFlags::OWNER_MODE) => complete_generic,
-        (false, false) => complete::<false, false>,
-        (false, true) => complete::<false, true>,
-        (true, false) => complete::<true, false>,
-        (true, true) => complete::<true, true>,
+        true => complete::<true>,
+        false => complete::<false>,
     });
     verbs.wr_abort = Some(abort);
     match flags.contains(SqFlags::OWNER_MODE) {
@@ -118,7 +114,7 @@ impl Qp {
 impl Sender<'_> {
     #[inline(always)]
     fn batch_state(&self) -> BatchState {
-        BatchState(self.mode())
+        BatchState(self.batch())
     }
 
     #[inline(always)]
@@ -402,13 +398,13 @@ unsafe fn resume<'a>(qp: QpEx) -> OpenBatch<'a> {
     unsafe { OpenBatch::new(qp.cast().as_ref()) }
 }
 
-/// `POOL` is whether the context has a DCA pool. Safety: `REAL` is whether the QP's lock is real.
-unsafe extern "C" fn start<const REAL: bool, const POOL: bool>(qp: QpEx) {
-    // SAFETY: `qp` is a live `Qp`, and `install_ops` has taken `REAL` from its lock. `start_contended` is
-    // called with no guard, and a thread domain allows one posting call at a time.
+/// `POOL` is whether the context has a DCA pool.
+unsafe extern "C" fn start<const POOL: bool>(qp: QpEx) {
+    // SAFETY: `qp` is a live `Qp`. `start_contended` is called with no guard, and a thread domain allows one
+    // posting call at a time.
     unsafe {
         let qp: &Qp = qp.cast().as_ref();
-        match Sender::try_outside_batch_as::<REAL>(qp) {
+        match Sender::try_lock(qp) {
             Some(mut sq) => match POOL && sq.cursor().free_run().is_none() {
                 true => sq.open_batch_with_pool(),
                 false => sq.open_batch(Ok(())),
@@ -426,26 +422,23 @@ unsafe extern "C" fn start_contended(qp: &Qp) {
     let Some((mut sq, _)) = (unsafe { qp.interrupt_own_batch() }) else {
         return Sender::lock(qp).open_batch_with_pool();
     };
-    // The outer batch must get the lock back when this one ends, or the pool could take its ring.
-    if qp.pool_link.is_some() {
-        sq.outer_batches = sq.outer_batches.saturating_add(1);
-        qp.sq.shared.force_slow_path();
-    }
+    // The outer batch must get the lock back when this one ends, or a post would not notice that it is open.
+    sq.outer_batches = sq.outer_batches.saturating_add(1);
+    qp.sq.shared.force_slow_path();
     sq.open_batch_with_pool();
 }
 
 /// Completes a batch outside owner-bit mode. `DIRECT` is whether the QP has a direct-WQE page.
-/// Safety: `REAL` is whether the QP's lock is real.
-unsafe extern "C" fn complete<const REAL: bool, const DIRECT: bool>(qp: QpEx) -> c_int {
-    // SAFETY: this thread has a batch open on `qp`, and `install_ops` has taken `REAL` from its lock.
-    // `batch` is dropped before `complete_generic` makes another guard.
+unsafe extern "C" fn complete<const DIRECT: bool>(qp: QpEx) -> c_int {
+    // SAFETY: this thread has a batch open on `qp`. `batch` is dropped before `complete_generic` makes another
+    // guard.
     unsafe {
         let batch = resume(qp);
         if batch.batch_state() < BatchState::HAS_DATA {
             drop(batch);
             return complete_generic(qp);
         }
-        let mut sq = batch.end_batch_as::<REAL>();
+        let mut sq = batch.end_batch();
         // The QP may have failed or been reset since the batch began.
         if sq.owner().sq.shared.state_changed() {
             return sq.complete_after_state_change();
@@ -460,7 +453,6 @@ unsafe extern "C" fn complete<const REAL: bool, const DIRECT: bool>(qp: QpEx) ->
         if !publisher.ring_doorbell(writer.template, head, single) {
             return sq.sync_and_return();
         }
-        sq.release_as::<REAL>();
     }
     0
 }

@@ -66,7 +66,7 @@ pub struct SrqRing {
 
 /// The state that pollers write. Pollers of different CQs may free slots at the same time.
 struct Pollers {
-    /// A real lock even under a thread domain: once the device is gone, any poller of a CQ that one of the
+    /// Not single-threaded even under a thread domain: once the device is gone, any poller of a CQ that one of the
     /// SRQ's QPs receives on comes to flush, although the application sends that QP nothing.
     freeing: QueueLock<Freed>,
     /// A copy of [`Freed::count`] for the poster, who lacks the lock: the head at which no slot is free.
@@ -90,10 +90,11 @@ impl SrqRing {
         };
         let entry_ring = ring((depth as usize) << format.shift)?;
         let ring = Self {
-            posting: CacheAligned(QueueLock::new(setup.sharing, Posted(0))),
+            posting: CacheAligned(QueueLock::new(setup.sharing, depth, Posted(0))),
             pollers: CacheAligned(Pollers {
                 freeing: QueueLock::new(
                     Sharing::ANY_THREAD,
+                    0,
                     Freed {
                         count: depth.into(),
                         is_flushing: false,

@@ -1,33 +1,71 @@
-//! An asymmetric pair of fences: [`light`] costs no instruction, and [`heavy`] a system call.
+//! Orderings between threads that cost the fast paths no barrier. docs/barriers.md argues each use.
 //!
-//! Thread A stores X, calls `light` and loads Y. Thread B stores Y, calls `heavy` and loads X. At least one
-//! of them sees the other's store. Without the fences, both could read the old values.
+//! [`light`] and [`heavy`] are an asymmetric pair: the first costs no instruction, and the second a system call.
+//! Together they order two threads as a full fence in each would.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::time::Duration;
+
+use crate::os::pause;
+
+/// Whether the kernel offers [`heavy`]. A forked child inherits the registration.
+static IS_AVAILABLE: AtomicBool = AtomicBool::new(cfg!(feature = "loom"));
+
+fn membarrier(command: c_int) -> bool {
+    // SAFETY: `membarrier` takes no pointer, and changes no memory.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Asks the kernel for [`heavy`]. That takes a microsecond in a process of one thread, and milliseconds in any
+/// other, so it is done when the provider is loaded.
+pub fn register() {
+    let is_granted = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+    IS_AVAILABLE.store(is_granted, Relaxed);
+}
+
+pub fn is_available() -> bool {
+    IS_AVAILABLE.load(Relaxed)
+}
 
 #[inline(always)]
 pub fn light() {
     #[cfg(feature = "loom")]
     loom::sync::atomic::fence(SeqCst);
-    std::sync::atomic::compiler_fence(SeqCst);
+    compiler_fence(SeqCst);
 }
 
 /// Has the kernel run a full fence on each CPU that is running one of the process's threads.
 ///
-/// If a sandbox refuses the call, the caller relies on its next step, a firmware command, taking far longer
-/// than a CPU holds back a store.
-#[cfg(not(feature = "loom"))]
-pub fn heavy() {
-    // SAFETY: `membarrier` takes no pointer, and changes no memory.
-    let membarrier =
-        |command: libc::c_int| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0;
-    // Registering takes a grace period, so a process does it only once it needs to.
-    let _ = membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
-        || membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
-            && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+/// Returns false if a sandbox refuses the call. A caller may ignore that if its next step is a firmware command,
+/// which takes far longer than a CPU holds back a store.
+pub fn heavy() -> bool {
+    light();
+    cfg!(feature = "loom") || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
 }
 
-#[cfg(feature = "loom")]
-pub fn heavy() {
-    loom::sync::atomic::fence(SeqCst);
+/// [`heavy`], for a caller whose next step is quick. A process can enter a sandbox after it has registered, and
+/// then a sleep takes the place of the fence.
+pub fn heavy_or_wait() {
+    if !heavy() {
+        IS_AVAILABLE.store(false, Relaxed);
+        pause(Duration::from_millis(1));
+    }
+}
+
+/// Keeps later stores behind the loads that `value` was computed from.
+///
+/// On arm64 that is a branch which depends on the value and is never taken: no CPU lets a store be seen before
+/// it has resolved the branches ahead of it. x86-64 keeps every store behind every load.
+#[inline(always)]
+pub fn after_load(_value: u64) {
+    #[cfg(feature = "loom")]
+    loom::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: both ways lead to the next instruction, and only the flags change.
+    unsafe {
+        std::arch::asm!("cmp {0}, {0}", "b.ne 2f", "2:", in(reg) _value, options(nostack));
+    }
+    compiler_fence(SeqCst);
 }

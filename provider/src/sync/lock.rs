@@ -1,42 +1,61 @@
 //! The lock of a queue, which owns the queue's state.
 //!
-//! It differs from a mutex in three ways. Under a thread domain it is *single-threaded* and does no locking;
-//! otherwise it is *real*. Its guard is one pointer, to the verbs object, so that a function can pass it on in
-//! a tail call. And it can stay held while the application has control, as in a batch or a poll session.
+//! Most queues are used by one thread, and then the lock costs no atomic instruction and no barrier. After a
+//! streak of calls from one thread it is *biased* to that thread, the *owner*, which takes it by a plain store.
+//! The first other thread that needs the lock revokes the bias, for good.
+//!
+//! | `word` | The lock is | Next |
+//! |---|---|---|
+//! | `FREE`, `HELD` | a spin lock | `BIASED`, at the end of a streak |
+//! | `BIASED` | held while `owner` is `IN_USE` | `REVOKING` |
+//! | `REVOKING` | the same, but the owner cannot take it again | `FREE`, once the owner is out |
+//! | `SINGLE_THREADED` | in a thread domain: biased to whichever thread calls | |
+//!
+//! The bias is granted only once. A former owner can stall just before it stores `IN_USE`, for any length of
+//! time, and that store would corrupt a later owner's state.
 
-use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::base::cell::UnsafeCell;
-use super::{AcqRel, Acquire, AtomicU8, Relaxed, Release, fence, yield_now};
-use crate::os::pause;
+use super::{
+    AcqRel, Acquire, AtomicU8, AtomicU16, AtomicUsize, Relaxed, Release, fence, yield_now,
+};
+use crate::os::{pause, thread_pointer};
+use crate::rarely;
 
 /// How often a waiter looks at a lock before it offers the holder its CPU.
-const SPINS_BEFORE_YIELD: u32 = if cfg!(feature = "loom") { 0 } else { 1000 };
+const LOOKS_BEFORE_YIELD: u32 = if cfg!(feature = "loom") { 0 } else { 1000 };
 /// How often a waiter yields before it sleeps. A real-time thread yields only to its equals, so a holder of
 /// lower priority would never run.
 const YIELDS_BEFORE_SLEEP: u32 = 1000;
+/// The pause instructions after a waiter's first look. Each look takes the lock's cache line from the holder,
+/// so looking seldom lets more calls through. Later pauses are shorter, which favours the longest waiter.
+const FIRST_PAUSE: u32 = 64;
 
 // The values of `QueueLock::word`.
 const FREE: u8 = 0;
 const HELD: u8 = 1 << 0;
-const SINGLE_THREADED: u8 = 1 << 1;
+const REVOKING: u8 = 1 << 1;
+const BIASED: u8 = 1 << 2;
+const SINGLE_THREADED: u8 = BIASED | 1 << 3;
 
-// The values of `QueueLock::mode`, which only the holder changes. 0 is single-threaded, with no batch open.
-/// Any thread may use the queue, so the lock is really taken.
-const REAL: u8 = 1;
-/// A mode of at least this value is the state of an open batch. The holder has returned to the application,
-/// and may keep the lock for any length of time.
-pub const BATCH_OPEN: u8 = 2;
+// The values of `QueueLock::owner`, besides a thread pointer. Thread pointers are even.
+const IN_USE: usize = 0;
+const NOBODY: usize = 1;
+/// Added to the pointer of a thread that is on a streak, and has no bias yet.
+const ON_STREAK: usize = 1;
 
-/// Whether a queue needs a real lock.
+/// How many calls in a row from one thread earn it the bias.
+const STREAK: u16 = 64;
+/// In `QueueLock::calls_until_bias`: the bias has been revoked, or could not be.
+const NEVER: u16 = u16::MAX;
+
+/// Which threads may use a queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Sharing(u8);
 
 impl Sharing {
-    pub const ANY_THREAD: Self = Self(REAL);
+    pub const ANY_THREAD: Self = Self(FREE);
 
     /// # Safety
     ///
@@ -44,17 +63,21 @@ impl Sharing {
     /// QP those are its posts. For a CQ they are its polls, and resetting or destroying a QP that uses it. For
     /// an SRQ they are its posts.
     pub unsafe fn one_thread() -> Self {
-        Self(0)
+        Self(SINGLE_THREADED)
     }
 }
 
 #[repr(C)]
 #[doc(alias = "hns_roce_spinlock")]
 pub struct QueueLock<T, I = ()> {
+    /// The thread that has the bias, or is on a streak. Once there is a bias, only its owner stores here.
+    owner: AtomicUsize,
     word: AtomicU8,
-    mode: AtomicU8,
-    /// The mode while no batch is open. Testing this copy takes an instruction less than an atomic load.
-    real: u8,
+    /// The state of an open batch, or 0. In a batch the holder has returned to the application, and may keep
+    /// the lock for any length of time. Only the holder stores here.
+    pub(super) batch: AtomicU8,
+    /// 0 while there is a bias, which tells a holder how it has taken the lock.
+    calls_until_bias: AtomicU16,
     /// Flags that any thread may set without the lock. The holder finds them in the lock's cache line.
     pub shared: I,
     state: UnsafeCell<T>,
@@ -63,8 +86,8 @@ pub struct QueueLock<T, I = ()> {
     in_call: std::sync::atomic::AtomicBool,
 }
 
-// SAFETY: `T` is reached only through a guard, and there is one guard at a time. A real lock ensures that
-// itself, and for a single-threaded one it is the condition of `Sharing::one_thread`.
+// SAFETY: `T` is reached only through a guard, and there is one guard at a time. The lock ensures that itself,
+// unless it is single-threaded, and then it is the condition of `Sharing::one_thread`.
 unsafe impl<T: Send, I: Sync> Sync for QueueLock<T, I> {}
 
 impl<T, I: Default> QueueLock<T, I> {
@@ -74,16 +97,18 @@ impl<T, I: Default> QueueLock<T, I> {
         cfg!(feature = "loom") || std::mem::offset_of!(Self, state) + bytes <= 64
     }
 
-    pub fn new(sharing: Sharing, state: T) -> Self {
-        let single_threaded = sharing != Sharing::ANY_THREAD;
+    /// The first `setup_calls` earn no bias. One thread often fills a receive queue, and another then uses it.
+    pub fn new(sharing: Sharing, setup_calls: u32, state: T) -> Self {
+        let calls_until_bias = match sharing.0 {
+            SINGLE_THREADED => 0,
+            _ if !fence::is_available() => NEVER,
+            _ => (setup_calls + u32::from(STREAK)).min((NEVER - 1).into()) as u16,
+        };
         Self {
-            word: AtomicU8::new(if single_threaded {
-                SINGLE_THREADED
-            } else {
-                FREE
-            }),
-            mode: AtomicU8::new(sharing.0),
-            real: sharing.0,
+            owner: AtomicUsize::new(NOBODY),
+            word: AtomicU8::new(sharing.0),
+            batch: AtomicU8::new(0),
+            calls_until_bias: AtomicU16::new(calls_until_bias),
             shared: I::default(),
             #[cfg(debug_assertions)]
             in_call: false.into(),
@@ -91,66 +116,136 @@ impl<T, I: Default> QueueLock<T, I> {
         }
     }
 
-    pub fn is_real(&self) -> bool {
-        self.real != 0
+    /// Takes the lock if that needs no wait. On arm64 it may fail even though the lock is free.
+    #[inline(always)]
+    pub(super) fn try_take(&self) -> bool {
+        if self.owner.load(Relaxed) == thread_pointer() {
+            self.owner.store(IN_USE, Relaxed);
+            // The owner stores `IN_USE` and then reads the word. A revoker changes the word, runs the heavy
+            // fence, and then reads `owner`. Without the fences both could go into the queue.
+            fence::light();
+            if self.word.load(Relaxed) & BIASED != 0 {
+                return true;
+            }
+            rarely();
+            self.owner.store(NOBODY, Relaxed);
+        }
+        rarely();
+        take_weakly(&self.word)
+    }
+
+    /// Takes the lock after [`Self::try_take`] has failed.
+    #[cold]
+    pub(super) fn take_slowly(&self) {
+        wait_until(|| match self.word.load(Relaxed) {
+            FREE => take_contended(&self.word),
+            HELD => false,
+            SINGLE_THREADED => {
+                self.owner.store(IN_USE, Relaxed);
+                true
+            }
+            _ => self.revoke_bias(|| false) && take_contended(&self.word),
+        });
+    }
+
+    /// Releases the lock. That may be another thread than took it, if a goroutine or a fiber has moved in the
+    /// middle of a batch or a poll session. A bias then moves with it.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the lock, and does not use the state again.
+    #[inline(always)]
+    pub(super) unsafe fn release(&self) {
+        let calls = self.calls_until_bias.load(Relaxed);
+        if calls == 0 {
+            // The owner writes the queue and then stores here. A revoker reads this, runs the heavy fence, and
+            // then reads the queue. Without the fences it could find the queue half written.
+            fence::light();
+            return self.owner.store(thread_pointer(), Relaxed);
+        }
+        rarely();
+        let word = match calls {
+            NEVER => FREE,
+            _ => self.count_call(calls),
+        };
+        self.word.store(word, Release);
+    }
+
+    /// Adds the holder's call to its streak. Returns the word that releases the lock, and perhaps biases it.
+    #[inline(always)]
+    fn count_call(&self, calls: u16) -> u8 {
+        let on_streak = thread_pointer() + ON_STREAK;
+        let calls = match self.owner.load(Relaxed) == on_streak {
+            true => calls - 1,
+            false => calls.max(STREAK - 1),
+        };
+        self.calls_until_bias.store(calls, Relaxed);
+        let (owner, word) = match calls {
+            0 => (on_streak - ON_STREAK, BIASED),
+            _ => (on_streak, FREE),
+        };
+        self.owner.store(owner, Relaxed);
+        word
+    }
+
+    /// Ends any bias. Returns false if `give_up` has ended the wait for the owner to leave the queue. The owner
+    /// still cannot come in again, and the next thread that needs the lock finishes the work.
+    fn revoke_bias(&self, give_up: impl Fn() -> bool) -> bool {
+        let revoking = |word| matches!(word, BIASED | REVOKING).then_some(REVOKING);
+        if self.word.fetch_update(AcqRel, Relaxed, revoking).is_err() {
+            return true;
+        }
+        fence::heavy_or_wait();
+        let mut is_out = false;
+        wait_until(|| {
+            is_out = self.owner.load(Relaxed) != IN_USE;
+            is_out || give_up()
+        });
+        if is_out {
+            fence::heavy_or_wait();
+            self.calls_until_bias.store(NEVER, Relaxed);
+            // This fails if another revoker has come first.
+            let _ = self.word.compare_exchange(REVOKING, FREE, Release, Relaxed);
+        }
+        is_out
     }
 
     #[inline(always)]
     pub fn is_batch_open(&self) -> bool {
-        self.mode.load(Acquire) >= BATCH_OPEN
+        self.batch.load(Acquire) != 0
     }
 
-    /// The mode, in one instruction less than an atomic load takes.
-    ///
-    /// # Safety
-    ///
-    /// No other thread holds the lock.
-    #[inline(always)]
-    unsafe fn own_mode(&self) -> u8 {
-        #[cfg(feature = "loom")]
-        // SAFETY: only the holder stores the mode, and no other thread holds the lock. loom checks that.
-        return unsafe { self.mode.unsync_load() };
-        #[cfg(not(feature = "loom"))]
-        // SAFETY: only the holder stores the mode, and this function requires that no other thread is one.
-        unsafe {
-            *self.mode.as_ptr()
-        }
-    }
-
-    /// Whether the lock is real and free. If so, its last holder's stores are visible to this thread,
-    /// and this thread's to its next holder. The lock is not taken, so nobody can spin on this thread.
+    /// Whether the lock is free, and not single-threaded. If so, its last holder's stores are visible to this
+    /// thread, and this thread's to its next holder. It revokes another thread's bias, but does not take the
+    /// lock, so nobody can spin on this thread.
     pub fn is_idle(&self) -> bool {
-        (self.word.compare_exchange(FREE, FREE, AcqRel, Relaxed)).is_ok()
+        self.becomes_idle(|| true)
     }
 
-    /// Waits for the call that holds a real lock to return, but not for an open batch.
+    fn becomes_idle(&self, give_up: impl Fn() -> bool) -> bool {
+        // An owner has stored its flags and now reads the word. A revoker changes the word, runs the heavy
+        // fence, and then reads the flags. Without the fences it could miss them after the owner had gone on.
+        fence::light();
+        self.owner.load(Relaxed) == thread_pointer() && self.word.load(Relaxed) == BIASED
+            || self.revoke_bias(give_up)
+                && (self.word.compare_exchange(FREE, FREE, AcqRel, Relaxed)).is_ok()
+    }
+
+    /// Waits for the call that holds the lock to return, but not for an open batch or in a thread domain.
     pub fn wait_for_call(&self) {
         self.wait_for_call_unless(|| false);
     }
 
-    /// Waits until a real lock is free, a batch is open, or `is_harmless` says that the holder may be ignored.
+    /// [`Self::wait_for_call`], which also ends when `is_harmless` says that the holder may be ignored.
     pub fn wait_for_call_unless(&self, is_harmless: impl Fn() -> bool) {
-        self.spin_until(|| {
-            self.word.load(Acquire) != HELD || self.is_batch_open() || is_harmless()
-        });
-    }
-
-    #[cold]
-    fn spin_until(&self, done: impl Fn() -> bool) {
-        let (mut spins, mut yields) = (0..SPINS_BEFORE_YIELD, 0..YIELDS_BEFORE_SLEEP);
-        while !done() {
-            if spins.next().is_some() {
-                std::hint::spin_loop();
-            } else if yields.next().is_some() {
-                yield_now();
-            } else {
-                pause(Duration::from_micros(100));
-            }
+        let may_ignore = || self.is_batch_open() || is_harmless();
+        if self.word.load(Relaxed) != SINGLE_THREADED {
+            wait_until(|| self.becomes_idle(may_ignore) || may_ignore());
         }
     }
 
     #[inline(always)]
-    fn check_one_caller(&self, _begins: bool) {
+    pub(super) fn check_one_caller(&self, _begins: bool) {
         #[cfg(debug_assertions)]
         assert!(
             self.in_call.swap(_begins, Relaxed) != _begins || std::thread::panicking(),
@@ -159,269 +254,33 @@ impl<T, I: Default> QueueLock<T, I> {
     }
 
     #[inline(always)]
-    fn state(&self) -> *mut T {
+    pub(super) fn state(&self) -> *mut T {
         #[cfg(feature = "loom")]
         return self.state.with_mut(|state| state);
         #[cfg(not(feature = "loom"))]
         self.state.get()
     }
-}
 
-/// An object with a queue of type `T`.
-///
-/// # Safety
-///
-/// `queue_lock` always gives the same lock.
-pub unsafe trait Owns<T> {
-    type Shared: Default;
-
-    fn queue_lock(&self) -> &QueueLock<T, Self::Shared>;
-}
-
-// SAFETY: `queue_lock` always returns `self`.
-unsafe impl<T, I: Default> Owns<T> for QueueLock<T, I> {
-    type Shared = I;
-
-    #[inline(always)]
-    fn queue_lock(&self) -> &Self {
-        self
-    }
-}
-
-/// Says which field of `$owner` is the lock of its `$queue`.
-macro_rules! owns {
-    ($owner:ty, $($field:tt).+: $queue:ty) => {
-        owns!($owner, $($field).+: $queue, ());
-    };
-    ($owner:ty, $($field:tt).+: $queue:ty, $shared:ty) => {
-        // SAFETY: `queue_lock` always returns the same field of `self`.
-        unsafe impl $crate::sync::Owns<$queue> for $owner {
-            type Shared = $shared;
-
-            #[inline(always)]
-            fn queue_lock(&self) -> &$crate::sync::QueueLock<$queue, $shared> {
-                &self.$($field).+
-            }
-        }
-    };
-}
-pub(crate) use owns;
-
-/// Holds the lock of `O`'s queue `T`, and releases it when dropped. A lock has one guard at a time.
-#[repr(transparent)]
-pub struct Guard<'a, O: Owns<T>, T> {
-    owner: &'a O,
-    state: PhantomData<&'a mut T>,
-}
-
-impl<'a, O: Owns<T>, T> Guard<'a, O, T> {
-    #[inline(always)]
-    fn new(owner: &'a O) -> Self {
-        owner.queue_lock().check_one_caller(true);
-        Self {
-            owner,
-            state: PhantomData,
-        }
-    }
-
-    /// Takes the lock if that needs no wait. On arm64 it may fail even though the lock is free.
-    #[inline(always)]
-    pub fn try_lock(owner: &'a O) -> Option<Self> {
-        let lock = owner.queue_lock();
-        (lock.real == 0 || take_weakly(&lock.word)).then(|| Self::new(owner))
-    }
-
-    /// Tries the lock, and fails while a batch is open, even on a single-threaded queue.
-    #[inline(always)]
-    pub fn try_outside_batch(owner: &'a O) -> Option<Self> {
-        let lock = owner.queue_lock();
-        (lock.mode.load(Relaxed) == 0 || take_weakly(&lock.word)).then(|| Self::new(owner))
-    }
-
-    /// [`Self::try_outside_batch`] without the run-time test for a real lock.
-    ///
-    /// # Safety
-    ///
-    /// `IS_REAL` equals the lock's [`QueueLock::is_real`].
-    #[inline(always)]
-    pub unsafe fn try_outside_batch_as<const IS_REAL: bool>(owner: &'a O) -> Option<Self> {
-        let lock = owner.queue_lock();
-        let free = match IS_REAL {
-            true => take_weakly(&lock.word),
-            // SAFETY: the lock is single-threaded, so no other thread is in a call that takes it.
-            false => unsafe { lock.own_mode() == 0 },
-        };
-        free.then(|| Self::new(owner))
-    }
-
-    #[inline(always)]
-    pub fn lock(owner: &'a O) -> Self {
-        Self::try_lock(owner).unwrap_or_else(|| {
-            let lock = owner.queue_lock();
-            lock.spin_until(|| lock.word.load(Relaxed) == FREE && take_contended(&lock.word));
-            Self::new(owner)
-        })
-    }
-
-    /// Releases the lock for the time of `work`.
-    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        drop(Self { ..*self });
-        let result = work();
-        std::mem::forget(Self::lock(self.owner));
-        result
-    }
-
-    #[inline(always)]
-    pub fn owner(&self) -> &'a O {
-        self.owner
-    }
-
-    /// Gives up the guard but leaves the lock held, for a later call to resume with [`HeldGuard::new`].
-    #[inline(always)]
-    pub fn keep_locked(self) {
-        drop(HeldGuard(ManuallyDrop::new(self)));
-    }
-
-    /// Leaves the lock held, and shows other threads an open batch in `state`. The store is relaxed.
-    #[inline(always)]
-    pub fn hold_for_batch(mut self, state: u8) {
-        self.set_batch_state(state);
-        self.keep_locked();
-    }
-
-    /// The open batch's state, or less than [`BATCH_OPEN`] if there is none.
-    #[inline(always)]
-    pub fn mode(&self) -> u8 {
-        // SAFETY: this guard holds the lock, so no other thread does.
-        unsafe { self.owner.queue_lock().own_mode() }
-    }
-
-    /// Changes the open batch's state. Callers pass constants, so the check costs nothing.
-    #[inline(always)]
-    pub fn set_batch_state(&mut self, state: u8) {
-        // A mode of 0 would let `try_outside_batch` skip a real lock.
-        assert!(state >= BATCH_OPEN);
-        self.owner.queue_lock().mode.store(state, Relaxed);
-    }
-
-    /// Releases the lock without the run-time test for a real lock.
-    ///
-    /// # Safety
-    ///
-    /// `IS_REAL` equals the lock's [`QueueLock::is_real`].
-    #[inline(always)]
-    pub unsafe fn release_as<const IS_REAL: bool>(self) {
-        let word = &self.owner.queue_lock().word;
-        self.keep_locked();
-        if IS_REAL {
-            word.store(FREE, Release);
+    /// Puts the calling thread one call short of the bias, unless the lock is single-threaded.
+    #[cfg(all(test, feature = "loom"))]
+    pub fn skip_streak(&self) {
+        if self.word.load(Relaxed) == FREE {
+            self.owner.store(thread_pointer() + ON_STREAK, Relaxed);
+            self.calls_until_bias.store(1, Relaxed);
         }
     }
 }
 
-impl<O: Owns<T>, T> Deref for Guard<'_, O, T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        // SAFETY: the state is reached only through the lock's one guard, which the result borrows.
-        unsafe { &*self.owner.queue_lock().state() }
-    }
-}
-
-impl<O: Owns<T>, T> DerefMut for Guard<'_, O, T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: the state is reached only through the lock's one guard, which the result borrows mutably.
-        unsafe { &mut *self.owner.queue_lock().state() }
-    }
-}
-
-impl<O: Owns<T>, T> Drop for Guard<'_, O, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        let lock = self.owner.queue_lock();
-        lock.check_one_caller(false);
-        // On x86-64 a releasing store is a plain one, and cheaper than testing whether the lock is real.
-        if cfg!(target_arch = "x86_64") {
-            lock.word
-                .store(lock.word.load(Relaxed) & SINGLE_THREADED, Release);
-        } else if lock.real != 0 {
-            lock.word.store(FREE, Release);
+fn wait_until(mut done: impl FnMut() -> bool) {
+    let (mut looks, mut yields) = (0..LOOKS_BEFORE_YIELD, 0..YIELDS_BEFORE_SLEEP);
+    while !done() {
+        if let Some(look) = looks.next() {
+            (0..FIRST_PAUSE.div_ceil(look + 1)).for_each(|_| std::hint::spin_loop());
+        } else if yields.next().is_some() {
+            yield_now();
+        } else {
+            pause(Duration::from_micros(100));
         }
-    }
-}
-
-/// A lock that an earlier call has left held. It stays held when this is dropped.
-#[repr(transparent)]
-pub struct HeldGuard<'a, O: Owns<T>, T>(ManuallyDrop<Guard<'a, O, T>>);
-
-impl<'a, O: Owns<T>, T> HeldGuard<'a, O, T> {
-    /// # Safety
-    ///
-    /// This thread has left the lock held, and has no other guard of it.
-    #[inline(always)]
-    pub unsafe fn new(owner: &'a O) -> Self {
-        Self(ManuallyDrop::new(Guard::new(owner)))
-    }
-
-    /// Makes a guard that releases the lock again, after [`Guard::keep_locked`].
-    #[inline(always)]
-    pub fn into_guard(self) -> Guard<'a, O, T> {
-        Guard {
-            owner: ManuallyDrop::new(self).owner(),
-            state: PhantomData,
-        }
-    }
-
-    /// Ends the batch that [`Guard::hold_for_batch`] opened, and makes a guard that releases the lock again.
-    #[inline(always)]
-    pub fn end_batch(self) -> Guard<'a, O, T> {
-        let real = self.owner().queue_lock().real;
-        self.end_batch_with(real)
-    }
-
-    /// [`Self::end_batch`] without the run-time test for a real lock.
-    ///
-    /// # Safety
-    ///
-    /// `IS_REAL` equals the lock's [`QueueLock::is_real`].
-    #[inline(always)]
-    pub unsafe fn end_batch_as<const IS_REAL: bool>(self) -> Guard<'a, O, T> {
-        self.end_batch_with(if IS_REAL { REAL } else { 0 })
-    }
-
-    #[inline(always)]
-    fn end_batch_with(self, mode: u8) -> Guard<'a, O, T> {
-        self.owner().queue_lock().mode.store(mode, Relaxed);
-        // This thread ends the batch, and then reads `state_changed`. A thread that stops the QP sets that
-        // flag, runs the heavy fence, and then reads the mode. Without the fences it could see an open batch
-        // and not wait, while this thread missed the flag and rang the doorbell of a stopped QP.
-        fence::light();
-        self.into_guard()
-    }
-}
-
-impl<'a, O: Owns<T>, T> Deref for HeldGuard<'a, O, T> {
-    type Target = Guard<'a, O, T>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl<O: Owns<T>, T> DerefMut for HeldGuard<'_, O, T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
-
-impl<O: Owns<T>, T> Drop for HeldGuard<'_, O, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.owner().queue_lock().check_one_caller(false);
     }
 }
 
@@ -473,21 +332,93 @@ fn take_contended(word: &AtomicU8) -> bool {
     }
 }
 
-#[cfg(all(test, debug_assertions, not(feature = "loom")))]
+#[cfg(all(test, not(feature = "loom")))]
 mod tests {
+    use std::thread;
+
+    use super::super::Guard;
     use super::*;
 
-    #[test]
-    #[should_panic = "BATCH_OPEN"]
-    fn a_guard_cannot_make_a_real_lock_single_threaded() {
-        Guard::lock(&QueueLock::<_>::new(Sharing::ANY_THREAD, 0)).set_batch_state(0);
+    fn lock(setup_calls: u32) -> QueueLock<u64> {
+        fence::register();
+        QueueLock::new(Sharing::ANY_THREAD, setup_calls, 0)
+    }
+
+    fn call(lock: &QueueLock<u64>, times: u16) {
+        (0..times).for_each(|_| *Guard::lock(lock) += 1);
+    }
+
+    fn elsewhere<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+        thread::scope(|all| all.spawn(work).join().unwrap())
+    }
+
+    fn is_biased(lock: &QueueLock<u64>) -> bool {
+        lock.word.load(Relaxed) == BIASED
     }
 
     #[test]
+    fn a_streak_earns_the_bias_and_another_thread_ends_it_for_good() {
+        let lock = lock(0);
+        call(&lock, STREAK);
+        elsewhere(|| call(&lock, 1));
+        call(&lock, STREAK - 1);
+        assert!(!is_biased(&lock));
+        call(&lock, 1);
+        assert!(lock.is_idle() && is_biased(&lock));
+        elsewhere(|| call(&lock, 1));
+        call(&lock, u16::MAX);
+        assert!(!is_biased(&lock));
+    }
+
+    #[test]
+    fn the_thread_that_fills_a_queue_leaves_the_bias_to_the_next() {
+        let lock = lock(1 << 15);
+        elsewhere(|| call(&lock, 1 << 15));
+        call(&lock, STREAK + 2);
+        assert!(is_biased(&lock));
+    }
+
+    #[test]
+    fn the_bias_moves_with_a_call_that_ends_on_another_thread() {
+        let lock = lock(0);
+        call(&lock, STREAK + 1);
+        let guard = Guard::lock(&lock);
+        elsewhere(|| {
+            drop(guard);
+            call(&lock, 1);
+        });
+        assert!(is_biased(&lock));
+        call(&lock, 1);
+        assert!(!is_biased(&lock));
+    }
+
+    #[test]
+    fn a_revoker_that_gives_up_leaves_the_owner_to_finish() {
+        let lock = lock(0);
+        call(&lock, STREAK + 1);
+        let guard = Guard::lock(&lock);
+        assert!(!elsewhere(|| lock.is_idle()));
+        assert!(elsewhere(|| Guard::try_lock(&lock).is_none()));
+        drop(guard);
+        call(&lock, 1);
+        assert_eq!(lock.word.load(Relaxed), FREE);
+    }
+
+    #[test]
+    fn no_call_is_lost_while_a_bias_is_revoked() {
+        let locks = Vec::from_iter((0..2000).map(|_| lock(0)));
+        let pass = || locks.iter().for_each(|lock| call(lock, 4 * STREAK));
+        thread::scope(|all| [(); 3].map(|()| all.spawn(pass)).len());
+        let calls = u64::from(3 * 4 * STREAK);
+        assert!(locks.iter().all(|lock| *Guard::lock(lock) == calls));
+    }
+
+    #[test]
+    #[cfg(debug_assertions)]
     fn a_second_thread_in_a_single_threaded_queue_is_caught() {
         // SAFETY: the test breaks the rule of one call at a time, but panics before a second guard exists.
-        let lock = QueueLock::<_>::new(unsafe { Sharing::one_thread() }, 0);
-        let enter = || std::thread::scope(|all| all.spawn(|| *Guard::lock(&lock) += 1).join());
+        let lock = QueueLock::<_>::new(unsafe { Sharing::one_thread() }, 0, 0);
+        let enter = || thread::scope(|all| all.spawn(|| call(&lock, 1)).join());
         assert!(enter().is_ok());
         let guard = Guard::lock(&lock);
         assert!(!lock.is_idle());

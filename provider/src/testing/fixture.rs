@@ -21,7 +21,7 @@ use crate::memory::Mapping;
 use crate::os::{SCRIPTED_TIME, advance_scripted_time};
 use crate::qp::{Qp, post_recv, post_send};
 use crate::srq::Srq;
-use crate::sync::{Acquire, AtomicU64, Mutex, Release};
+use crate::sync::{Acquire, AtomicU64, Mutex, Release, fence};
 
 pub const CQ_DEPTH: u32 = 64;
 
@@ -47,6 +47,7 @@ pub fn pool(unit: u32, max: u64, min: u64) -> hnsdv_context_attr {
 
 impl Fixture {
     pub fn new(spec: KernelSpec, pool: Option<hnsdv_context_attr>) -> Self {
+        fence::register();
         kernel::CURRENT.set(Some(Arc::new(Mutex::default())));
         kernel::with(|kernel| kernel.spec = spec);
         SCRIPTED_TIME.set(Some(Arc::new(1.into())));
