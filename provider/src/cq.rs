@@ -27,7 +27,7 @@ use crate::errno::Result;
 use crate::heap::{Counted, Handle, Object, Ref, Use, Users, try_box};
 use crate::memory::{Purpose, Record, mmio};
 use crate::rarely;
-use crate::sync::{CacheAligned, Guard, QueueLock, Relaxed, Sharing, owns};
+use crate::sync::{AtomicBool, CacheAligned, Guard, QueueLock, Relaxed, Sharing, owns};
 use flush::polls_per_check;
 use qp_table::{QpTable, View};
 use ring::{Consumer, CqRing, Entry};
@@ -43,7 +43,8 @@ pub struct Cq {
     _aligned: [CacheAligned<()>; 0],
     verbs: abi::IbvCqEx,
     /// Also guards the tails of the queues that complete here, and their removal from `qp_tables`.
-    lock: QueueLock<Polling>,
+    /// Its flag is set while threads contend for the CQ and find it empty.
+    lock: QueueLock<Polling, AtomicBool>,
     /// Whether the device reads the consumer index from `record`.
     record_db: bool,
     reset: ResetWatch,
@@ -73,7 +74,7 @@ struct Polling {
     flush_place: usize,
 }
 
-owns!(Cq, lock: Polling);
+owns!(Cq, lock: Polling, AtomicBool);
 type Poller<'a> = Guard<'a, Cq, Polling>;
 
 impl Cq {
@@ -219,19 +220,41 @@ impl Cq {
         }
     }
 
-    /// Removes a queue's completions. Receives give their slots back to its SRQ.
-    pub fn clean(&self, wq: &WorkQueue) {
-        Poller::lock(self).clean(wq);
+    /// Removes the completions of a queue that has published requests up to `head`. Receives give their slots
+    /// back to its SRQ.
+    pub fn clean(&self, wq: &WorkQueue, head: u16) {
+        Poller::lock(self).clean(wq, head);
     }
 
-    /// Removes a queue's completions, and then the queue. Does nothing for a queue that was never added.
-    pub fn remove_wq(&self, wq: &WorkQueue) {
+    /// [Cleans](Self::clean) a queue, and then removes it. Does nothing for a queue that was never added.
+    pub fn remove_wq(&self, wq: &WorkQueue, head: u16) {
         if wq.is_added() {
             let (mut poller, side) = (Poller::lock(self), wq.side as usize);
-            poller.clean(wq);
+            poller.clean(wq, head);
             // SAFETY: the view at `side` is this table's. The guard is new, so it has found no queue yet.
             unsafe { self.qp_tables[side].remove(&mut poller.qp_tables[side], wq) };
         }
+    }
+
+    /// Tries the lock, unless pollers are to look at the ring first.
+    #[inline(always)]
+    fn try_lock_to_poll(&self) -> Option<Poller<'_>> {
+        (!self.lock.shared.load(Relaxed)).then(|| Poller::try_lock(self))?
+    }
+
+    /// Waits for the lock, unless there is nothing to poll. Threads that spin on one empty CQ then write
+    /// nothing, and so do not take each other's cache lines. The first completion ends that.
+    #[inline(always)]
+    fn lock_unless_empty(&self) -> Option<Poller<'_>> {
+        let is_empty = !self.reset.is_stopped() && self.ring.is_empty();
+        if self.lock.shared.load(Relaxed) != is_empty {
+            self.lock.shared.store(is_empty, Relaxed);
+        }
+        if is_empty && !self.context.device_state.is_gone() {
+            self.context.reclaim_rings();
+            return None;
+        }
+        Some(Poller::lock(self))
     }
 }
 
@@ -239,10 +262,16 @@ impl Poller<'_> {
     /// Hands the consumed entries back to the device.
     #[inline(always)]
     fn publish(&self, consumed: u32) {
-        let cq = self.owner();
         // The CPU reads the entries and then stores the index; the device reads the index and then overwrites
         // them. If the store passed the reads, the CPU could read parts of a later completion.
         mmio::from_device();
+        self.store_index(consumed);
+    }
+
+    /// [`Self::publish`], after a barrier of the caller's.
+    #[inline(always)]
+    fn store_index(&self, consumed: u32) {
+        let cq = self.owner();
         if cq.record_db {
             cq.record
                 .set_consumed(consumed & Doorbell::CQ_CI.max() as u32);
@@ -253,7 +282,11 @@ impl Poller<'_> {
         }
     }
 
-    fn clean(&mut self, wq: &WorkQueue) {
+    fn clean(&mut self, wq: &WorkQueue, head: u16) {
+        // A queue with no outstanding request has no completion. An SRQ's requests may complete on any QP.
+        if wq.srq.is_none() && wq.outstanding.oldest() as u16 == head {
+            return;
+        }
         let unwanted = |entry: Entry<'_>| {
             let own = entry.side() == wq.side && entry.get(Cqe::LCL_QPN) == wq.number();
             if let (true, Some(srq)) = (own, wq.srq) {

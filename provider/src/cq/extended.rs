@@ -1,14 +1,14 @@
 //! `ibv_start_poll`, `ibv_next_poll`, `ibv_end_poll` and the `ibv_wc_read_*` calls. The CQ's lock is held
 //! from a successful start to the end. Each poll takes a plain completion itself, and otherwise falls back to
-//! its `*_inline` or `*_generic` function.
+//! its `*_special` or `*_generic` function.
 //!
 //! # Safety
 //!
 //! - `start_poll` requires a live `Cq`. libibverbs passes the CQ in which [`install_ops`] put the function.
 //! - `next_poll`, `end_poll`, the readers and `session` also require that this thread has a poll session open
 //!   on that CQ, as ibv_create_cq_ex(3) demands, and holds no other guard of it.
-//! - `read_inline`, `start_inline` and `next_inline` require that `peek` has found the oldest completion,
-//!   and that it is a [`NotPlain::Inline`].
+//! - `read_special`, `start_special` and `next_special` require that `peek` has found the oldest completion,
+//!   and that it is a [special](super::poll) receive of `wq`.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -17,7 +17,7 @@ use hns_hw::cqe::Cqe;
 
 use super::poll::NotPlain;
 use super::ring::Entry;
-use super::{Cq, Poller, Polling, decode};
+use super::{Cq, Poller, Polling, WorkQueue, decode};
 use crate::abi::{IbvCqEx, PollAttr};
 use crate::errno::Errno;
 use crate::sync::{HeldGuard, Relaxed};
@@ -68,7 +68,7 @@ impl<'a> Poller<'a> {
     ///
     /// `entry` is the CQ's oldest, as `peek` has returned it.
     #[inline(always)]
-    unsafe fn read_plain(&mut self, entry: Entry<'a>) -> Result<(), NotPlain> {
+    unsafe fn read_plain(&mut self, entry: Entry<'a>) -> Result<(), NotPlain<'a>> {
         let mut wr_id = 0;
         // SAFETY: `entry` is the oldest, and is passed only once `complete_plain` is done with it.
         unsafe {
@@ -77,13 +77,13 @@ impl<'a> Poller<'a> {
         }
     }
 
-    /// Makes the oldest completion current and counts it, if `complete_inline` can deliver its payload.
+    /// Makes the oldest completion current and counts it, unless it needs the slow path.
     #[inline(always)]
-    unsafe fn read_inline<const SEARCH: bool>(&mut self) -> Option<()> {
-        // SAFETY: the caller has peeked at the oldest completion and found it inline. It is passed last.
+    unsafe fn read_special(&mut self, wq: &WorkQueue) -> Option<()> {
+        // SAFETY: the caller has peeked at the oldest completion and found it special. It is passed last.
         unsafe {
             let entry = self.oldest();
-            let wr_id = self.complete_inline::<SEARCH>(entry)?;
+            let wr_id = self.complete_special(entry, wq)?;
             self.set_current(entry, wr_id, 0);
         }
         self.count(1);
@@ -130,8 +130,8 @@ impl<'a> Poller<'a> {
         // SAFETY: `entry` is fresh from `peek`, and so the oldest.
         match unsafe { self.read_plain(entry) } {
             Ok(()) => self.count(1),
-            // SAFETY: `read_plain` has found the entry inline, and has left it the oldest.
-            Err(NotPlain::Inline) => return unsafe { self.start_inline::<false>() },
+            // SAFETY: `read_plain` has found the entry special, and has left it the oldest.
+            Err(NotPlain::Special(wq)) => return unsafe { self.start_special(wq) },
             Err(NotPlain::Other) => return self.start_generic(),
         };
         self.keep_locked();
@@ -139,14 +139,10 @@ impl<'a> Poller<'a> {
     }
 
     #[inline(never)]
-    unsafe extern "C" fn start_inline<const SEARCH: bool>(mut self) -> c_int {
-        // SAFETY: the oldest completion is inline, and stays the oldest if `read_inline` gives `None`.
-        unsafe {
-            match self.read_inline::<SEARCH>() {
-                Some(()) => {}
-                None if SEARCH => return self.start_generic(),
-                None => return self.start_inline::<true>(),
-            }
+    unsafe extern "C" fn start_special(mut self, wq: &WorkQueue) -> c_int {
+        // SAFETY: the oldest completion is a special receive of `wq`, as this function requires.
+        if unsafe { self.read_special(wq) }.is_none() {
+            return self.start_generic();
         }
         self.keep_locked();
         0
@@ -171,7 +167,7 @@ unsafe extern "C" fn start_poll(cq: NonNull<IbvCqEx>, attr: &PollAttr) -> c_int 
     // SAFETY: `install_ops` puts this function only in a `Cq`, which starts with its `ibv_cq_ex`.
     let cq: &Cq = unsafe { cq.cast().as_ref() };
     match (attr.comp_mask == 0)
-        .then(|| Poller::try_lock(cq))
+        .then(|| cq.try_lock_to_poll())
         .flatten()
     {
         Some(poller) => poller.start_session(),
@@ -179,7 +175,6 @@ unsafe extern "C" fn start_poll(cq: NonNull<IbvCqEx>, attr: &PollAttr) -> c_int 
     }
 }
 
-#[cold]
 #[inline(never)]
 extern "C" fn start_contended(cq: &Cq, attr: &PollAttr) -> c_int {
     match cq
@@ -187,7 +182,7 @@ extern "C" fn start_contended(cq: &Cq, attr: &PollAttr) -> c_int {
         .log
         .within("start_poll's comp_mask", attr.comp_mask, 0, 0)
     {
-        Ok(()) => Poller::lock(cq).start_session(),
+        Ok(()) => (cq.lock_unless_empty()).map_or(Errno::ENOENT.0, Poller::start_session),
         Err(errno) => errno.0,
     }
 }
@@ -202,29 +197,25 @@ unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
         };
     };
     // A session may outlast a lap, so give the device the earlier entries now. `entry` is not yet counted.
+    // The barrier in `peek` has ordered the reads of those entries.
     let consumed = session.owner().ring.consumed();
-    session.publish(consumed);
+    session.store_index(consumed);
     // SAFETY: `entry` is fresh from `peek`, and so the oldest.
     match unsafe { session.read_plain(entry) } {
-        // x86-64 adds to memory in one instruction, so there it is cheaper not to keep `consumed`.
-        Ok(()) if cfg!(target_arch = "x86_64") => session.count(1),
-        Ok(()) => session.count_from(consumed, 1),
-        // SAFETY: `read_plain` has found the entry inline, and has left it the oldest.
-        Err(NotPlain::Inline) => return unsafe { next_inline::<false>(session) },
+        Ok(()) => session.count(1),
+        // SAFETY: `read_plain` has found the entry special, and has left it the oldest.
+        Err(NotPlain::Special(wq)) => return unsafe { next_special(session, wq) },
         Err(NotPlain::Other) => return next_generic(session),
     };
     0
 }
 
 #[inline(never)]
-unsafe extern "C" fn next_inline<const SEARCH: bool>(mut session: PollSession<'_>) -> c_int {
-    // SAFETY: the oldest completion is inline, and stays the oldest if `read_inline` gives `None`.
-    unsafe {
-        match session.read_inline::<SEARCH>() {
-            Some(()) => 0,
-            None if SEARCH => next_generic(session),
-            None => next_inline::<true>(session),
-        }
+unsafe extern "C" fn next_special(mut session: PollSession<'_>, wq: &WorkQueue) -> c_int {
+    // SAFETY: the oldest completion is a special receive of `wq`, as this function requires.
+    match unsafe { session.read_special(wq) } {
+        Some(()) => 0,
+        None => next_generic(session),
     }
 }
 

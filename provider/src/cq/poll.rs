@@ -1,14 +1,14 @@
-//! `ibv_poll_cq`. A completion is *plain* if it is a success with no inline payload, and is neither a
-//! UD QP's receive nor an SRQ's. Each function passes the guard to its fallback in a tail call.
+//! `ibv_poll_cq`. A successful receive is *special* if it is a datagram, came through an SRQ, or has its payload
+//! in the CQE. Any other success is *plain*. Each function passes the guard to its fallback in a tail call.
 //!
 //! | Completion | Function | Falls back to |
 //! |---|---|---|
-//! | the first, if plain | `Cq::poll`, which calls nothing | `poll_inline`, `poll_generic` |
-//! | the first, with a payload in the CQE | `poll_inline` | `poll_successes`, to search for a new key |
+//! | the first, if plain | `poll_first`, which calls nothing | `poll_special`, `poll_generic` |
+//! | the first, if special | `poll_special` | `poll_generic` |
 //! | later ones of those two kinds | `poll_successes` | `poll_generic` |
 //! | any, also an error or a flush in software | `poll_generic` | |
 //! | none | `poll_empty` | `poll_after_checks`, for a dead device and DCA |
-//! | any, if the lock is taken | `poll_contended` | |
+//! | any, if the lock is taken | `poll_contended` | `poll_first`, unless the CQ is empty |
 //!
 //! # Safety
 //!
@@ -25,6 +25,7 @@ use super::{Cq, Poller, Side, WorkQueue, decode};
 use crate::abi::Wc;
 use crate::errno::{Errno, Result};
 use crate::queue::SrqRing;
+use crate::sync::{Acquire, thread_fence};
 
 /// Any of these bits in a completion's first word makes it not plain.
 const STATUS_OR_RQ_INLINE: u32 = (Cqe::STATUS.put(u64::MAX) | Cqe::RQ_INLINE.put(1)) as u32;
@@ -39,39 +40,28 @@ pub(super) struct Completed {
 }
 
 /// Why a completion is not plain.
-pub(super) enum NotPlain {
-    /// It is a successful receive that holds its payload.
-    Inline,
+pub(super) enum NotPlain<'a> {
+    /// It is a special receive of this queue.
+    Special(&'a WorkQueue),
     Other,
 }
 
 impl Cq {
     /// Fills `output` from the start. Returns how many completions it got, or a negated `errno`.
-    ///
-    /// The first completion is taken outside any loop, so that a poll for one needs to save no registers.
     #[inline(always)]
     pub fn poll(&self, output: Output<'_>) -> c_int {
-        let Some(mut poller) = output.first().and_then(|_| Poller::try_lock(self)) else {
-            return self.poll_contended(output);
-        };
-        let Some(entry) = poller.peek() else {
-            return poller.poll_empty(output);
-        };
-        // SAFETY: `entry` is fresh from `peek`. If `take_plain` finds it inline it stays the oldest, and
-        // `output.first()` has shown that `output` is not empty.
-        unsafe {
-            match poller.take_plain(entry, &mut output[0]) {
-                Ok(()) => poller.after_first::<false>(output),
-                Err(NotPlain::Inline) => poller.poll_inline(output),
-                Err(NotPlain::Other) => poller.poll_generic(output, 0),
-            }
+        match output.first().and_then(|_| self.try_lock_to_poll()) {
+            Some(poller) => poller.poll_first(output),
+            None => self.poll_contended(output),
         }
     }
 
-    #[cold]
     #[inline(never)]
     fn poll_contended(&self, output: Output<'_>) -> c_int {
-        Poller::lock(self).poll_generic(output, 0)
+        match output.first().and_then(|_| self.lock_unless_empty()) {
+            Some(poller) => poller.poll_first(output),
+            None => 0,
+        }
     }
 
     #[cold]
@@ -89,23 +79,40 @@ impl Cq {
 }
 
 impl<'a> Poller<'a> {
+    /// Takes the first completion outside any loop, so that a poll for one needs to save no registers. `output`
+    /// is not empty.
+    #[inline(always)]
+    fn poll_first(mut self, output: Output<'_>) -> c_int {
+        let Some(entry) = self.peek() else {
+            return self.poll_empty(output);
+        };
+        // SAFETY: `entry` is fresh from `peek`. If `take_plain` finds it special it stays the oldest, and
+        // `output[0]` has been seen to exist.
+        unsafe {
+            match self.take_plain(entry, &mut output[0]) {
+                Ok(()) => self.after_first::<false>(output),
+                Err(NotPlain::Special(wq)) => self.poll_special(output, wq),
+                Err(NotPlain::Other) => self.poll_generic(output, 0),
+            }
+        }
+    }
+
     /// # Safety
     ///
-    /// `peek` has found the oldest completion, which is a [`NotPlain::Inline`]. `output` is not empty.
+    /// `peek` has found the oldest completion, which is a special receive of `wq`. `output` is not empty.
     #[inline(never)]
-    unsafe fn poll_inline(mut self, output: Output<'_>) -> c_int {
-        // SAFETY: the caller has peeked at the oldest completion, found it inline, and seen `output[0]`
-        // exist.
-        match unsafe { self.take_inline::<false>(self.oldest(), output.get_unchecked_mut(0)) } {
+    unsafe fn poll_special(mut self, output: Output<'_>, wq: &WorkQueue) -> c_int {
+        // SAFETY: the caller has peeked at the oldest completion, found it special, and seen `output[0]` exist.
+        match unsafe { self.take_special(self.oldest(), wq, output.get_unchecked_mut(0)) } {
             Some(()) => self.after_first::<true>(output),
-            None => self.poll_successes::<true>(output, 0),
+            None => self.poll_generic(output, 0),
         }
     }
 
     #[inline(always)]
-    fn after_first<const INLINE: bool>(mut self, output: Output<'_>) -> c_int {
+    fn after_first<const SPECIAL: bool>(mut self, output: Output<'_>) -> c_int {
         if output.len() > 1 && (self.is_pending() || self.may_have_to_flush()) {
-            return self.poll_successes::<INLINE>(output, 1);
+            return self.poll_successes::<SPECIAL>(output, 1);
         }
         let consumed = self.count(1);
         self.publish(consumed);
@@ -113,17 +120,18 @@ impl<'a> Poller<'a> {
     }
 
     /// Fills `output` from index `done`. The completions before that have been passed, but not yet counted.
+    /// The copy without `SPECIAL` has registers enough for its loop, and hands over at the first special one.
     #[inline(never)]
-    fn poll_successes<const INLINE: bool>(mut self, output: Output<'_>, done: usize) -> c_int {
+    fn poll_successes<const SPECIAL: bool>(mut self, output: Output<'_>, done: usize) -> c_int {
         let (room, mut rest) = (output.len(), output.get_mut(done..).unwrap_or_default());
         while let Some(entry) = rest.first().and_then(|_| self.peek()) {
             // SAFETY: `entry` is fresh from `peek`, and so the oldest.
             let taken = match unsafe { self.take_plain(entry, &mut rest[0]) } {
-                // SAFETY: `take_plain` has found `entry` inline, and has left it the oldest.
-                Err(NotPlain::Inline) if INLINE => unsafe {
-                    self.take_inline::<true>(entry, &mut rest[0])
+                // SAFETY: `take_plain` has found `entry` to be special and `wq`'s, and has left it the oldest.
+                Err(NotPlain::Special(wq)) if SPECIAL => unsafe {
+                    self.take_special(entry, wq, &mut rest[0])
                 },
-                Err(NotPlain::Inline) => {
+                Err(NotPlain::Special(_)) => {
                     let done = room - rest.len();
                     return self.poll_successes::<true>(output, done);
                 }
@@ -151,7 +159,7 @@ impl<'a> Poller<'a> {
         &mut self,
         entry: Entry<'a>,
         wc: &mut MaybeUninit<Wc>,
-    ) -> std::result::Result<(), NotPlain> {
+    ) -> std::result::Result<(), NotPlain<'a>> {
         // SAFETY: `entry` is the oldest, and is passed only once `complete_plain` is done with it.
         unsafe {
             self.complete_plain(entry, |side, wr_id| {
@@ -165,17 +173,21 @@ impl<'a> Poller<'a> {
         }
     }
 
-    /// Delivers the payload of `entry`, which must be a [`NotPlain::Inline`], writes `wc` and passes it.
+    /// Writes a special receive of `wq` to `wc`, and passes its entry. The caller counts it.
     #[inline(always)]
-    unsafe fn take_inline<const SEARCH: bool>(
+    unsafe fn take_special(
         &mut self,
         entry: Entry<'a>,
+        wq: &WorkQueue,
         wc: &mut MaybeUninit<Wc>,
     ) -> Option<()> {
-        // SAFETY: `entry` is the oldest and inline, and is passed only once its payload has been copied.
+        // SAFETY: `entry` is the oldest, special and `wq`'s, and is passed only once it has been read.
         unsafe {
-            let wr_id = self.complete_inline::<SEARCH>(entry)?;
-            wc.write(decode::receive(entry, wr_id, entry.qpn_if_success()));
+            let wr_id = self.complete_special(entry, wq)?;
+            let wc = wc.write(decode::receive(entry, wr_id, entry.qpn_if_success()));
+            if wq.datagram {
+                decode::add_sender(entry, wc);
+            }
             self.pass(entry);
             Some(())
         }
@@ -233,7 +245,7 @@ impl<'a> Poller<'a> {
         &self,
         entry: Entry<'a>,
         deliver: impl FnOnce(Side, u64),
-    ) -> std::result::Result<(), NotPlain> {
+    ) -> std::result::Result<(), NotPlain<'a>> {
         if entry.head() & STATUS_OR_RQ_INLINE != 0 {
             return Err(NotPlain::Other);
         }
@@ -241,36 +253,47 @@ impl<'a> Poller<'a> {
         // device has completed a request of the queue that `entry` names, so that queue's ids stay.
         unsafe {
             let queue = |side| {
-                let wq = self.qp_tables[side as usize].find_plain(entry.qpn_if_success());
-                wq.map(|wq| &wq.outstanding).ok_or(NotPlain::Other)
+                let wq = self.qp_tables[side as usize].find(entry.qpn_if_success());
+                wq.ok_or(NotPlain::Other)
             };
             match entry.side() {
-                Side::Receive if entry.get(Cqe::CQE_INLINE) != 0 => return Err(NotPlain::Inline),
-                Side::Receive => deliver(Side::Receive, queue(Side::Receive)?.complete_next()),
-                Side::Send => deliver(
-                    Side::Send,
-                    queue(Side::Send)?.complete_through(entry.get(Cqe::WQE_IDX)),
-                ),
+                Side::Send => {
+                    let outstanding = &queue(Side::Send)?.outstanding;
+                    deliver(
+                        Side::Send,
+                        outstanding.complete_through(entry.get(Cqe::WQE_IDX)),
+                    );
+                }
+                Side::Receive => match queue(Side::Receive)? {
+                    wq if wq.is_special || entry.get(Cqe::CQE_INLINE) != 0 => {
+                        return Err(NotPlain::Special(wq));
+                    }
+                    wq => deliver(Side::Receive, wq.outstanding.complete_next()),
+                },
             }
         }
         Ok(())
     }
 
-    /// Copies the payload of `entry`, which must be a [`NotPlain::Inline`], to its receive's first buffer,
-    /// and frees the slot. Returns the `wr_id`, or `None` with nothing done if the slow path is needed.
-    /// Without `SEARCH` the key must be the last payload's, which saves registers.
+    /// Frees the slot of `entry`, which must be a special receive of `wq`, after copying any payload to the
+    /// receive's first buffer. Returns the `wr_id`, or `None` with nothing done if the slow path is needed.
     #[inline(always)]
-    pub(super) unsafe fn complete_inline<const SEARCH: bool>(
-        &self,
-        entry: Entry<'a>,
-    ) -> Option<u64> {
-        // SAFETY: the CQ's lock is held, so the view's buckets and the queue stay, and we are the poller.
-        // `entry` is the oldest and a success. It completes the receive at the tail, which is freed last.
+    pub(super) unsafe fn complete_special(&self, entry: Entry<'a>, wq: &WorkQueue) -> Option<u64> {
+        // SAFETY: the CQ's lock is held, so we are the poller. `entry` is the oldest and a success. It completes
+        // the SRQ's slot that it names, or else the receive at the tail, and that is freed last.
         unsafe {
-            let wq = self.qp_tables[Side::Receive as usize].find_plain(entry.qpn_if_success())?;
-            let (inline_recv, outstanding) = (&wq.inline_recv.as_ref()?.0, &wq.outstanding);
-            inline_recv.deliver::<SEARCH>(outstanding.tail() as u32, self.payload(entry)?)?;
-            Some(outstanding.complete_next())
+            let payload = match entry.get(Cqe::CQE_INLINE) {
+                0 => None,
+                _ => Some(self.payload(entry)?),
+            };
+            if let Some(srq) = wq.srq {
+                return srq.try_complete(entry.get(Cqe::WQE_IDX), payload);
+            }
+            if let Some(payload) = payload {
+                let oldest = wq.outstanding.oldest() as u32;
+                wq.inline_recv.as_ref()?.0.deliver(oldest, payload)?;
+            }
+            Some(wq.outstanding.complete_next())
         }
     }
 
@@ -384,6 +407,8 @@ impl<'a> Poller<'a> {
             // SAFETY: `entry` is the oldest, and the first arm has shown it to be a success.
             _ => unsafe { self.payload(entry) }.and_then(|payload| deliver(Some(payload))),
         };
+        // The poller reads the receive's entry and then frees its slot, after which the poster overwrites it.
+        thread_fence(Acquire);
         delivered.unwrap_or(CqeStatus::LOCAL_LENGTH_ERR)
     }
 

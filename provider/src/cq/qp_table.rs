@@ -15,14 +15,12 @@ use crate::heap::try_slice;
 use crate::rarely;
 use crate::sync::Mutex;
 
-/// In a key, marks a queue whose completions need more than their slot freed.
-const NOT_PLAIN: u64 = 1 << u32::BITS;
 /// The device deals QP numbers from eight banks, by their lowest three bits. A CQ's QPs may come from only
 /// two banks, and each bank should fit the eighth of the table that it starts in.
 const BUCKETS_PER_QUEUE: usize = 4;
 const FEWEST_BUCKETS: usize = 8;
 
-/// A [`WorkQueue`]'s place in a chain. The key is the QP's number, and perhaps [`NOT_PLAIN`].
+/// A [`WorkQueue`]'s place in a chain. The key is the QP's number.
 #[derive(Default)]
 #[repr(C)]
 pub struct Link {
@@ -44,9 +42,8 @@ impl Link {
     /// # Safety
     ///
     /// No other thread knows the link yet.
-    pub unsafe fn set_key(&self, number: u32, plain: bool) {
-        let mark = if plain { 0 } else { NOT_PLAIN };
-        self.key.store(u64::from(number) | mark, Relaxed);
+    pub unsafe fn set_key(&self, number: u32) {
+        self.key.store(number.into(), Relaxed);
     }
 
     #[inline(always)]
@@ -75,7 +72,7 @@ pub struct View {
 // SAFETY: the buckets are atomics, which any thread may read.
 unsafe impl Send for View {}
 
-// Safety of `bucket`, `search`, `chain`, `find_plain` and `find`: the view's buckets have not been freed, and
+// Safety of `bucket`, `find` and `chain`: the view's buckets have not been freed, and
 // no queue is removed from the table during `'a`. For a poller's view, holding the CQ's lock ensures both.
 
 impl View {
@@ -106,17 +103,14 @@ impl View {
         unsafe { self.buckets.add(index as usize).as_ref() }
     }
 
+    /// The queue of QP `number`, if this view finds it.
     #[inline(always)]
-    unsafe fn search<'a>(
-        &self,
-        number: u32,
-        is_match: impl Fn(&Link) -> bool,
-    ) -> Option<&'a WorkQueue> {
+    pub unsafe fn find<'a>(&self, number: u32) -> Option<&'a WorkQueue> {
         // SAFETY: the caller keeps the buckets and the queues. Every link but `END` starts a `WorkQueue`, and
         // `END`'s key matches no 32-bit number.
         unsafe {
             let mut link = follow(self.bucket(number));
-            while !is_match(&*link) {
+            while (*link).key() != number.into() {
                 rarely();
                 link = NonNull::new(follow(&(*link).next))?.as_ptr();
             }
@@ -136,20 +130,6 @@ impl View {
         // SAFETY: every link but `END` starts a `WorkQueue` that the caller keeps in the table.
         let wq = |link: *mut Link| (link != end()).then(|| unsafe { &*link.cast::<WorkQueue>() });
         std::iter::successors(wq(first), move |it| wq(follow(&it.link.next)))
-    }
-
-    /// The queue of QP `number`, if its completions are plain and this view finds it.
-    #[inline(always)]
-    pub unsafe fn find_plain<'a>(&self, number: u32) -> Option<&'a WorkQueue> {
-        // SAFETY: the caller keeps the buckets allocated, and removes no queue during `'a`.
-        unsafe { self.search(number, |link| link.key() == number.into()) }
-    }
-
-    /// The queue of QP `number`, plain or not, if this view finds it.
-    #[inline(always)]
-    unsafe fn find<'a>(&self, number: u32) -> Option<&'a WorkQueue> {
-        // SAFETY: the caller keeps the buckets allocated, and removes no queue during `'a`.
-        unsafe { self.search(number, |link| link.key() & !NOT_PLAIN == number.into()) }
     }
 }
 
@@ -217,7 +197,7 @@ impl QpTable {
         unsafe { push(&table.buckets, ptr::from_ref(wq).cast_mut().cast()) };
     }
 
-    /// The queue of QP `number`, plain or not. Refreshes `view` if it misses because the table has grown.
+    /// The queue of QP `number`. Refreshes `view` if it misses because the table has grown.
     ///
     /// # Safety
     ///

@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 use hns_hw::cqe::{Cqe, CqeStatus};
 use hns_hw::{Field, Layout};
@@ -149,34 +149,51 @@ impl CqRing {
         self.is_abandoned.load(Relaxed)
     }
 
-    /// The words of completion number `index`. They are atomics, as the device or a poller may write them.
-    fn words(&self, index: u32) -> &[AtomicU32] {
+    /// The 64-bit words of completion number `index`. They are atomics, as the device or a poller may write them.
+    #[inline(always)]
+    fn words(&self, index: u32) -> &[AtomicU64] {
         let offset = (index & (self.depth - 1)) as usize * self.entry_bytes;
-        // SAFETY: the index is masked, and `new` has checked that the buffer holds `depth` entries.
+        // SAFETY: the index is masked, and `new` has checked that the buffer holds `depth` entries, each
+        // of at least a CQE.
         unsafe {
             let start = self.buffer.pages().start().add(offset);
-            std::slice::from_raw_parts(start.cast(), self.entry_bytes / size_of::<u32>())
+            std::hint::assert_unchecked(self.entry_bytes >= Cqe::BYTES);
+            std::slice::from_raw_parts(start.cast(), self.entry_bytes / size_of::<u64>())
         }
     }
 
+    /// Whether completion number `index` has the owner bit of its lap.
+    #[inline(always)]
+    fn has_owner_bit(&self, index: u32) -> bool {
+        (self.words(index)[0].load(Relaxed) as u32 & OWNER != 0) == (index & self.depth == 0)
+    }
+
+    #[inline(always)]
     fn is_written(&self, index: u32) -> bool {
-        let written =
-            (self.words(index)[0].load(Relaxed) & OWNER != 0) == (index & self.depth == 0);
+        let written = self.has_owner_bit(index);
         // The device writes the owner bit last. If the caller's loads passed this one, they could be stale.
         mmio::from_device();
         written && !self.is_abandoned()
     }
 
+    /// Whether the ring has had no completion at some moment during the call. It needs no lock.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        let index = self.consumed();
+        // If the index has moved on, the device may have reused the entry for the next lap.
+        !self.is_written(index) && self.consumed() == index
+    }
+
     /// Whether a completion that has not been consumed has `value` in `field`. It needs no lock: a
     /// poller may make it wrongly true, but not wrongly false, since entries only ever move forwards.
     pub fn any_pending(&self, field: Field<Cqe>, value: u32) -> bool {
-        let (word, shift) = (field.bits().low / u32::BITS, field.bits().low % u32::BITS);
+        let (word, shift) = (field.bits().low / u64::BITS, field.bits().low % u64::BITS);
         let mut index = self.consumed.load(Acquire);
         // A busy ring may never be seen to end. Two laps cover every entry that was pending at the start.
         for _ in 0..2 * self.depth {
             if self.is_written(index) {
-                if self.words(index)[word as usize].load(Acquire) >> shift & field.max() as u32
-                    == value
+                if self.words(index)[word as usize].load(Acquire) >> shift & field.max()
+                    == value.into()
                 {
                     return true;
                 }
@@ -255,13 +272,7 @@ impl<'a> Poller<'a> {
     /// Adds `passed` entries to the consumer index, and returns the new index.
     #[inline(always)]
     pub(super) fn count(&mut self, passed: u32) -> u32 {
-        self.count_from(self.owner().ring.consumed(), passed)
-    }
-
-    /// Sets the consumer index to `before + passed`, for a caller that has loaded `before` already.
-    #[inline(always)]
-    pub(super) fn count_from(&mut self, before: u32, passed: u32) -> u32 {
-        let consumed = before.wrapping_add(passed);
+        let consumed = self.owner().ring.consumed().wrapping_add(passed);
         self.owner().ring.consumed.store(consumed, Relaxed);
         consumed
     }
@@ -342,24 +353,33 @@ impl<'a> Poller<'a> {
     /// whether any went.
     pub(super) fn remove(&mut self, mut unwanted: impl FnMut(Entry<'_>) -> bool) -> bool {
         let ring = &self.owner().ring;
-        let nth = |offset| ring.consumed().wrapping_add(offset);
-        let pending = (0..ring.depth)
-            .take_while(|&offset| ring.is_written(nth(offset)))
+        let oldest = ring.consumed();
+        let nth = |offset| oldest.wrapping_add(offset);
+        let room = if ring.is_abandoned() { 0 } else { ring.depth };
+        let pending = (0..room)
+            .take_while(|&offset| ring.has_owner_bit(nth(offset)))
             .count();
+        // The device writes each owner bit last. If the loads below passed those above, they could be stale.
+        mmio::from_device();
         // The survivors move towards the producer, so that the gap opens on the consumer's side.
         let mut removed = 0;
         for offset in (0..pending as u32).rev() {
             let from = ring.words(nth(offset));
-            // SAFETY: `from` is an entry of this CQ's ring, and `is_written` has found it complete.
+            // SAFETY: `from` is an entry of this CQ's ring, and its owner bit has shown it complete.
             if unwanted(unsafe { entry_at(from.as_ptr().cast()) }) {
                 removed += 1;
             } else if removed != 0 {
                 let to = ring.words(nth(offset + removed));
-                let head = from[0].load(Relaxed) & !OWNER | to[0].load(Relaxed) & OWNER;
-                for (to, from) in to.iter().zip(from).skip(1) {
-                    to.store(from.load(Relaxed), Relaxed);
+                // The entry's new place keeps its owner bit, since it may be on another lap.
+                let mut keep = u64::from(OWNER);
+                for (to, from) in to.chunks_exact(4).zip(from.chunks_exact(4)) {
+                    to[0].store(
+                        from[0].load(Relaxed) & !keep | to[0].load(Relaxed) & keep,
+                        Relaxed,
+                    );
+                    (1..4).for_each(|word| to[word].store(from[word].load(Relaxed), Relaxed));
+                    keep = 0;
                 }
-                to[0].store(head, Relaxed);
                 // This thread writes the copy and later overwrites the original; `any_pending` reads the
                 // original's place and then the copy's. Without the fence it could miss both.
                 fence(Release);

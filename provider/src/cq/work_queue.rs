@@ -46,6 +46,8 @@ pub struct WorkQueue {
     pub(super) inline_recv: Option<Box<CacheAligned<InlineReceive>>>,
     pub(super) side: Side,
     pub(super) datagram: bool,
+    /// Whether it is the receive queue of a UD QP, or of one with an SRQ, so that no completion is plain.
+    pub(super) is_special: bool,
     /// Where the QP's receives come from, if it has no queue of its own.
     pub(super) srq: Option<Ref<SrqRing>>,
     owner: OnceLock<Ref<dyn WorkQueueOwner>>,
@@ -58,12 +60,14 @@ impl WorkQueue {
         srq: Option<Ref<SrqRing>>,
         inline_recv: Option<Box<CacheAligned<InlineReceive>>>,
     ) -> Self {
+        let datagram = datagram && side == Side::Receive;
         Self {
             link: Link::default(),
             outstanding: Outstanding::default(),
             inline_recv,
             side,
-            datagram: datagram && side == Side::Receive,
+            datagram,
+            is_special: datagram || srq.is_some(),
             srq,
             owner: OnceLock::new(),
         }
@@ -75,10 +79,7 @@ impl WorkQueue {
     pub(super) unsafe fn init(&self, number: u32, owner: Ref<dyn WorkQueueOwner>) {
         self.owner.get_or_init(|| owner);
         // SAFETY: no other thread knows the queue yet, so none knows its link.
-        unsafe {
-            self.link
-                .set_key(number, !self.datagram && self.srq.is_none())
-        };
+        unsafe { self.link.set_key(number) };
     }
 
     pub(super) fn is_added(&self) -> bool {

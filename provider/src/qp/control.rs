@@ -235,6 +235,7 @@ impl Qp {
             self.set_state(&mut control, QpState::RESET);
             (control.path.mtu, control.peer) = (None, None);
             control.flush_from = [None; 2];
+            let cqs = self.cqs();
             self.send_record.clear();
             self.receive_record.iter().for_each(Record::clear);
             if self.owner_mode {
@@ -244,7 +245,7 @@ impl Qp {
             }
             // Cleaning takes each CQ's lock, and a poller that holds one may be waiting for the control.
             drop(control);
-            self.cqs().for_each(|(cq, wq)| cq.clean(wq));
+            cqs.for_each(|(cq, wq, head)| cq.clean(wq, head));
             control = self.control.lock();
             control.resets += 1;
         }

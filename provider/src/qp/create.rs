@@ -223,9 +223,9 @@ impl Qp {
         // SAFETY: `attr` is as ibv_create_qp_ex(3) asks, so the fields in use are set and its objects live.
         let spec = unsafe { Spec::read(&context, attr, extras) }?;
         context.reclaim_rings();
-        let can_add = |qp: &Self| qp.cqs().all(|(cq, wq)| cq.can_add_wq(wq, qp.number()));
+        let can_add = |qp: &Self| qp.cqs().all(|(cq, wq, _)| cq.can_add_wq(wq, qp.number()));
         let qp = create_until(|| Self::create_in_kernel(context, &spec, attr), can_add)?;
-        for (cq, wq) in qp.cqs() {
+        for (cq, wq, _) in qp.cqs() {
             // SAFETY: the queue is new and boxed, and `destroy` removes it from the CQ before the QP is freed.
             unsafe { cq.add_wq(wq, qp.number(), Ref::new(&*qp)) };
         }
@@ -448,14 +448,19 @@ impl Qp {
         sq.parts().writer.set_qpn(self.number());
     }
 
-    /// Each queue, with the CQ that it completes on.
-    pub(super) fn cqs(&self) -> impl Iterator<Item = (&Cq, &WorkQueue)> {
+    /// Each queue, with the CQ that it completes on, and the head that its record has at the time of this call.
+    pub(super) fn cqs(&self) -> impl Iterator<Item = (&Cq, &WorkQueue, u16)> {
+        let head = |record: &Record| record.head().get();
         [
-            (&self.send_cq, &self.send_wq),
-            (&self.recv_cq, &self.recv_wq),
+            (&self.send_cq, &self.send_wq, head(&self.send_record)),
+            (
+                &self.recv_cq,
+                &self.recv_wq,
+                self.receive_record.as_ref().map_or(0, head),
+            ),
         ]
         .into_iter()
-        .filter_map(|(cq, wq)| Some((cq.as_deref()?, wq)))
+        .filter_map(|(cq, wq, head)| Some((cq.as_deref()?, wq, head)))
     }
 }
 
@@ -492,7 +497,7 @@ impl Object for Qp {
             self.flush_if_failed(&mut control);
             return self.context.log.kernel("destroy_qp", Err(errno));
         }
-        self.cqs().for_each(|(cq, wq)| cq.remove_wq(wq));
+        self.cqs().for_each(|(cq, wq, head)| cq.remove_wq(wq, head));
         // SAFETY: the kernel has destroyed the QP, its queues have left their CQs, and it is not used again.
         unsafe { self.leave_pool() };
         Ok(())

@@ -3,8 +3,8 @@
 //!
 //! | Request | Function | Falls back to |
 //! |---|---|---|
-//! | one, with one SGE that is not empty | `post_single_sge` | `extend_run_and_retry`, `post_list_generic` |
-//! | a list of those | `post_list_single_sge` | `post_list_generic` |
+//! | a valid one, which in an entry of one SGE is not empty | `post_single` | `extend_run_and_retry`, `post_list_generic` |
+//! | a list of those | `post_list` | `post_list_generic` |
 //! | any, also a bad one | `post_list_generic` | |
 //! | any, if the lock is taken | `post_contended` | |
 
@@ -25,7 +25,7 @@ use crate::errno::{Errno, Result};
 use crate::heap::{Ref, try_box, try_slice};
 use crate::memory::{Head, Pages, mmio};
 use crate::queue::recv_wqe::{self, Bad, EntryFormat};
-use crate::queue::{Cursor, Entries, FreeRun, Producer, Run, SEGMENT_SHIFT, Segment, SharedFlags};
+use crate::queue::{Cursor, Entries, FreeRun, Producer, Run, SEGMENT_SHIFT, SharedFlags};
 use crate::sync::{Guard, QueueLock};
 
 /// Which fast path suits the queue.
@@ -79,23 +79,31 @@ impl ReceiveLayout {
         shadow.or(self.ring.as_ref())
     }
 
-    /// Has `fill` write the entry in the run's slot, and its shadow too if `SHADOWED`.
+    /// Writes `request` to the run's slot, and to its shadow too if `SHADOWED`. Fails if it has too many SGEs
+    /// for `format` or, with `ONE_SGE`, anything but one that is not empty.
     ///
     /// # Safety
     ///
     /// `run` is a free run of this layout's queue.
     #[inline(always)]
-    unsafe fn write<const SHADOWED: bool>(
+    unsafe fn write<const ONE_SGE: bool, const SHADOWED: bool>(
         &self,
+        format: &EntryFormat,
         run: &FreeRun<'_>,
-        wr_id: u64,
-        fill: impl Fn(&[Segment]),
-    ) {
-        fill(run.store_wr_id(wr_id));
+        request: &RecvWr,
+    ) -> Option<()> {
+        if ONE_SGE {
+            let sge = request.only_buffer()?;
+            format.write_one(run.store_wr_id(request.wr_id), sge);
+            return Some(());
+        }
+        let sges = request.sges(format.sges)?;
+        format.write(run.store_wr_id(request.wr_id), sges);
         if let (true, Some((shadow, _))) = (SHADOWED, self.shadow.as_deref()) {
             // SAFETY: only the poster has a free run of this queue, and the run's slot is free.
-            fill(unsafe { shadow.get(run.index() as u32) });
+            format.write(unsafe { shadow.get(run.index() as u32) }, sges);
         }
+        Some(())
     }
 }
 
@@ -170,7 +178,7 @@ impl Receiver<'_> {
         if qp.rq.shared.state_changed() {
             self.sync_and_flush(false);
         }
-        let sges = match sges {
+        match sges {
             _ if self.state == QpState::RESET => {
                 Err((Errno::EINVAL, "the QP is in the reset state"))
             }
@@ -186,11 +194,7 @@ impl Receiver<'_> {
             }
         };
         // SAFETY: `run` and `layout` are both this queue's.
-        unsafe {
-            layout.write::<true>(&run, request.wr_id, |entry| {
-                layout.format.write(entry, sges)
-            })
-        };
+        unsafe { layout.write::<false, true>(&layout.format, &run, request) };
         run.take();
         Ok(())
     }
@@ -310,7 +314,7 @@ impl Qp {
     /// The caller is the poller. The device has completed that receive, and its slot is not yet free.
     #[inline(always)]
     pub(super) unsafe fn scatter(&self, in_completion: Option<&[u8]>, length: usize) -> CqeStatus {
-        let (layout, oldest) = (&self.recv_layout, self.recv_wq.outstanding.tail() as u32);
+        let (layout, oldest) = (&self.recv_layout, self.recv_wq.outstanding.oldest() as u32);
         let (Some(lists), Some(pd)) = (layout.lists(), &self.pd) else {
             return CqeStatus::LOCAL_QP_OP_ERR;
         };
@@ -344,7 +348,7 @@ pub extern "C" fn post_recv(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_i
 fn dispatch(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
     match rq.path {
         // SAFETY: the queue's path is `OneSgeWqe`, as `ONE_SGE` requires.
-        RecvPath::OneSgeWqe => unsafe { post_single_sge::<true, false>(rq, request, bad) },
+        RecvPath::OneSgeWqe => unsafe { post_single::<true, false>(rq, request, bad) },
         _ => dispatch_other_wqes(rq, request, bad),
     }
 }
@@ -353,7 +357,7 @@ fn dispatch(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
 extern "C" fn dispatch_other_wqes(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
     match rq.path {
         // SAFETY: `ONE_SGE` is false, which is valid for any queue.
-        RecvPath::MultiSgeWqe => unsafe { post_single_sge::<false, false>(rq, request, bad) },
+        RecvPath::MultiSgeWqe => unsafe { post_single::<false, false>(rq, request, bad) },
         RecvPath::Shadowed => post_shadowed(rq, request, bad),
         _ => rq.post_list_generic(Some(request), bad, 0),
     }
@@ -362,7 +366,7 @@ extern "C" fn dispatch_other_wqes(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'
 #[inline(never)]
 extern "C" fn post_shadowed(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
     // SAFETY: `ONE_SGE` is false, which is valid for any queue.
-    unsafe { post_single_sge::<false, true>(rq, request, bad) }
+    unsafe { post_single::<false, true>(rq, request, bad) }
 }
 
 /// Adds to the free run any slots that completions have freed. A queue that is kept full posts this way.
@@ -374,13 +378,13 @@ extern "C" fn extend_run_and_retry(mut rq: Receiver<'_>, request: &RecvWr, bad: 
     }
 }
 
-/// Posts a single request of one SGE within the free run, and calls nothing to do so.
+/// Posts a single request within the free run, and calls nothing to do so.
 ///
 /// # Safety
 ///
 /// `ONE_SGE` is true only if the queue's path is [`RecvPath::OneSgeWqe`].
 #[inline(always)]
-unsafe fn post_single_sge<const ONE_SGE: bool, const SHADOWED: bool>(
+unsafe fn post_single<const ONE_SGE: bool, const SHADOWED: bool>(
     mut rq: Receiver<'_>,
     request: &RecvWr,
     bad: Bad<'_>,
@@ -388,28 +392,27 @@ unsafe fn post_single_sge<const ONE_SGE: bool, const SHADOWED: bool>(
     let (layout, format) = (&rq.owner().recv_layout, rq.format);
     if request.next().is_some() {
         // SAFETY: `ONE_SGE` is true only on the `OneSgeWqe` path, as this function requires.
-        return unsafe { post_list_single_sge::<ONE_SGE, SHADOWED>(rq, request, bad) };
+        return unsafe { post_list::<ONE_SGE, SHADOWED>(rq, request, bad) };
     }
     // SAFETY: `ONE_SGE` is true only on the `OneSgeWqe` path, as this function requires.
     let Some(run) = unsafe { rq.cursor_as::<ONE_SGE>() }.free_run() else {
         return extend_run_and_retry(rq, request, bad);
     };
-    let Some(sge) = request.only_buffer() else {
-        return rq.post_list_generic(Some(request), bad, 0);
-    };
     // SAFETY: `run` and `layout` are both `rq`'s.
-    unsafe { layout.write::<SHADOWED>(&run, request.wr_id, |entry| format.write_one(entry, sge)) };
+    if unsafe { layout.write::<ONE_SGE, SHADOWED>(&format, &run, request) }.is_none() {
+        return rq.post_list_generic(Some(request), bad, 0);
+    }
     let head = run.take();
     rq.publish_and_return(head)
 }
 
-/// Posts a list while each request has one SGE and the free run lasts. `post_list_generic` takes the rest.
+/// Posts a list while its requests are valid and the free run lasts. `post_list_generic` takes the rest.
 ///
 /// # Safety
 ///
 /// `ONE_SGE` is true only if the queue's path is [`RecvPath::OneSgeWqe`].
 #[inline(never)]
-unsafe extern "C" fn post_list_single_sge<const ONE_SGE: bool, const SHADOWED: bool>(
+unsafe extern "C" fn post_list<const ONE_SGE: bool, const SHADOWED: bool>(
     mut rq: Receiver<'_>,
     mut request: &RecvWr,
     bad: Bad<'_>,
@@ -420,13 +423,10 @@ unsafe extern "C" fn post_list_single_sge<const ONE_SGE: bool, const SHADOWED: b
         return rq.post_list_generic(Some(request), bad, 0);
     };
     let nreq = loop {
-        let Some(sge) = request.only_buffer() else {
-            break run.advance_head();
-        };
         // SAFETY: `run` and `layout` are both `rq`'s.
-        unsafe {
-            layout.write::<SHADOWED>(&run, request.wr_id, |entry| format.write_one(entry, sge))
-        };
+        if unsafe { layout.write::<ONE_SGE, SHADOWED>(&format, &run, request) }.is_none() {
+            break run.advance_head();
+        }
         let Some(next) = request.next() else {
             let head = run.take();
             return rq.publish_and_return(head);

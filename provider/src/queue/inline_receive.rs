@@ -7,6 +7,7 @@ use hns_hw::wqe;
 use super::Entries;
 use crate::heap::Ref;
 use crate::keys::{Keys, Region, WriteTag};
+use crate::sync::fence;
 
 /// What a poller needs to deliver to a receive's first buffer.
 pub struct InlineReceive {
@@ -18,7 +19,7 @@ pub struct InlineReceive {
     keys: Ref<Keys>,
 }
 
-// SAFETY: only `deliver` reaches the cell, and its caller holds the CQ's lock.
+// SAFETY: only `deliver` reaches the cell, and its callers exclude each other by a lock.
 unsafe impl Sync for InlineReceive {}
 
 impl InlineReceive {
@@ -32,27 +33,28 @@ impl InlineReceive {
     }
 
     /// Copies `payload` to the first buffer of receive `index`, if it fits and the key allows it.
-    /// Unless it may `SEARCH`, the key must be the last payload's.
     ///
     /// # Safety
     ///
-    /// The caller holds the CQ's lock. The device has completed receive `index`, whose slot is not yet free.
+    /// The caller holds the lock under which the queue's slots are freed. The device has completed receive `index`, whose slot is not yet free.
     #[inline(always)]
-    pub unsafe fn deliver<const SEARCH: bool>(&self, index: u32, payload: &[u8]) -> Option<()> {
-        // SAFETY: the lists last as long as the QP. The caller is the poller, and has yet to free this one.
+    pub unsafe fn deliver(&self, index: u32, payload: &[u8]) -> Option<()> {
+        // SAFETY: the lists last as long as the queue. The caller is the poller, and has yet to free this one.
         let sge = unsafe { self.lists.get(index) }.first()?;
         (payload.len() as u32 <= sge.field(wqe::Sge::LEN) as u32).then_some(())?;
         let lkey = sge.field(wqe::Sge::LKEY) as u32;
         let mut region = self.region.get();
         if !region.allows(lkey, self.write_tag) {
-            SEARCH.then_some(())?;
             region = self
                 .keys
                 .try_map(|keys| keys.region(lkey, self.write_tag))?;
             self.region.set(region);
         }
+        let address = sge.field(wqe::Sge::ADDR);
         // SAFETY: `region` allows `lkey`, by the test above or by the search.
-        unsafe { region.target(sge.field(wqe::Sge::ADDR), payload) }?.copy_short();
+        unsafe { region.target(address, payload) }?.copy_short();
+        // The poller reads the SGE and then frees its slot, after which the poster overwrites it.
+        fence::after_load(address ^ sge.field(wqe::Sge::LEN) ^ u64::from(lkey));
         Some(())
     }
 }

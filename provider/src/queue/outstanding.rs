@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64 as Id;
 
 use crate::errno::Result;
 use crate::memory::Arena;
-use crate::sync::{Acquire, AtomicU64, Relaxed, Release, thread_fence};
+use crate::sync::{Acquire, AtomicU64, Relaxed, Release, fence, thread_fence};
 
 /// The only id of a queue that has none allocated, so that a stray completion still reads valid memory.
 static NO_ID: Id = Id::new(0);
@@ -53,8 +53,7 @@ impl Outstanding {
         let tail = self.tail.load(Relaxed);
         // SAFETY: the slot is masked, and the caller rules out a change to the ids.
         let id = unsafe { self.id(tail & self.mask.get()) };
-        self.tail.store(tail + 1, Release);
-        id
+        self.free_up_to(tail + 1, id)
     }
 
     /// Completes the request in slot `index`, and the unsignalled ones before it. Returns its id.
@@ -66,7 +65,17 @@ impl Outstanding {
         let id = unsafe { self.id(slot) };
         let tail = self.tail.load(Relaxed);
         let skipped = slot.wrapping_sub(tail) & mask;
-        self.tail.store(tail + skipped + 1, Release);
+        self.free_up_to(tail + skipped + 1, id)
+    }
+
+    /// Moves the tail, and returns `id`, which has just been loaded from the last slot that this frees. A caller
+    /// that has also read the slot's entry orders those loads itself.
+    #[inline(always)]
+    fn free_up_to(&self, tail: u64, id: u64) -> u64 {
+        // The poller loads the id and then stores the tail; the poster loads the tail and then stores a new id.
+        // If the poller's store passed its load, it could report the next request's id.
+        fence::after_load(id);
+        self.tail.store(tail, Relaxed);
         id
     }
 
@@ -101,6 +110,12 @@ impl Outstanding {
     #[inline(always)]
     pub fn tail(&self) -> u64 {
         self.tail.load(Acquire)
+    }
+
+    /// [`Self::tail`] for the poller, which has stored it and so needs no barrier.
+    #[inline(always)]
+    pub fn oldest(&self) -> u64 {
+        self.tail.load(Relaxed)
     }
 
     pub(super) fn rewind(&self) {

@@ -12,7 +12,7 @@ use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_kernel_abi::hns::{CreateSrq, CreateSrqResp, SRQ_RECORD_DB};
 
 use super::recv_wqe::{self, Bad, EntryFormat};
-use super::{Entries, MAX_DEPTH};
+use super::{Entries, InlineReceive, MAX_DEPTH};
 use crate::abi::RecvWr;
 use crate::device_state::ResetWatch;
 use crate::errno::{Errno, Result};
@@ -45,6 +45,7 @@ struct Freed {
     count: u64,
     /// Whether software has taken over from a device that is gone.
     is_flushing: bool,
+    inline_recv: InlineReceive,
 }
 
 #[repr(C)]
@@ -89,6 +90,7 @@ impl SrqRing {
             Ok::<_, Errno>(buffer)
         };
         let entry_ring = ring((depth as usize) << format.shift)?;
+        let entries = Entries::new(entry_ring.pages().start(), depth, format.shift);
         let ring = Self {
             posting: CacheAligned(QueueLock::new(setup.sharing, depth, Posted(0))),
             pollers: CacheAligned(Pollers {
@@ -98,6 +100,7 @@ impl SrqRing {
                     Freed {
                         count: depth.into(),
                         is_flushing: false,
+                        inline_recv: InlineReceive::new(entries, setup.keys, setup.pd),
                     },
                 ),
                 full_at: AtomicU64::new(depth.into()),
@@ -105,7 +108,7 @@ impl SrqRing {
             number: 0,
             format,
             record_db: false,
-            entries: Entries::new(entry_ring.pages().start(), depth, format.shift),
+            entries,
             mask: depth - 1,
             index_ring: ring(depth as usize * size_of::<u32>())?,
             ids: try_slice(depth as usize, Id::default)?,
@@ -162,6 +165,23 @@ impl SrqRing {
     pub fn complete(&self, slot: u32) -> Option<u64> {
         let mut freed = Guard::lock(&self.pollers.0.freeing);
         (!freed.is_flushing).then(|| self.free(&mut freed, slot))
+    }
+
+    /// [`Self::complete`], which first copies any `payload` to the receive's first buffer. It gives `None`, with
+    /// the slot still in use, if it would have to wait or the payload needs [`Self::scatter`].
+    ///
+    /// # Safety
+    ///
+    /// The device has completed `slot`, and it has not been freed since.
+    #[inline(always)]
+    pub unsafe fn try_complete(&self, slot: u32, payload: Option<&[u8]>) -> Option<u64> {
+        let mut freed =
+            Guard::try_lock(&self.pollers.0.freeing).filter(|freed| !freed.is_flushing)?;
+        if let Some(payload) = payload {
+            // SAFETY: `freed` is the lock under which slots are freed, and the caller has yet to free this one.
+            unsafe { freed.inline_recv.deliver(slot, payload) }?;
+        }
+        Some(self.free(&mut freed, slot))
     }
 
     #[inline(always)]
