@@ -108,7 +108,6 @@ impl Context {
         let negotiates = granted(context_config::CQE_INLINE)
             || congestion != 0 && variant == AbiVariant::Mainline;
         let rq_inline = granted(context_config::RQ_INLINE) || !negotiates;
-        let arena = Owned::from(try_box(Arena::new(Some(library)))?);
         let device_state = DeviceState::open(library, verbs, fd, reply.reset_mmap_key);
         let device_state = log.kernel("mapping the reset page", device_state)?;
         // SAFETY: the page is the device's. The context keeps it and the boxed state, and drops them last.
@@ -129,6 +128,7 @@ impl Context {
         let pool =
             wanted.map(|config| Pool::open(dca::File { library, fd }, reset, config, &reply));
         let pool = pool.and_then(|pool| pool.inspect_err(explain).ok());
+        let arena = Owned::from(try_box(Arena::for_context(library, pool.is_some()))?);
         let statistics = pool.as_ref().and_then(Pool::statistics_address);
         let context = try_box(Self {
             library,

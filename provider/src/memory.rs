@@ -8,6 +8,7 @@ mod mapping;
 pub mod mmio;
 mod records;
 mod short_copy;
+mod slab;
 
 pub use arena::{Arena, ArenaVec};
 pub use buffer::{Allocator, Buffer, Pages, Purpose, RingPages};
@@ -21,7 +22,7 @@ pub use short_copy::{SHORT_BYTES, copy_short};
 fn the_allocators_refuse_an_alignment_that_a_mapping_may_lack() {
     use allocator_api2::alloc::{Allocator, Layout};
     let (arena, layout) = (
-        Arena::new(None),
+        Arena::for_pool(),
         Layout::from_size_align(1, 1 << 20).unwrap(),
     );
     // SAFETY: the arena outlives this `Ref`.

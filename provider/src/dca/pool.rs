@@ -63,7 +63,7 @@ impl Pool {
         if reply.config & context_config::DCA == 0 {
             return Err(Errno::EOPNOTSUPP);
         }
-        let owned_arena = Owned::from(try_box(Arena::new(None))?);
+        let owned_arena = Owned::from(try_box(Arena::for_pool())?);
         // SAFETY: the arena is boxed, and `inner` drops it after the state, which has every copy of this `Ref`.
         let arena = unsafe { Ref::new(&*owned_arena) };
         let state = State {

@@ -1,8 +1,10 @@
 //! Rings, many to a mapping, since a process may have only `vm.max_map_count` of those.
 //!
-//! A *slab* is one mapping, cut into rings of one size. A ring takes memory only while it is in
-//! use, unless the process has locked its memory. To limit the waste in that case, a new slab has about
-//! an eighth as many rings as the slabs of that size already have.
+//! A ring takes memory only while it is in use, unless the process has locked its memory. To limit the waste in
+//! that case, a new [slab](super::slab) has about an eighth as many rings as those of its size already have.
+//!
+//! A context's arena makes two exceptions, since faulting pages in is most of what creating a queue costs. It
+//! keeps the last few freed rings for reuse, and it puts further rings of a much-used size on huge pages.
 //!
 //! Queues' arrays of `wr_id`s count as rings here, so that freeing one returns its memory to the system.
 //! The smaller ones share pages.
@@ -11,7 +13,6 @@
 //! works within posts, and a post may come from a signal handler that has interrupted `malloc`.
 
 use std::alloc::Layout;
-use std::ffi::c_int;
 use std::ptr::NonNull;
 
 use allocator_api2::alloc::{AllocError, Allocator};
@@ -19,20 +20,25 @@ use allocator_api2::vec::Vec;
 use hns_hw::PAGE_SIZE;
 
 use super::mapping::{Mapping, Mmap};
+use super::slab::{MOST_RINGS, Slab};
 use crate::errno::Result;
 use crate::heap::Ref;
 use crate::libibverbs::Library;
 use crate::os::{Process, page_size};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 
 /// A new slab has the number of existing rings of its size, divided by this.
 const GROWTH_DIVISOR: usize = 8;
-/// The largest slab of several rings, in bytes and in rings.
+/// The largest slab of several rings.
 const LARGEST_SLAB: usize = 64 << 20;
-const MOST_RINGS: usize = 512;
 /// Tables that are smaller take this much, so that they need few slabs.
 const SMALLEST_TABLE: usize = 64;
-const WORD: usize = u64::BITS as usize;
+/// The most memory in freed rings that are kept.
+const MOST_KEPT: usize = 1 << 20;
+/// The size of a huge page where pages have 4 KiB. With larger pages it is 32 MiB or more, which is too much.
+const HUGE_PAGE: usize = 2 << 20;
+/// Rings of one size go on huge pages once they take this much. Each size may waste most of one huge page.
+const HUGE_PAGES_FROM: usize = HUGE_PAGE;
 
 pub type ArenaVec<T> = Vec<T, Ref<Arena>>;
 
@@ -40,70 +46,81 @@ pub struct Arena {
     /// Keeps the slabs from forked children after `ibv_fork_init`. The DCA pool's arena does without,
     /// since libibverbs takes a lock and calls `malloc` for that. A child finds its slabs zeroed.
     library: Option<&'static Library>,
+    may_use_huge_pages: bool,
+    rings: Mutex<Rings>,
+}
+
+struct Rings {
     /// Oldest first. They are few: some 250 for 100,000 rings of one page.
-    slabs: Mutex<Vec<Slab, Mmap>>,
+    slabs: Vec<Slab, Mmap>,
+    /// Freed rings, oldest first, and the memory that they hold. Each is zeroed, and in use for its slab.
+    kept: Vec<KeptRing, Mmap>,
+    kept_bytes: usize,
+    /// The process that has kept them. A forked child may lack their pages.
+    keeper: Process,
 }
 
-struct Slab {
-    memory: Mapping,
-    /// A forked child may lack the pages, so it takes no ring from a slab that it has inherited.
-    owner: Process,
-    ring_bytes: usize,
-    rings: usize,
-    used: usize,
-    /// One bit for each ring that is in use. The others are zeroed.
-    in_use: [u64; MOST_RINGS / WORD],
+struct KeptRing {
+    start: NonNull<u8>,
+    bytes: usize,
 }
 
-impl Slab {
-    /// Returns whether the kernel took the advice.
-    ///
-    /// # Safety
-    ///
-    /// The range is within the slab, and if the advice changes its bytes then nobody is using them.
-    unsafe fn advise(&self, offset: usize, bytes: usize, advice: c_int) -> bool {
-        let start = self.memory.start().as_ptr().wrapping_add(offset);
-        // SAFETY: our caller gives a range within the slab, and changes no bytes that are in use.
-        unsafe { libc::madvise(start.cast(), bytes, advice) == 0 }
+// SAFETY: the ring is part of a mapping, which belongs to the whole process.
+unsafe impl Send for KeptRing {}
+
+impl KeptRing {
+    /// A ring that shares its page may be all that keeps the page.
+    fn held_bytes(&self) -> usize {
+        self.bytes.max(page_size())
+    }
+}
+
+impl Rings {
+    /// The index of the slab that has `ring`, and the ring's offset in it.
+    fn locate(&self, ring: NonNull<u8>) -> (usize, usize) {
+        // A child's own slab may lie at the address of one that it did not inherit, so search from the newest.
+        (self.slabs.iter().enumerate().rev())
+            .find_map(|(index, slab)| Some((index, slab.memory.offset_of(ring.as_ptr())?)))
+            .expect("a ring of this arena")
     }
 
-    /// Marks a free ring as used, and returns its offset.
-    fn take(&mut self) -> Option<usize> {
-        (self.used < self.rings).then_some(())?;
-        let word = self.in_use.iter().position(|&word| word != u64::MAX)?;
-        let bit = self.in_use[word].trailing_ones() as usize;
-        self.in_use[word] |= 1 << bit;
-        self.used += 1;
-        Some((word * WORD + bit) * self.ring_bytes)
-    }
-
-    /// Zeroes a ring that has become free, and returns its pages to the system unless another ring shares them.
-    ///
-    /// # Safety
-    ///
-    /// Nobody is using the ring at `offset`, and the slab is this process's.
-    unsafe fn clear(&self, offset: usize) {
-        let page = page_size();
-        let (first, bytes) = (offset - offset % page, self.ring_bytes.max(page));
-        let is_used = |ring: usize| self.in_use[ring / WORD] >> (ring % WORD) & 1 != 0;
-        let mut on_the_page =
-            first / self.ring_bytes..self.rings.min((first + bytes) / self.ring_bytes);
-        // SAFETY: the ring is unused, and its pages are given up only if no ring in them is in use.
-        unsafe {
-            // Locked pages cannot be given up.
-            if on_the_page.any(is_used) || !self.advise(first, bytes, libc::MADV_DONTNEED) {
-                (self.memory.start().add(offset)).write_bytes(0, self.ring_bytes);
-            }
-        }
+    fn take_kept(&mut self, index: usize) -> NonNull<u8> {
+        let ring = self.kept.remove(index);
+        self.kept_bytes -= ring.held_bytes();
+        ring.start
     }
 }
 
 impl Arena {
-    pub fn new(library: Option<&'static Library>) -> Self {
+    /// With DCA, memory counts for more than speed, so such a context gets no huge pages.
+    pub fn for_context(library: &'static Library, has_pool: bool) -> Self {
+        Self::new(Some(library), !has_pool && page_size() == PAGE_SIZE)
+    }
+
+    pub fn for_pool() -> Self {
+        Self::new(None, false)
+    }
+
+    fn new(library: Option<&'static Library>, may_use_huge_pages: bool) -> Self {
         Self {
             library,
-            slabs: Mutex::new(Vec::new_in(Mmap)),
+            may_use_huge_pages,
+            rings: Mutex::new(Rings {
+                slabs: Vec::new_in(Mmap),
+                kept: Vec::new_in(Mmap),
+                kept_bytes: 0,
+                keeper: Process::current(),
+            }),
         }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Rings> {
+        let mut rings = self.rings.lock();
+        if !rings.keeper.is_current() {
+            rings.kept.clear();
+            (rings.kept_bytes, rings.keeper) = (0, Process::current());
+        }
+        rings
     }
 
     /// Keeps pages from forked children, if the program has called `ibv_fork_init`.
@@ -127,30 +144,31 @@ impl Arena {
         }
     }
 
-    fn new_slab(&self, ring_bytes: usize, rings: usize) -> Result<Slab> {
-        let page = page_size();
-        let bytes = (rings * ring_bytes).next_multiple_of(page);
-        let rings = MOST_RINGS.min(bytes / ring_bytes);
+    fn new_slab(&self, ring_bytes: usize, rings: usize, is_huge: bool) -> Result<Slab> {
+        let bytes = (rings * ring_bytes).next_multiple_of(page_size());
         let memory = match self.library {
+            Some(_) if is_huge => Mapping::aligned(bytes.next_multiple_of(HUGE_PAGE), HUGE_PAGE)?,
             Some(_) => Mapping::anonymous(bytes, rings == 1)?,
             None => Mapping::wiped_on_fork(bytes)?,
         };
         // SAFETY: the mapping is new and ours, and a child takes no ring from an inherited slab.
-        unsafe { self.dontfork(memory.start(), bytes) }?;
-        let slab = Slab {
-            memory,
-            owner: Process::current(),
-            ring_bytes,
-            rings,
-            used: 0,
-            in_use: [0; MOST_RINGS / WORD],
-        };
-        if rings > 1 && bytes > page {
-            // One ring in use would otherwise keep a whole huge page.
-            // SAFETY: the range is the whole slab, and this advice changes no byte.
-            unsafe { slab.advise(0, bytes, libc::MADV_NOHUGEPAGE) };
+        unsafe { self.dontfork(memory.start(), memory.length()) }?;
+        Ok(Slab::new(memory, ring_bytes, is_huge))
+    }
+
+    /// Makes a slab for rings of `bytes`, of which there are so many `existing`.
+    fn next_slab(&self, bytes: usize, existing: usize) -> Result<Slab> {
+        let rings = (existing / GROWTH_DIVISOR).min(MOST_RINGS.min(LARGEST_SLAB / bytes));
+        // A slab has too few small rings to fill a huge page. Large ones would leave too much of its end unused.
+        let suits_huge_pages = (HUGE_PAGE / MOST_RINGS..=HUGE_PAGE / 16).contains(&bytes);
+        let is_huge =
+            self.may_use_huge_pages && suits_huge_pages && existing * bytes >= HUGE_PAGES_FROM;
+        let single = || self.new_slab(bytes, 1, false);
+        match rings {
+            0 | 1 => single(),
+            // A limit on locked memory may leave room for one ring, but not for a slab.
+            _ => (self.new_slab(bytes, rings, is_huge)).or_else(|_| single()),
         }
-        Ok(slab)
     }
 
     fn unmap(&self, slab: Slab) {
@@ -160,30 +178,23 @@ impl Arena {
 
     /// Allocates a zeroed ring. `bytes` is a power of two, or a whole number of the system's pages.
     pub fn take(&self, bytes: usize) -> Result<NonNull<u8>> {
-        let mut slabs = self.slabs.lock();
+        let mut rings = self.lock();
+        if let Some(index) = rings.kept.iter().rposition(|ring| ring.bytes == bytes) {
+            return Ok(rings.take_kept(index));
+        }
         loop {
             let (mut existing, suits) = (0, |slab: &&mut Slab| {
                 slab.ring_bytes == bytes && slab.owner.is_current()
             });
-            for slab in slabs.iter_mut().filter(suits) {
+            for slab in rings.slabs.iter_mut().filter(suits) {
                 existing += slab.rings;
-                let Some(offset) = slab.take() else { continue };
-                // SAFETY: the offset is that of a ring of the slab, and this advice changes no byte.
-                unsafe {
-                    if self.library.is_some() && slab.rings > 1 && bytes >= page_size() {
-                        // The pages are about to be pinned or written, so they might as well come at once.
-                        slab.advise(offset, bytes, libc::MADV_POPULATE_WRITE);
-                    }
-                    return Ok(slab.memory.start().add(offset));
+                // A context's rings are about to be pinned, and its ids must not make the first post wait for a fault.
+                if let Some(ring) = slab.take(self.library.is_some()) {
+                    return Ok(ring);
                 }
             }
-            slabs.try_reserve(1)?;
-            let slab = match (existing / GROWTH_DIVISOR).min(MOST_RINGS.min(LARGEST_SLAB / bytes)) {
-                0 | 1 => self.new_slab(bytes, 1),
-                // A limit on locked memory may leave room for one ring, but not for a slab.
-                rings => (self.new_slab(bytes, rings)).or_else(|_| self.new_slab(bytes, 1)),
-            };
-            slabs.push(slab?);
+            rings.slabs.try_reserve(1)?;
+            rings.slabs.push(self.next_slab(bytes, existing)?);
         }
     }
 
@@ -191,32 +202,47 @@ impl Arena {
     ///
     /// `ring` came from [`Self::take`], and is not used again.
     pub unsafe fn give_back(&self, ring: NonNull<u8>) {
-        let mut slabs = self.slabs.lock();
-        // A child's own slab may lie at the address of one that it did not inherit, so search from the newest.
-        let offsets = slabs
-            .iter()
-            .map(|slab| slab.memory.offset_of(ring.as_ptr()));
-        let (index, offset) = (offsets.enumerate().rev())
-            .find_map(|(index, offset)| Some((index, offset?)))
-            .expect("a ring of this arena");
-        let slab = &mut slabs[index];
+        let mut rings = self.lock();
+        let slab = &rings.slabs[rings.locate(ring).0];
         if !slab.owner.is_current() {
             return;
         }
-        let ring = offset / slab.ring_bytes;
-        slab.in_use[ring / WORD] &= !(1 << (ring % WORD));
-        slab.used -= 1;
-        match slab.used {
-            0 => self.unmap(slabs.remove(index)),
-            // SAFETY: our caller does not use the ring again, and the slab is this process's, as checked above.
-            _ => unsafe { slab.clear(offset) },
+        let freed = KeptRing {
+            start: ring,
+            bytes: slab.ring_bytes,
+        };
+        let may_keep = self.library.is_some() && freed.held_bytes() <= MOST_KEPT;
+        // SAFETY: our caller does not use the ring again, and its slab is this process's, as checked above. Kept
+        // rings meet both conditions too, since `lock` has dropped an ancestor's.
+        unsafe {
+            if !may_keep || rings.kept.try_reserve(1).is_err() {
+                return self.free(&mut rings, ring);
+            }
+            ring.write_bytes(0, freed.bytes);
+            rings.kept_bytes += freed.held_bytes();
+            rings.kept.push(freed);
+            while rings.kept_bytes > MOST_KEPT {
+                let oldest = rings.take_kept(0);
+                self.free(&mut rings, oldest);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `ring` is in use for a slab of this process's, is not kept, and is not used again.
+    unsafe fn free(&self, rings: &mut Rings, ring: NonNull<u8>) {
+        let (index, offset) = rings.locate(ring);
+        // SAFETY: the ring is this slab's, and meets `free`'s other conditions, as this function requires.
+        if unsafe { rings.slabs[index].free(offset) } {
+            self.unmap(rings.slabs.remove(index));
         }
     }
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        for slab in self.slabs.lock().drain(..) {
+        for slab in self.rings.lock().slabs.drain(..) {
             match slab.owner.is_current() {
                 true => self.unmap(slab),
                 // An ancestor's slab may be missing here, and something else mapped at its address.

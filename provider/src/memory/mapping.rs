@@ -47,6 +47,21 @@ impl Mapping {
         Self::new(length, PROT_READ | PROT_WRITE, flags, -1, 0)
     }
 
+    /// Zeroed pages that start at a multiple of `alignment`, which like `length` is a whole number of pages.
+    pub fn aligned(length: usize, alignment: usize) -> Result<Self> {
+        let whole = ManuallyDrop::new(Self::anonymous(length + alignment, false)?);
+        let before = whole.start.align_offset(alignment);
+        let part = |offset, length| Self {
+            // SAFETY: the three parts below lie within `whole`, since `before` is less than `alignment`.
+            start: unsafe { whole.start.add(offset) },
+            length,
+        };
+        // This unmaps both ends.
+        drop((before != 0).then(|| part(0, before)));
+        drop(part(before + length, alignment - before));
+        Ok(part(before, length))
+    }
+
     /// Zeroed pages that are zeros again in a forked child. A fork then neither copies them nor takes them
     /// from the device, and the child cannot fault on their addresses.
     pub fn wiped_on_fork(length: usize) -> Result<Self> {
