@@ -1,44 +1,60 @@
 //! The measured loops. Each calls the provider as verbs.h's inline functions do.
 //!
-//! They rest on one invariant: the handles passed in keep their C objects alive, libibverbs fills
-//! every operation that we call, and a request list is not moved once it is linked.
+//! They rest on one invariant: the targets that a loop calls are live, libibverbs fills every operation that we
+//! call, and a request list is not moved once it is linked.
 
-use std::hint::black_box;
 use std::ptr::{self, null_mut};
-use std::time::Instant;
 
 use hns_bench_client::Request;
 use hns_verbs::sys::*;
-use hns_verbs::{Cq, Qp, Sge, Srq, Wr, zeroed};
+use hns_verbs::{Qp, Sge, Wr, zeroed};
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn hns_bench_measured(work: &mut dyn FnMut()) {
-    work();
-    // Keeps the call above from becoming a jump, so that this function has a return to see.
-    black_box(());
+use crate::meter::Targets;
+
+/// Calls an operation of the context that `$object` belongs to.
+macro_rules! call {
+    ($operation:ident($object:expr, $($argument:expr),*)) => {
+        // SAFETY: the module's invariant.
+        unsafe { (*(*$object).context).ops.$operation.unwrap_unchecked()($object, $($argument),*) }
+    };
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn hns_bench_finished() {
-    black_box(0);
-}
+impl Targets {
+    pub fn qp(qp: &Qp) -> Self {
+        Self {
+            qps: vec![qp.raw()],
+            ..Self::default()
+        }
+    }
 
-/// Adds up the measured parts of a round.
-#[derive(Default)]
-pub struct Meter {
-    pub nanoseconds: u64,
-    pub calls: u64,
-}
+    /// Makes `calls` calls on the one QP, or one on each of several. All must return 0.
+    #[inline(always)]
+    fn post_on_each(&self, calls: usize, mut post: impl FnMut(*mut ibv_qp) -> i32) {
+        let mut status = 0;
+        match self.qps[..] {
+            [qp] => (0..calls).for_each(|_| status |= post(qp)),
+            _ => self.qps.iter().for_each(|&qp| status |= post(qp)),
+        }
+        assert_eq!(status, 0);
+    }
 
-impl Meter {
-    pub fn measure(&mut self, mut work: impl FnMut()) {
-        let start = Instant::now();
-        hns_bench_measured(&mut work);
-        hns_bench_finished();
-        self.nanoseconds += start.elapsed().as_nanos() as u64;
-        self.calls += 1;
+    /// Takes each queue's lock so many times, and changes nothing. The CQ is empty.
+    pub fn take_locks(&self, times: usize, has_receives: bool) {
+        let (mut bad_send, mut bad_recv, mut wc) = (null_mut(), null_mut(), zeroed());
+        for _ in 0..times {
+            for &qp in &self.qps {
+                match has_receives {
+                    true => call!(post_recv(qp, null_mut(), &mut bad_recv)),
+                    false => call!(post_send(qp, null_mut(), &mut bad_send)),
+                };
+            }
+            if !self.cq.is_null() {
+                assert_eq!(call!(poll_cq(self.cq, 1, &mut wc)), 0);
+            }
+            if !self.srq.is_null() {
+                call!(post_srq_recv(self.srq, null_mut(), &mut bad_recv));
+            }
+        }
     }
 }
 
@@ -58,191 +74,141 @@ impl List<ibv_send_wr> {
         Self { requests, sges }
     }
 
-    /// Posts the list until `total` requests are posted.
-    pub fn post(&mut self, qp: &Qp, total: usize) {
-        let (qp, first, mut bad, mut status) =
-            (qp.raw(), self.requests.as_mut_ptr(), null_mut(), 0);
-        for _ in 0..total / self.requests.len() {
-            // SAFETY: the module's invariant.
-            status |=
-                unsafe { (*(*qp).context).ops.post_send.unwrap_unchecked()(qp, first, &mut bad) };
-        }
-        assert_eq!(status, 0);
+    /// Posts the list once, and returns the status.
+    #[inline(always)]
+    pub fn try_post(&mut self, qp: *mut ibv_qp) -> i32 {
+        call!(post_send(qp, self.requests.as_mut_ptr(), &mut null_mut()))
     }
 
-    /// Posts the list on each QP in turn, `laps` times over.
-    pub fn post_in_turn(&mut self, qps: &[*mut ibv_qp], laps: usize) {
+    /// Posts the list until `total` requests are posted.
+    pub fn post(&mut self, targets: &Targets, total: usize) {
         let (first, mut bad) = (self.requests.as_mut_ptr(), null_mut());
-        // SAFETY: the module's invariant.
-        in_turn(qps, laps, |qp| unsafe {
-            (*(*qp).context).ops.post_send.unwrap_unchecked()(qp, first, &mut bad)
+        targets.post_on_each(total / self.requests.len(), |qp| {
+            call!(post_send(qp, first, &mut bad))
         });
     }
 
-    /// The same for one write through `ibv_wr_*`.
-    pub fn build_in_turn(&self, qps: &[*mut ibv_qp], laps: usize) {
-        let (wr, sge) = (&self.requests[0], &self.sges[0]);
-        // SAFETY: as in `build`. An extended QP starts with its `ibv_qp`.
-        in_turn(qps, laps, |qp| unsafe {
-            let (qp, to) = (qp.cast::<ibv_qp_ex>(), &wr.wr.rdma);
-            (*qp).wr_start.unwrap_unchecked()(qp);
-            ((*qp).wr_id, (*qp).wr_flags) = (wr.wr_id, wr.send_flags);
-            (*qp).wr_rdma_write.unwrap_unchecked()(qp, to.rkey, to.remote_addr);
-            (*qp).wr_set_sge.unwrap_unchecked()(qp, sge.lkey, sge.addr, sge.length);
-            (*qp).wr_complete.unwrap_unchecked()(qp)
+    /// Posts one request and polls for one, `total` times. The CQ holds that many completions already.
+    pub fn post_and_poll(&mut self, targets: &Targets, total: usize) {
+        let (first, mut bad, mut wc) = (self.requests.as_mut_ptr(), null_mut(), zeroed::<ibv_wc>());
+        let cq = targets.cq;
+        targets.post_on_each(total, |qp| {
+            call!(post_send(qp, first, &mut bad))
+                | (call!(poll_cq(cq, 1, &mut wc)) - 1)
+                | wc.status as i32
         });
     }
 
     /// Does what [`Self::post`] does through `ibv_wr_*`.
-    pub fn build(&self, qp: &Qp, shape: Request, total: usize) {
-        let (qp, wr, sge) = (qp.raw_ex(), &self.requests[0], &self.sges[0]);
+    pub fn build(&self, targets: &Targets, shape: Request, total: usize) {
+        let (wr, sge) = (&self.requests[0], &self.sges[0]);
         // SAFETY: the module's invariant. `Wr::to_c` filled the member of the union that we read.
         unsafe {
-            let write = || {
+            let write = |qp: *mut ibv_qp_ex| {
                 (*qp).wr_rdma_write.unwrap_unchecked()(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr)
             };
-            let one_sge =
-                || (*qp).wr_set_sge.unwrap_unchecked()(qp, sge.lkey, sge.addr, sge.length);
+            let one_sge = |qp: *mut ibv_qp_ex| {
+                (*qp).wr_set_sge.unwrap_unchecked()(qp, sge.lkey, sge.addr, sge.length)
+            };
             match shape {
-                Request::OneSge | Request::Direct | Request::Cold => {
-                    batches::<1>(qp, total, || {
-                        write();
-                        one_sge();
+                Request::OneSge | Request::Direct | Request::Cold(_) => {
+                    batches::<1>(targets, wr, total, |qp| {
+                        write(qp);
+                        one_sge(qp);
                     })
                 }
-                Request::List => batches::<16>(qp, total, || {
-                    write();
-                    one_sge();
+                Request::List => batches::<16>(targets, wr, total, |qp| {
+                    write(qp);
+                    one_sge(qp);
                 }),
-                Request::Inline(_) => batches::<1>(qp, total, || {
-                    write();
-                    (*qp).wr_set_inline_data.unwrap_unchecked()(
-                        qp,
-                        sge.addr as *mut _,
-                        sge.length as usize,
-                    );
+                Request::Inline(_) => batches::<1>(targets, wr, total, |qp| {
+                    write(qp);
+                    let (data, length) = (sge.addr as *mut _, sge.length as usize);
+                    (*qp).wr_set_inline_data.unwrap_unchecked()(qp, data, length);
                 }),
-                Request::FourSges => batches::<1>(qp, total, || {
-                    write();
-                    (*qp).wr_set_sge_list.unwrap_unchecked()(
-                        qp,
-                        self.sges.len(),
-                        self.sges.as_ptr(),
-                    );
+                Request::Sges(_) => batches::<1>(targets, wr, total, |qp| {
+                    write(qp);
+                    (*qp).wr_set_sge_list.unwrap_unchecked()(qp, self.sges.len(), sge);
                 }),
-                Request::Atomic => batches::<1>(qp, total, || {
-                    let on = &wr.wr.atomic;
-                    (*qp).wr_atomic_fetch_add.unwrap_unchecked()(
-                        qp,
-                        on.rkey,
-                        on.remote_addr,
-                        on.compare_add,
-                    );
-                    one_sge();
+                Request::Atomic => batches::<1>(targets, wr, total, |qp| {
+                    let (on, add) = (&wr.wr.atomic, (*qp).wr_atomic_fetch_add);
+                    add.unwrap_unchecked()(qp, on.rkey, on.remote_addr, on.compare_add);
+                    one_sge(qp);
                 }),
-                Request::Datagram => batches::<1>(qp, total, || {
-                    let to = &wr.wr.ud;
+                Request::Datagram => batches::<1>(targets, wr, total, |qp| {
+                    let (to, address) = (&wr.wr.ud, (*qp).wr_set_ud_addr);
                     (*qp).wr_send.unwrap_unchecked()(qp);
-                    (*qp).wr_set_ud_addr.unwrap_unchecked()(
-                        qp,
-                        to.ah,
-                        to.remote_qpn,
-                        to.remote_qkey,
-                    );
-                    one_sge();
+                    address.unwrap_unchecked()(qp, to.ah, to.remote_qpn, to.remote_qkey);
+                    one_sge(qp);
                 }),
             }
         }
     }
-}
-
-#[inline(always)]
-fn in_turn(qps: &[*mut ibv_qp], laps: usize, mut post: impl FnMut(*mut ibv_qp) -> i32) {
-    let mut status = 0;
-    for _ in 0..laps {
-        qps.iter().for_each(|&qp| status |= post(qp));
-    }
-    assert_eq!(status, 0);
 }
 
 /// # Safety
-/// `qp` is a live extended QP.
+/// The targets are extended QPs.
 #[inline(never)]
-unsafe fn batches<const SIZE: usize>(qp: *mut ibv_qp_ex, total: usize, request: impl Fn()) {
-    let mut status = 0;
-    for id in 0..total / SIZE {
-        // SAFETY: the caller's promise, and the calls come in the documented order.
-        unsafe {
+unsafe fn batches<const SIZE: usize>(
+    targets: &Targets,
+    wr: &ibv_send_wr,
+    total: usize,
+    request: impl Fn(*mut ibv_qp_ex),
+) {
+    let (id, flags) = (wr.wr_id, wr.send_flags);
+    // SAFETY: an extended QP starts with its `ibv_qp`, and the calls come in the documented order.
+    targets.post_on_each(
+        total / SIZE,
+        #[inline(always)]
+        |qp| unsafe {
+            let qp = qp.cast::<ibv_qp_ex>();
             (*qp).wr_start.unwrap_unchecked()(qp);
             for _ in 0..SIZE {
-                ((*qp).wr_id, (*qp).wr_flags) = (id as u64, ibv_send_flags::IBV_SEND_SIGNALED.0);
-                request();
+                ((*qp).wr_id, (*qp).wr_flags) = (id, flags);
+                request(qp);
             }
-            status |= (*qp).wr_complete.unwrap_unchecked()(qp);
-        }
-    }
-    assert_eq!(status, 0);
+            (*qp).wr_complete.unwrap_unchecked()(qp)
+        },
+    );
 }
 
 impl List<ibv_recv_wr> {
-    pub fn receives(sge: Sge, count: usize) -> Self {
-        let mut sges = vec![sge.into()];
-        let (sg_list, next) = (sges.as_mut_ptr(), null_mut());
-        let mut requests: Vec<_> = (0..count as u64)
-            .map(|wr_id| ibv_recv_wr {
-                wr_id,
-                next,
-                sg_list,
-                num_sge: 1,
-            })
-            .collect();
+    pub fn receives(sges: impl IntoIterator<Item = Sge>, count: usize) -> Self {
+        let mut sges = Vec::from_iter(sges.into_iter().map(ibv_sge::from));
+        let (sg_list, num_sge, next) = (sges.as_mut_ptr(), sges.len() as i32, null_mut());
+        let request = |wr_id| ibv_recv_wr {
+            wr_id,
+            next,
+            sg_list,
+            num_sge,
+        };
+        let mut requests = Vec::from_iter((0..count as u64).map(request));
         for index in 1..count {
             requests[index - 1].next = &raw mut requests[index];
         }
         Self { requests, sges }
     }
 
-    pub fn post(&mut self, qp: &Qp, total: usize) {
-        let (qp, first, mut bad, mut status) =
-            (qp.raw(), self.requests.as_mut_ptr(), null_mut(), 0);
-        for _ in 0..total / self.requests.len() {
-            // SAFETY: the module's invariant.
-            status |=
-                unsafe { (*(*qp).context).ops.post_recv.unwrap_unchecked()(qp, first, &mut bad) };
-        }
-        assert_eq!(status, 0);
-    }
-
-    pub fn post_in_turn(&mut self, qps: &[*mut ibv_qp], laps: usize) {
+    /// Posts the list until `total` requests are posted, on the SRQ if there is one.
+    pub fn post(&mut self, targets: &Targets, total: usize) {
         let (first, mut bad) = (self.requests.as_mut_ptr(), null_mut());
-        // SAFETY: the module's invariant.
-        in_turn(qps, laps, |qp| unsafe {
-            (*(*qp).context).ops.post_recv.unwrap_unchecked()(qp, first, &mut bad)
-        });
-    }
-
-    pub fn post_shared(&mut self, srq: &Srq, total: usize) {
-        let (srq, first, mut bad, mut status) =
-            (srq.raw(), self.requests.as_mut_ptr(), null_mut(), 0);
-        for _ in 0..total / self.requests.len() {
-            // SAFETY: the module's invariant.
-            status |= unsafe {
-                (*(*srq).context).ops.post_srq_recv.unwrap_unchecked()(srq, first, &mut bad)
-            };
+        let (srq, calls) = (targets.srq, total / self.requests.len());
+        match targets.qps.is_empty() {
+            true => {
+                let post = |status, _| status | call!(post_srq_recv(srq, first, &mut bad));
+                assert_eq!((0..calls).fold(0, post), 0);
+            }
+            false => targets.post_on_each(calls, |qp| call!(post_recv(qp, first, &mut bad))),
         }
-        assert_eq!(status, 0);
     }
 }
 
 /// Makes `calls` calls for up to `most` entries, and returns how many there were.
-pub fn poll_cq(cq: &Cq, most: usize, calls: usize, entries: &mut [ibv_wc; 16]) -> usize {
+pub fn poll_cq(cq: *mut ibv_cq, most: usize, calls: usize, entries: &mut [ibv_wc; 16]) -> usize {
     assert!(most <= entries.len());
-    let (cq, mut found) = (cq.raw(), 0);
+    let mut found = 0;
     for _ in 0..calls {
-        // SAFETY: the module's invariant, and there is room for `most` entries.
-        found += unsafe {
-            (*(*cq).context).ops.poll_cq.unwrap_unchecked()(cq, most as i32, entries.as_mut_ptr())
-        };
+        found += call!(poll_cq(cq, most as i32, entries.as_mut_ptr()));
     }
     assert_eq!(entries[0].status, ibv_wc_status::IBV_WC_SUCCESS);
     found as usize
@@ -253,9 +219,9 @@ pub fn entries() -> [ibv_wc; 16] {
     std::array::from_fn(|_| zeroed())
 }
 
-/// [`poll_cq`] through the extended interface, reading each entry's status, and a receive's length.
-pub fn start_poll<const RECEIVES: bool>(cq: &Cq, most: usize, calls: usize) -> usize {
-    let (cq, mut found, mut status) = (cq.raw_ex(), 0, 0);
+/// [`poll_cq`] on an extended CQ, reading each entry's status, and a receive's length.
+pub fn start_poll<const RECEIVES: bool>(cq: *mut ibv_cq, most: usize, calls: usize) -> usize {
+    let (cq, mut found, mut status) = (cq.cast::<ibv_cq_ex>(), 0, 0);
     let mut attr = ibv_poll_cq_attr { comp_mask: 0 };
     for _ in 0..calls {
         // SAFETY: the module's invariant, and the calls come in the documented order.

@@ -5,7 +5,9 @@
 //!
 //! | Request | Answer |
 //! |---|---|
-//! | `row INDEX locked\|lockless COUNT` | operations, nanoseconds, measured calls |
+//! | `row INDEX LOCKING COUNT counted\|timed` | operations, nanoseconds, measured calls, and if timed the nanoseconds of empty functions |
+//! | `contend VERB timed\|untimed` | calls, nanoseconds, the calls of the thread that got fewer, and if timed the nanoseconds of a slow call and of the slowest |
+//! | `control WORK` | operations, the provider's nanoseconds, page faults |
 //! | `threads VERB COUNT` | operations, nanoseconds |
 //! | `objects KIND COUNT` | growth of resident memory in bytes, uverbs commands |
 //! | `idle QPS` | growth of peak resident memory, and of the driver's memory, in bytes |
@@ -15,11 +17,18 @@
 //! | `first QPS` | uverbs commands in all first posts, and in the slowest |
 //! | `wake WORKLOAD POOLS` | bytes of a ring, pools that grew, and medians: uverbs commands, nanoseconds of a waking post and of an ordinary one |
 
+mod control;
 #[allow(unsafe_code)]
 mod loops;
 mod memory;
+#[allow(unsafe_code)]
+mod meter;
+mod model;
 mod program;
+mod queues;
 mod rows;
+#[allow(unsafe_code)]
+mod share;
 mod slowest;
 mod threads;
 mod wake;
@@ -27,7 +36,7 @@ mod workloads;
 
 use std::{env, io};
 
-use hns_bench_client::Row;
+use hns_bench_client::{Locking, Row};
 use hns_verbs::{Api, Context, Provider, Rig};
 
 fn main() {
@@ -50,20 +59,30 @@ fn main() {
     for line in io::stdin().lines().map(Result::unwrap) {
         let number = |word: &str| word.parse::<usize>().expect("a number");
         let answer = match line.split(' ').collect::<Vec<_>>()[..] {
-            ["row", index, locking, count] => {
+            ["row", index, locking, count, how] => {
                 prepared.take_if(|(request, _)| *request != line);
                 let (_, round) = prepared.get_or_insert_with(|| {
                     let row = Row::all()[number(index)];
                     (
                         line.clone(),
-                        rows::prepare(&rig, row, locking == "lockless", number(count)),
+                        rows::prepare(&rig, row, Locking::ALL[number(locking)], number(count)),
                     )
                 });
-                let mut meter = loops::Meter::default();
+                let mut meter = meter::Meter {
+                    floor: (how == "timed").then_some(0),
+                    ..Default::default()
+                };
                 let operations = round(&mut meter) as u64;
-                vec![operations, meter.nanoseconds, meter.calls]
+                vec![
+                    operations,
+                    meter.nanoseconds,
+                    meter.calls,
+                    meter.floor.unwrap_or(0),
+                ]
             }
             ["threads", verb, count] => threads::race(&rig, verb, number(count)).to_vec(),
+            ["contend", verb, how] => threads::contend(&rig, verb, how == "timed").to_vec(),
+            ["control", work] => control::round(&rig, work).to_vec(),
             ["objects", kind, count] => memory::objects(&rig, kind, number(count)).to_vec(),
             ["idle", qps] => memory::idle_connections(&rig, number(qps)).to_vec(),
             ["quiet", workload, qps, seconds] => {

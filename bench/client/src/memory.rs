@@ -6,7 +6,7 @@ use std::fs;
 use hns_verbs::simulator::Control;
 use hns_verbs::{Access, Buffer, Op, Path, QpSpec, Rig, Wr};
 
-use crate::rows::{commands, drain, with_model};
+use crate::model::{commands, drain, with_model};
 
 /// A figure of /proc/self/status, in bytes.
 pub fn status(name: &str) -> u64 {

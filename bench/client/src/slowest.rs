@@ -9,8 +9,8 @@ use std::{mem, thread};
 use hns_verbs::{Path, Qp, Rig, State, Status};
 
 use crate::memory::pinned;
+use crate::model::{commands, commands_in};
 use crate::program::{LEAST_DEPTH, Program};
-use crate::rows::{commands, commands_in};
 
 /// The longest that any loop goes on, so that a slow provider gives figures too.
 const LIMIT: Duration = Duration::from_secs(30);

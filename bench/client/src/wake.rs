@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use hns_verbs::{Api, Context, Qp, Rig, eventually};
 
+use crate::model::commands_in;
 use crate::program::{DEPTH, Program};
-use crate::rows::commands_in;
 
 const HEARTBEAT: Duration = Duration::from_millis(20);
 /// Long enough for a pool to see that a QP is busy, or to give up the memory that it does not need.

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use hns_verbs::Rig;
 
 use crate::memory::{pinned, status};
+use crate::model::commands;
 use crate::program::{DEPTH, LEAST_DEPTH, Program, has};
-use crate::rows::commands;
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 

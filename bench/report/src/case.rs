@@ -1,15 +1,16 @@
 //! What one line of a table measures, and the card that it needs.
 
 use anyhow::{Context, Result, ensure};
-use hns_bench_client::{Completions, Request, Row};
+use hns_bench_client::{Completions, Locking, Request, Row};
 
+use crate::Options;
 use crate::client::Client;
 
-/// A row, with or without a thread domain.
+/// A row, and how its queues are locked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Case {
     pub row: Row,
-    pub lockless: bool,
+    pub locking: Locking,
 }
 
 /// The modelled card that a case runs on.
@@ -18,6 +19,8 @@ pub enum Card {
     Plain,
     DirectWqe,
     CqeInline,
+    /// On a kernel with neither a reset page nor a say in inline receives.
+    OldHip08,
 }
 
 impl Card {
@@ -27,26 +30,35 @@ impl Card {
         match self {
             Self::DirectWqe if has_direct_wqe => &["--plain-doorbells", "--enable=direct-wqe"],
             Self::CqeInline => &["--plain-doorbells", "--enable=cqe-inline"],
+            Self::OldHip08 => &[
+                "--plain-doorbells",
+                "--chip=hip08",
+                "--disable=reset-page,ext-sge",
+            ],
             _ => &["--plain-doorbells"],
         }
     }
 }
 
 impl Case {
-    /// Every warm case whose row's name contains `text`: first all with locks, then all without.
-    pub fn warm(text: &str) -> Result<Vec<Self>> {
-        let rows = rows(text, false)?;
-        let cases = |lockless| rows.iter().map(move |&row| Self { row, lockless });
-        Ok(cases(false).chain(cases(true)).collect())
+    /// Each row whose name contains `text`, under each of `lockings` in turn.
+    pub fn matching(text: &str, cold: bool, lockings: &[Locking]) -> Result<Vec<Self>> {
+        let mut rows = Row::all();
+        rows.retain(|row| {
+            *row != Row::PostAndPoll && row.is_cold() == cold && row.to_string().contains(text)
+        });
+        ensure!(!rows.is_empty(), "no row's name contains `{text}`");
+        let cases = |&locking| rows.iter().map(move |&row| Self { row, locking });
+        Ok(lockings.iter().flat_map(cases).collect())
     }
 
-    /// Every such cold case. A lock changes no miss, so all have one.
-    pub fn cold(text: &str) -> Result<Vec<Self>> {
-        let locked = |row| Self {
-            row,
-            lockless: false,
+    pub fn warm(options: &Options) -> Result<Vec<Self>> {
+        let lockings = if options.all_locks {
+            &Locking::ALL[..]
+        } else {
+            &[Locking::OneThread]
         };
-        Ok(rows(text, true)?.into_iter().map(locked).collect())
+        Self::matching(&options.rows, false, lockings)
     }
 
     pub fn card(self) -> Card {
@@ -55,36 +67,30 @@ impl Case {
             Row::PollCq(Completions::Inline, _) | Row::StartPoll(Completions::Inline, _) => {
                 Card::CqeInline
             }
+            Row::Hip08Recv(_) => Card::OldHip08,
             _ => Card::Plain,
         }
     }
 
-    /// Runs one round of `count`. Returns its operations, nanoseconds and measured calls.
-    pub fn run(self, client: &mut Client, count: usize) -> Result<[u64; 3]> {
-        let index = Row::all()
-            .iter()
-            .position(|&row| row == self.row)
-            .context("an unlisted row")?;
-        client.ask(&format!(
-            "row {index} {} {count}",
-            if self.lockless { "lockless" } else { "locked" }
-        ))
+    /// Runs one round of `count`. Returns its operations, nanoseconds and measured calls, and if it `is_timed` the
+    /// nanoseconds of empty functions.
+    pub fn run(self, client: &mut Client, count: usize, is_timed: bool) -> Result<[u64; 4]> {
+        let row = Row::all().iter().position(|&row| row == self.row);
+        let (row, locking) = (row.context("an unlisted row")?, self.locking as usize);
+        let how = if is_timed { "timed" } else { "counted" };
+        client.ask(&format!("row {row} {locking} {count} {how}"))
     }
 }
 
 impl std::fmt::Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}{}", self.row, if self.lockless { ", TD" } else { "" })
+        let locking = match self.locking {
+            Locking::OneThread => "",
+            Locking::Revoked => ", shared",
+            Locking::ThreadDomain => ", TD",
+        };
+        write!(f, "{}{locking}", self.row)
     }
-}
-
-fn rows(text: &str, cold: bool) -> Result<Vec<Row>> {
-    let mut rows = Row::all();
-    rows.retain(|row| {
-        *row != Row::PostAndPoll && row.is_cold() == cold && row.to_string().contains(text)
-    });
-    ensure!(!rows.is_empty(), "no row's name contains `{text}`");
-    Ok(rows)
 }
 
 /// Has `measure` take the cases of one card at a time. Its figures come back in the order of `cases`.
@@ -93,7 +99,12 @@ pub fn by_card<T>(
     mut measure: impl FnMut(Card, &[Case]) -> Result<Vec<T>>,
 ) -> Result<Vec<T>> {
     let mut figures = Vec::new();
-    for card in [Card::Plain, Card::DirectWqe, Card::CqeInline] {
+    for card in [
+        Card::Plain,
+        Card::DirectWqe,
+        Card::CqeInline,
+        Card::OldHip08,
+    ] {
         let own = cases
             .iter()
             .enumerate()

@@ -1,12 +1,11 @@
 //! Starts the client on each provider, and talks to it.
 
-use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use debian_archive::{Arch, Packages, Suite, Tree};
+use debian_archive::Arch;
 use xtask::cross::Toolchain;
 use xtask::dist::{self, Dist};
 use xtask::shell::{self, Run};
@@ -18,9 +17,7 @@ use crate::case::Card;
 pub enum Provider {
     /// This project's.
     Ours,
-    /// Debian 12's libhns, which has no thread domains.
-    C44,
-    /// Debian unstable's libhns.
+    /// The libhns of rdma-core 65: conda-forge's build, or on arm64 under QEMU Debian unstable's.
     C65,
 }
 
@@ -42,17 +39,6 @@ pub struct Lab {
     client: PathBuf,
     /// Our plug-in, as `RDMAV_DRIVERS` names it, if it is not the one in `dist`.
     plug_in: Option<PathBuf>,
-}
-
-/// rdma-core's libraries as `suite` has them.
-pub fn rdma_core(suite: Suite, arch: Arch) -> Result<Tree> {
-    Packages::new(
-        suite,
-        arch,
-        ["ibverbs-providers", "librdmacm1t64", "libgcc-s1"],
-    )
-    .with_dependencies()
-    .fetch()
 }
 
 impl Lab {
@@ -80,52 +66,39 @@ impl Lab {
         })
     }
 
-    /// The command line of the client on this machine.
-    pub fn client(&self, provider: Provider) -> Result<Vec<OsString>> {
-        let mut line = Vec::new();
-        match provider {
-            Provider::Ours => line.push(self.client.clone().into()),
-            Provider::C44 => {
-                // These two run on this machine's C library, which is no older than theirs.
-                let tree = Packages::new(
-                    Suite::Bookworm,
-                    Arch::HOST,
-                    ["libibverbs1", "ibverbs-providers"],
-                )
-                .fetch()?;
-                let libraries = tree.libraries(Arch::HOST);
-                let mut setting = OsString::from("LD_LIBRARY_PATH=");
-                setting.push(std::env::join_paths([
-                    libraries.join("libibverbs"),
-                    libraries,
-                ])?);
-                line.extend(["env".into(), setting, self.client.clone().into()]);
-            }
-            Provider::C65 => {
-                let tree = rdma_core(Suite::Unstable, Arch::HOST)?;
-                let command = tree.host_command(
-                    &self.client,
-                    &[&tree.libraries(Arch::HOST).join("libibverbs")],
-                )?;
-                line.push(command.get_program().into());
-                line.extend(command.get_args().map(OsString::from));
-            }
-        }
-        line.push(provider.kind().into());
-        Ok(line)
-    }
-
-    /// Starts `hns-sim OPTIONS -- WRAPPER CLIENT`.
+    /// Starts `hns-sim OPTIONS -- WRAPPER CLIENT`. Each provider's client starts as any program does, on the same
+    /// libibverbs: started through `ld.so` it would lie beside the libraries, which makes each call cheaper.
     pub fn start(&self, provider: Provider, options: &[&str], wrapper: &[&str]) -> Result<Client> {
         let mut sim = self.dist.sim();
-        sim.args(["--provider", provider.kind()])
-            .args(options)
-            .arg("--");
+        sim.env(
+            "LD_LIBRARY_PATH",
+            xtask::conda::install("rdma-core=65.0")?.join("lib"),
+        )
+        .args(["--provider", provider.kind()])
+        .args(options)
+        .arg("--");
         if let (Provider::Ours, Some(plug_in)) = (provider, &self.plug_in) {
             sim.arg("env")
                 .arg(format!("RDMAV_DRIVERS={}", plug_in.display()));
         }
-        Client::start(sim.args(wrapper).args(self.client(provider)?))
+        Client::start(sim.args(wrapper).arg(&self.client).arg(provider.kind()))
+    }
+
+    /// Has C's client and ours run `round` by turns, so that both meet the same noise. Returns each turn's two
+    /// results, after one turn for practice.
+    pub fn alternate<T>(
+        &self,
+        options: impl Fn(Provider) -> &'static [&'static str],
+        rounds: u16,
+        round: impl Fn(&mut Client) -> Result<T>,
+    ) -> Result<Vec<[T; 2]>> {
+        let start = |provider| self.start(provider, options(provider), &[]);
+        let (mut theirs, mut ours) = (start(Provider::C65)?, start(Provider::Ours)?);
+        let turns = (0..=rounds).map(|_| Ok([round(&mut theirs)?, round(&mut ours)?]));
+        let mut turns = turns.collect::<Result<Vec<_>>>()?;
+        theirs.finish()?;
+        ours.finish()?;
+        Ok(turns.split_off(1))
     }
 }
 

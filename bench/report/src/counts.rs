@@ -1,43 +1,32 @@
-//! Counts each row's instructions and cache misses: with callgrind on this machine, with QEMU for
-//! aarch64.
+//! Counts each row's instructions and cache misses, with callgrind.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
-use std::path::Path;
-use std::thread;
+use std::{array, fs};
 
 use anyhow::{Context, Result, ensure};
-use debian_archive::{Arch, Packages, Suite};
-use hns_bench_client::{FINISHED, MEASURED, Row};
-use nix::sys::stat::Mode;
-use xtask::cross::Toolchain;
+use hns_bench_client::{MEASURED, Row};
 
 use crate::case::{Case, by_card};
-use crate::client::{self, Client, Lab, Provider};
+use crate::client::{Client, Lab, Provider};
 
 /// The operations in a round whose instructions are counted.
-const COUNTED: usize = 1024;
+pub const COUNTED: usize = 1024;
 /// Those in a round of posts whose misses are. The second such round passes each ring's end.
 const MISSED: usize = 32 * COUNTED;
 
 /// Runs each case twice and keeps the second round, which is free of first-use costs. Once the
-/// client has ended, `totals` gives the count of each measured call.
-fn per_operation(
+/// client has ended, `totals` gives the counts of each measured call.
+pub fn per_operation<const N: usize>(
     mut client: Client,
     cases: &[Case],
     length: fn(Row) -> usize,
-    totals: impl FnOnce() -> Result<Vec<u64>>,
-) -> Result<Vec<f64>> {
-    let mut rounds = Vec::new();
-    for case in cases {
-        rounds.extend([
-            case.run(&mut client, length(case.row))?,
-            case.run(&mut client, length(case.row))?,
-        ]);
-    }
+    totals: impl FnOnce() -> Result<Vec<[u64; N]>>,
+) -> Result<Vec<[f64; N]>> {
+    let twice = cases.iter().flat_map(|case| [case; 2]);
+    let rounds = twice.map(|case| case.run(&mut client, length(case.row), false));
+    let rounds = rounds.collect::<Result<Vec<_>>>()?;
     client.finish()?;
     let totals = totals()?;
-    let expected: u64 = rounds.iter().map(|[_, _, calls]| calls).sum();
+    let expected: u64 = rounds.iter().map(|[_, _, calls, _]| calls).sum();
     ensure!(
         totals.len() as u64 == expected,
         "{} of {expected} measured calls were counted",
@@ -45,10 +34,13 @@ fn per_operation(
     );
 
     let mut totals = totals.into_iter();
-    let mut mean = |[operations, _, calls]: [u64; 3]| {
-        totals.by_ref().take(calls as usize).sum::<u64>() as f64 / operations as f64
+    let mean = |[operations, _, calls, _]: [u64; 4]| {
+        let own = Vec::from_iter(totals.by_ref().take(calls as usize));
+        array::from_fn(|index| {
+            own.iter().map(|counts| counts[index]).sum::<u64>() as f64 / operations as f64
+        })
     };
-    let means: Vec<f64> = rounds.into_iter().map(&mut mean).collect();
+    let means = Vec::from_iter(rounds.into_iter().map(mean));
     Ok(means.into_iter().skip(1).step_by(2).collect())
 }
 
@@ -74,14 +66,13 @@ fn callgrind(
         ];
         let wrapper = [command, &options].concat();
         let client = lab.start(provider, provider.options(card), &wrapper)?;
-        per_operation(client, cases, length, || {
-            totals(&fs::read_to_string(&profile)?, events)
-        })
+        let totals = || totals(&fs::read_to_string(&profile)?, events);
+        Ok(per_operation(client, cases, length, totals)?.concat())
     })
 }
 
 /// The sum of `events` in each dump of a callgrind profile.
-fn totals(profile: &str, events: &[&str]) -> Result<Vec<u64>> {
+fn totals(profile: &str, events: &[&str]) -> Result<Vec<[u64; 1]>> {
     let lines = |key| {
         profile
             .lines()
@@ -95,7 +86,8 @@ fn totals(profile: &str, events: &[&str]) -> Result<Vec<u64>> {
         named
             .filter(|(name, _)| events.contains(name))
             .map(|(_, figure)| Ok(figure.parse::<u64>()?))
-            .sum()
+            .sum::<Result<u64>>()
+            .map(|sum| [sum])
     };
     // The dump at exit is empty.
     lines("totals: ")
@@ -132,97 +124,4 @@ pub fn misses(lab: &Lab, provider: Provider, cases: &[Case]) -> Result<Vec<f64>>
         "--LL=8388608,16,64",
     ];
     callgrind(lab, provider, cases, length, &command, &["D1mr", "D1mw"])
-}
-
-/// Instructions for each operation on aarch64.
-pub fn arm64(lab: &Lab, provider: Provider, cases: &[Case]) -> Result<Vec<f64>> {
-    let toolchain = Toolchain::fetch()?;
-    let program = toolchain
-        .build(&["hns-bench-client"])?
-        .join("hns-bench-client");
-    let preload = toolchain
-        .build(&["hns-sim-preload"])?
-        .join("libhns_sim_preload.so");
-    // libibverbs has no part in what is counted, so ours needs no suite that moves.
-    let suite = match provider {
-        Provider::Ours => Suite::Trixie,
-        _ => Suite::Unstable,
-    };
-    let root = client::rdma_core(suite, Arch::Arm64)?;
-    let drivers = match provider {
-        Provider::Ours => toolchain
-            .provider()?
-            .join("lib/libhns")
-            .display()
-            .to_string(),
-        _ => "hns".to_owned(),
-    };
-    let qemu = Packages::new(Suite::Trixie, Arch::HOST, ["qemu-user"])
-        .fetch()?
-        .path("usr/bin/qemu-aarch64");
-
-    by_card(cases, |card, cases| {
-        let directory = tempfile::tempdir()?;
-        let log = directory.path().join("log");
-        nix::unistd::mkfifo(&log, Mode::S_IRWXU)?;
-        let mut sim = lab.dist.sim();
-        sim.args(card.options(true))
-            .args(["--provider", provider.kind(), "--"])
-            .arg(&qemu)
-            .arg("-L")
-            .arg(root.root());
-        sim.args([
-            "-cpu",
-            "neoverse-n1",
-            "-U",
-            "LD_LIBRARY_PATH",
-            "-E",
-            &format!("RDMAV_DRIVERS={drivers}"),
-        ]);
-        sim.args(["-E", &format!("LD_PRELOAD={}", preload.display())]);
-        sim.args(["-d", "in_asm,exec,nochain", "-D"])
-            .arg(&log)
-            .arg(&program)
-            .arg(provider.kind());
-
-        let reader = thread::spawn(move || count_blocks(&log));
-        per_operation(
-            Client::start(&mut sim)?,
-            cases,
-            |_| COUNTED,
-            || reader.join().expect("the log's reader"),
-        )
-    })
-}
-
-/// Adds up the translated blocks that QEMU logs as executed within each measured call.
-fn count_blocks(log: &Path) -> Result<Vec<u64>> {
-    let mut lengths = std::collections::HashMap::<String, u64>::new();
-    let (mut translated, mut total, mut totals) = (0, None, Vec::new());
-    let (mut log, mut line) = (BufReader::new(File::open(log)?), String::new());
-    while log.read_line(&mut line)? != 0 {
-        if line.starts_with("0x") {
-            translated += 1;
-        } else if let Some((block, symbol)) = line
-            .strip_prefix("Trace ")
-            .and_then(|rest| rest.split_once(']'))
-        {
-            // A block runs first straight after the listing of its instructions.
-            if translated != 0 {
-                lengths.insert(block.to_owned(), std::mem::take(&mut translated));
-            }
-            match symbol.trim() {
-                MEASURED => _ = total.get_or_insert(0),
-                FINISHED => totals.extend(total.take()),
-                _ => {}
-            }
-            if let Some(total) = &mut total {
-                *total += lengths
-                    .get(block)
-                    .context("QEMU ran a block that it had not listed")?;
-            }
-        }
-        line.clear();
-    }
-    Ok(totals)
 }

@@ -1,7 +1,7 @@
 //! The memory that DCA saves, and the instructions that it costs.
 
 use anyhow::Result;
-use hns_bench_client::Row;
+use hns_bench_client::{Locking, Row};
 
 use crate::case::Case;
 use crate::client::{Lab, Provider};
@@ -175,9 +175,9 @@ fn memory(lab: &Lab, sizes: &[usize]) -> Result<Vec<Sweep>> {
 }
 
 pub fn attached(lab: &Lab) -> Result<()> {
-    let cases = [false, true].map(|lockless| Case {
+    let cases = [Locking::OneThread, Locking::ThreadDomain].map(|locking| Case {
         row: Row::PostAndPoll,
-        lockless,
+        locking,
     });
     let ordinary = counts::instructions(lab, Provider::Ours, &cases, &["HNS_DCA=0"])?;
     let attached = counts::instructions(lab, Provider::Ours, &cases, &["HNS_DCA=1"])?;

@@ -1,14 +1,17 @@
 //! `cargo xtask bench`: ours beside the C provider, in one run, as Markdown tables.
 
+mod arm64;
 mod case;
 mod chart;
 mod client;
+mod control;
 mod counts;
 mod dca;
 mod objects;
 mod regression;
 mod slowest;
 mod table;
+mod targets;
 mod threads;
 mod ucx;
 mod verbs;
@@ -25,12 +28,14 @@ use client::Lab;
 enum Benchmark {
     /// Instructions and time for each data-path verb.
     Verbs,
-    /// Cache misses and time for one request on each of 1,000 QPs in turn.
+    /// Cache misses and time for one request on each of many QPs, in random order.
     Cold,
-    /// Instructions for each data-path verb on aarch64, under QEMU.
+    /// Instructions, modelled cycles, barriers and atomics for each data-path verb on aarch64, under QEMU.
     Arm64,
-    /// Two threads' rate over one's.
+    /// Two threads, each on its own queues and both on one.
     Threads,
+    /// The provider's share of creating, resetting and destroying objects.
+    Control,
     /// System calls and memory of creating and destroying objects.
     Objects,
     /// The memory that DCA saves, and the instructions that it costs: the next seven tables, or those of them that are named.
@@ -49,7 +54,7 @@ enum Benchmark {
     Ucx,
     /// DCA: the peak memory of a sweep over many QPs.
     Sweep,
-    /// Fail if a count of instructions or misses is more than 3% above bench/instructions.txt.
+    /// Fail if a count of instructions, misses, barriers or atomics is more than 3% above bench/instructions.txt.
     Check,
     /// Write today's counts to bench/instructions.txt.
     Record,
@@ -71,6 +76,9 @@ pub struct Options {
     /// Only the rows whose name contains this text.
     #[arg(long, value_name = "TEXT", default_value = "")]
     rows: String,
+    /// Also run each row on queues that a second thread has used ("shared"), and in a thread domain ("TD").
+    #[arg(long)]
+    all_locks: bool,
     /// How many interleaved rounds the median time is taken from.
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
@@ -84,8 +92,9 @@ fn run(benchmark: Benchmark, options: &Options) -> Result<()> {
     match benchmark {
         Benchmark::Verbs => verbs::native(&Lab::build()?, options),
         Benchmark::Cold => verbs::cold(&Lab::build()?, options),
-        Benchmark::Arm64 => verbs::arm64(&Lab::build()?, options),
+        Benchmark::Arm64 => arm64::run(&Lab::build()?, options),
         Benchmark::Threads => threads::run(&Lab::build()?, options),
+        Benchmark::Control => control::run(&Lab::build()?, options),
         Benchmark::Objects => objects::run(&Lab::build()?),
         Benchmark::Dca if DCA_TABLES.iter().any(named) => Ok(()),
         Benchmark::Dca => DCA_TABLES.iter().try_for_each(|&table| run(table, options)),

@@ -1,5 +1,9 @@
 //! Markdown tables, aligned so that they also read well on a terminal.
 
+/// What the title of a table of posts and polls ends with.
+pub const LEGEND: &str =
+    "for each request or completion, caller's loop included. *: misses its target.";
+
 /// Prints a table. The first column is aligned left, and the figures right.
 pub fn print(title: &str, header: &[&str], rows: &[Vec<String>]) {
     let header: Vec<String> = header.iter().map(ToString::to_string).collect();

@@ -1,4 +1,4 @@
-//! How the data path scales from one thread to two.
+//! How the data path scales from one thread to two, and what two threads on one queue cost each other.
 
 use anyhow::Result;
 
@@ -28,6 +28,51 @@ fn scaling(lab: &Lab, verb: &str, rounds: u16) -> Result<f64> {
     Ok(median(ratios))
 }
 
+/// The client's name for each contended verb, ours, and the speed-up that it is held to.
+const CONTENDED: [(&str, &str, f64); 3] = [
+    ("post_send", "post_send on one QP", 3.0),
+    ("post_list", "post_send of 16 on one QP", 0.0),
+    ("poll_cq", "poll_cq on one empty CQ", 8.0),
+];
+
+fn contention(
+    lab: &Lab,
+    (verb, name, target): (&str, &str, f64),
+    rounds: u16,
+) -> Result<Vec<String>> {
+    // Without a reset page, as on mainline Linux, an empty poll has more to check.
+    let turns = lab.alternate(
+        |_| &["--plain-doorbells", "--disable=reset-page"],
+        rounds,
+        |client| {
+            let [calls, time, fewer, ..] = client
+                .ask::<5>(&format!("contend {verb} untimed"))?
+                .map(|it| it as f64);
+            let [.., slow, slowest] = client
+                .ask::<5>(&format!("contend {verb} timed"))?
+                .map(|it| it as f64);
+            Ok([
+                time / calls,
+                100.0 * fewer / calls,
+                slow / 1000.0,
+                slowest / 1000.0,
+            ])
+        },
+    )?;
+    let of =
+        |provider: usize, figure: usize| median(turns.iter().map(|turn| turn[provider][figure]));
+    let both = |figure| format!("{:.1}, {:.1}", of(0, figure), of(1, figure));
+    let speed_up = median(turns.iter().map(|[theirs, ours]| theirs[0] / ours[0]));
+    Ok(vec![
+        name.to_owned(),
+        both(0),
+        judged(speed_up, speed_up >= target),
+        both(1),
+        both(2),
+        both(3),
+    ])
+}
+
 pub fn run(lab: &Lab, options: &Options) -> Result<()> {
     let mut lines = Vec::new();
     for verb in ["post_send", "post_recv", "poll_cq", "arithmetic"] {
@@ -36,5 +81,20 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
     }
     let title = "Two threads' rate over one's, each on its own QP and CQ. Arithmetic shows the machine's best. *: under 1.8.";
     table::print(title, &["Work", "Ours"], &lines);
+
+    let lines = CONTENDED
+        .into_iter()
+        .map(|row| contention(lab, row, options.rounds));
+    let header = [
+        "Verb",
+        "ns a call",
+        "Speed-up",
+        "Lesser share, %",
+        "99.9% within, µs",
+        "Longest, µs",
+    ];
+    let title =
+        "Two threads on one queue. Each pair of figures is C 65's and ours. *: misses its target.";
+    table::print(title, &header, &lines.collect::<Result<Vec<_>>>()?);
     Ok(())
 }
