@@ -108,6 +108,13 @@ owns!(Qp, sq: SendQueue, SharedFlags);
 owns!(Qp, rq: ReceiveQueue, SharedFlags);
 
 impl Qp {
+    /// Lets the calling thread's next send, and its next receive, earn it the bias of that queue's lock.
+    #[cfg(all(test, feature = "loom"))]
+    pub fn skip_streaks(&self) {
+        self.sq.skip_streak();
+        self.rq.skip_streak();
+    }
+
     pub fn number(&self) -> u32 {
         self.verbs.qp_ex.qp_base.qp_num.load(Relaxed)
     }

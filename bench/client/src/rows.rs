@@ -157,8 +157,10 @@ fn receives(bench: Bench, shape: Receives, shared: bool) -> Round {
     })
 }
 
-/// A CQ, and the way to fill it with a round of completions.
-fn source(bench: &Bench, held: Completions) -> (Cq, Box<dyn FnMut(&Bench)>) {
+/// Fills a CQ with a round of completions.
+type Fill = Box<dyn FnMut(&Bench)>;
+
+fn source(bench: &Bench, held: Completions) -> (Cq, Fill) {
     use Completions::{Cold, Datagrams, Inline, Receives, Sends, Shared, Spread};
     let count = bench.depth as usize;
     if matches!(held, Receives | Inline | Shared | Datagrams) {

@@ -1,12 +1,13 @@
 //! loom runs the real post, poll, event, reset, reclaim and destroy code in every order: on a pool
 //! of one ring, on a pool of two chunks that may shrink, under both drivers' rules, and on a QP under a
-//! thread domain.
+//! thread domain. The scenarios at the end run again with a lock's bias, and with one about to be granted.
 //!
 //! Besides what each test asserts, loom reports any race on a queue's cells and any deadlock, and
 //! the kernel any command that overlaps another on one QP or comes after its end.
 
 use std::mem::MaybeUninit;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hns_hw::Layout;
 use hns_hw::cqe::{Cqe, CqeStatus};
@@ -19,7 +20,8 @@ use crate::dca::PooledQp;
 use crate::domain::{Pd, Td};
 use crate::heap::{Handle, Ref};
 use crate::os::page_size;
-use crate::qp::Qp;
+use crate::qp::{Qp, post_send};
+use crate::sync::{Acquire, AtomicBool, Guard, QueueLock, Release, Sharing};
 
 const PREEMPTIONS: usize = 3;
 const STACK_BYTES: usize = 1 << 16;
@@ -44,7 +46,7 @@ fn in_every_order(whole: impl Fn() + Copy + Send + Sync + 'static) {
 }
 
 /// Runs `scenario` with two QPs, of which the first has the ring and one write outstanding.
-fn explore(scenario: fn(&Rc<Fixture>, Handle<Qp>, Handle<Qp>)) {
+fn explore(scenario: impl Fn(&Rc<Fixture>, Handle<Qp>, Handle<Qp>) + Copy + Send + Sync + 'static) {
     in_every_order(move || {
         let page = page_size() as u32;
         let fx = Rc::new(Fixture::new(
@@ -419,5 +421,110 @@ fn a_reset_waits_for_no_batch_and_leaves_none_for_the_next_connection() {
         let status = fixture::write_in_batch(&holder, 2, || reset().join().unwrap());
         assert_eq!(status, libc::EINVAL);
         starts_afresh(&holder);
+    });
+}
+
+/// Runs `post` on a thread that owns the bias of `qp`'s send queue, or that earns it with this very call.
+fn with_bias(qp: &Qp, has_it_already: bool, post: fn(&Qp) -> i32) -> JoinHandle<i32> {
+    let ready = Arc::new(AtomicBool::new(false));
+    let signal = ready.clone();
+    let thread = meanwhile(qp, move |qp| {
+        qp.skip_streaks();
+        if has_it_already {
+            // SAFETY: there is no request.
+            assert_eq!(unsafe { post_send(qp, None, None) }, 0);
+        }
+        signal.store(true, Release);
+        post(qp)
+    });
+    while !ready.load(Acquire) {
+        loom::thread::yield_now();
+    }
+    thread
+}
+
+type StartOwner<'a> = &'a dyn Fn() -> JoinHandle<i32>;
+
+/// Has `scenario` race with a post and with a batch of request 2, each with the bias and about to get it.
+fn explore_bias(scenario: fn(&Rc<Fixture>, &Qp, &Qp, StartOwner)) {
+    let posts: [fn(&Qp) -> i32; 2] = [
+        |qp| write(qp, 2),
+        |qp| fixture::write_in_batch(qp, 2, || ()),
+    ];
+    for (post, has_it_already) in posts
+        .into_iter()
+        .flat_map(|post| [(post, false), (post, true)])
+    {
+        explore(move |fx, holder, other| {
+            scenario(fx, &holder, &other, &|| {
+                with_bias(&holder, has_it_already, post)
+            })
+        });
+    }
+}
+
+#[test]
+fn a_post_that_revokes_a_bias_never_overlaps_the_owners() {
+    explore_bias(|_, qp, _, start_owner| {
+        let owner = start_owner();
+        assert_eq!([write(qp, 3), owner.join().unwrap()], [0; 2]);
+        let mut posted = [fetch(qp, 1), fetch(qp, 2)];
+        posted.sort();
+        assert_eq!(posted, [Some(2), Some(3)]);
+    });
+}
+
+#[test]
+fn a_flush_that_revokes_a_bias_covers_the_owners_post() {
+    explore_bias(|_, qp, _, start_owner| {
+        let owner = start_owner();
+        fixture::move_to(qp, QpState::ERR);
+        assert_eq!((owner.join().unwrap(), flushed_to(qp).0), (0, 2));
+    });
+}
+
+#[test]
+fn a_reclaim_that_revokes_a_bias_leaves_the_ring_with_exactly_one_qp() {
+    explore_bias(|fx, holder, other, start_owner| {
+        drain(fx, holder);
+        let owner = start_owner();
+        let (rival, own) = (write(other, 3), owner.join().unwrap());
+        assert_ne!(check(holder, 1, 2, own), check(other, 0, 3, rival));
+    });
+}
+
+#[test]
+fn an_owners_own_flush_and_reclaim_meet_the_post_that_revokes_its_bias() {
+    let earn_bias = |qp: &Qp| {
+        qp.skip_streaks();
+        // SAFETY: there is no request.
+        assert_eq!(unsafe { post_send(qp, None, None) }, 0);
+    };
+    explore(move |_, qp, _| {
+        earn_bias(&qp);
+        let revoker = write_meanwhile(&qp, 2);
+        fixture::move_to(&qp, QpState::ERR);
+        assert_eq!((revoker.join().unwrap(), flushed_to(&qp).0), (0, 2));
+    });
+    explore(move |fx, holder, other| {
+        drain(fx, &holder);
+        earn_bias(&holder);
+        let revoker = write_meanwhile(&holder, 2);
+        let (rival, own) = (write(&other, 3), revoker.join().unwrap());
+        assert_ne!(check(&holder, 1, 2, own), check(&other, 0, 3, rival));
+    });
+}
+
+#[test]
+fn two_revokers_and_a_stalled_owner_lose_no_call() {
+    in_every_order(|| {
+        let lock = Rc::new(QueueLock::<u32>::new(Sharing::ANY_THREAD, 0, 0));
+        let call = |lock: &QueueLock<u32>| *Guard::lock(lock) += 1;
+        lock.skip_streak();
+        call(&lock);
+        let revokers = [lock.clone(), lock.clone()].map(|lock| spawn(move || call(&lock)));
+        call(&lock);
+        revokers.into_iter().for_each(|it| it.join().unwrap());
+        assert_eq!(*Guard::lock(&*lock), 4);
     });
 }

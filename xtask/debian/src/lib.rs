@@ -38,6 +38,8 @@ pub enum Suite {
     Trixie,
     /// Debian 13, with backports preferred wherever there is one.
     TrixieBackports,
+    /// Debian 14, which is still the testing suite.
+    Forky,
     /// Debian unstable.
     Unstable,
 }
@@ -50,6 +52,7 @@ impl Suite {
             Self::Bookworm => "bookworm",
             Self::Trixie => "trixie",
             Self::TrixieBackports => "trixie-backports",
+            Self::Forky => "forky",
             Self::Unstable => "unstable",
         }
     }

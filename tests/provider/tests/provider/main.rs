@@ -3,4 +3,5 @@
 mod elf;
 mod header;
 mod loading;
+mod orderings;
 mod releases;
