@@ -3,6 +3,7 @@
 //! It is of an empty file in memory, whose descriptor is closed, so it shows only in the process's list
 //! of mappings. The file's name is [`NAME_PREFIX`] and the device's name. If the context has a DCA pool,
 //! [`ADDRESS_PREFIX`] follows, and in hexadecimal the address of [`WORDS`] `u64`s with the pool's figures.
+//! The contexts without a pool share the marker of the first, which lasts as long as the process.
 
 /// What the file's name starts with.
 pub const NAME_PREFIX: &str = "hns-rs-1:";

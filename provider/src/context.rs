@@ -17,7 +17,7 @@ use crate::heap::{Owned, Ref, try_box};
 use crate::keys::Keys;
 use crate::libibverbs::Library;
 use crate::log::Log;
-use crate::marker::map_marker;
+use crate::marker::mark_context;
 use crate::memory::mmio::Register;
 use crate::memory::{Arena, Mapping, Record, Records};
 use crate::os::{coarse_time, page_size};
@@ -139,7 +139,7 @@ impl Context {
             rq_inline,
             inline_receives: rq_inline || granted(context_config::CQE_INLINE),
             keys: Keys::default(),
-            _marker: map_marker(log.device(), statistics).ok(),
+            _marker: mark_context(log.device(), statistics),
             pool,
             records: Records::default(),
             doorbell,

@@ -1,7 +1,9 @@
 //! How `hnsctl status` finds that a context is ours, and its pool's statistics, whatever the kernel.
 
 use std::io::{Cursor, Write};
+use std::mem;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hns_kernel_abi::marker::{
     ADDRESS_PREFIX, NAME_PREFIX, PEAK, POOL_SIGNATURE, SAVED, SIGNATURE, SIZE, WORDS,
@@ -14,9 +16,22 @@ use crate::log::Log;
 use crate::memory::{Arena, ArenaVec, Mapping};
 use crate::os::uncancellable;
 
-/// Maps the [marker](hns_kernel_abi::marker), whose name gives the address of any pool's `statistics`. The
-/// file stays empty, since `RLIMIT_FSIZE` applies to it and kills a process that exceeds it.
-pub fn map_marker(device: &str, statistics: Option<usize>) -> Result<Mapping> {
+/// Shows that a context is ours. One with a pool's `statistics` gets a marker of its own. The others share one,
+/// which stays, since making a marker costs as much as the rest of an open.
+pub fn mark_context(device: &str, statistics: Option<usize>) -> Option<Mapping> {
+    static IS_MARKED: AtomicBool = AtomicBool::new(false);
+    if statistics.is_some() {
+        return map_marker(device, statistics).ok();
+    }
+    if !IS_MARKED.swap(true, Relaxed) && map_marker(device, None).map(mem::forget).is_err() {
+        IS_MARKED.store(false, Relaxed);
+    }
+    None
+}
+
+/// Maps a [marker](hns_kernel_abi::marker). The file stays empty, since `RLIMIT_FSIZE` applies to it and kills a
+/// process that exceeds it.
+fn map_marker(device: &str, statistics: Option<usize>) -> Result<Mapping> {
     let mut name = [0; 128];
     let mut cursor = Cursor::new(&mut name[..127]);
     write!(cursor, "{NAME_PREFIX}{device}")

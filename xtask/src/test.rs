@@ -48,7 +48,7 @@ pub fn run(options: &Options) -> Result<()> {
     step("kernel module", || build_modules(options))?;
     step("release build", || dist::build().map(drop))?;
     if !options.quick && !options.upcoming && options.filters.is_empty() {
-        step("loom", loom)?;
+        step("loom", || loom(options))?;
         step("documentation tests", || {
             shell::cargo("test").args(["--workspace", "--doc"]).run()
         })?;
@@ -86,10 +86,11 @@ fn build_modules(options: &Options) -> Result<()> {
 }
 
 /// The provider's interleavings need a build of their own, with loom's locks and atomics.
-fn loom() -> Result<()> {
+fn loom(options: &Options) -> Result<()> {
     shell::cargo("test")
         .args(["-p", "hns-provider", "--features=loom"])
-        .args(["--lib", "interleavings"])
+        .args(["--lib", "interleavings", "--"])
+        .args(options.full.then_some("--include-ignored"))
         .run()
 }
 

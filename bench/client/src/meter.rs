@@ -59,7 +59,8 @@ impl Meter {
     pub fn measure(&mut self, targets: &Targets, mut work: impl FnMut(&Targets)) {
         let mut time = |targets| {
             let start = Instant::now();
-            hns_bench_measured(&mut || work(targets));
+            // The compiler would otherwise clone the function for each closure, under other names.
+            hns_bench_measured(black_box(&mut || work(targets)));
             hns_bench_finished();
             start.elapsed().as_nanos() as u64
         };

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::rc::Rc;
-use std::thread;
+use std::{str, thread};
 
 use anyhow::{Context, Result};
 use debian_archive::{Arch, Packages, Suite, Tree};
@@ -63,6 +63,8 @@ impl Block {
 
 /// The cycles that `blocks` take in llvm-mca's model of Kunpeng 920's core, which knows no cache miss.
 fn modelled_cycles(llvm: &Tree, blocks: &[Rc<Block>]) -> Result<u64> {
+    // The model is slow, and a round repeats one operation, so an eighth of it stands for the whole.
+    let (whole, blocks) = (total(blocks, 0), &blocks[..blocks.len() / 8]);
     let folder = tempfile::tempdir()?;
     let (bytes, assembly) = (folder.path().join("bytes"), folder.path().join("assembly"));
     fs::write(
@@ -83,13 +85,19 @@ fn modelled_cycles(llvm: &Tree, blocks: &[Rc<Block>]) -> Result<u64> {
             "--call-latency=1",
         ])
         .args(["--instruction-info=false", "--resource-pressure=false"])
+        // The model lacks LSE's instructions, so those cost only `ATOMIC_CYCLES`.
+        .arg("--skip-unsupported-instructions=lack-sched")
         .arg(&assembly)
-        .stderr(File::create(folder.path().join("warnings"))?)
-        .read()?;
-    let cycles = report
-        .lines()
-        .find_map(|line| line.strip_prefix("Total Cycles:"));
-    Ok(cycles.context("llvm-mca gives no total")?.trim().parse()?)
+        .output()?;
+    let cycles = (str::from_utf8(&report.stdout)?.lines())
+        .find_map(|line| line.strip_prefix("Total Cycles:"))
+        .with_context(|| format!("llvm-mca: {}", String::from_utf8_lossy(&report.stderr)))?;
+    Ok(cycles.trim().parse::<u64>()? * whole / total(blocks, 0))
+}
+
+/// The sum of one of [`Block::counts`].
+fn total(blocks: &[Rc<Block>], index: usize) -> u64 {
+    blocks.iter().map(|block| block.counts[index]).sum()
 }
 
 /// Adds up the blocks that QEMU logs as executed within each measured call. Every other call gets its cycles from
@@ -113,7 +121,7 @@ fn read_log(log: &Path, llvm: Option<&Tree>) -> Result<Vec<[u64; 4]>> {
             if symbol.trim() == MEASURED {
                 executed.get_or_insert_default();
             } else if let Some(run) = executed.take_if(|_| symbol.trim() == FINISHED) {
-                let sum = |index: usize| run.iter().map(|block| block.counts[index]).sum();
+                let sum = |index| total(&run, index);
                 let cycles = llvm
                     .filter(|_| totals.len() % 2 == 1)
                     .map(|llvm| modelled_cycles(llvm, &run));
