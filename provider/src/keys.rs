@@ -5,7 +5,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::errno::Result;
 use crate::heap::{Ref, try_slice};
@@ -63,7 +63,8 @@ impl Region {
     /// Whether the slot's MR has `lkey`, is writable, and is in the PD of `write_tag`.
     #[inline(always)]
     pub fn allows(&self, lkey: u32, write_tag: WriteTag) -> bool {
-        self.tag.load(Acquire) == write_tag.0 | u64::from(lkey)
+        // The MR was registered before the receive was posted, so the completion's barrier orders these loads.
+        self.tag.load(Relaxed) == write_tag.0 | u64::from(lkey)
     }
 
     /// Where `bytes` go, if they fit the MR from the iova `start` on.
@@ -137,7 +138,7 @@ impl Keys {
         entry.address.store(span.address, Relaxed);
         entry
             .tag
-            .store(tag(span.lkey, span.pd, span.writable), Release);
+            .store(tag(span.lkey, span.pd, span.writable), Relaxed);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 //!
 //! | Request | Function | Falls back to |
 //! |---|---|---|
-//! | a valid one, which in an entry of one SGE is not empty | `post_single` | `extend_run_and_retry`, `post_list_generic` |
+//! | a valid one, which in a queue of one SGE is not empty | `post_single` | `extend_run_and_retry`, `post_list_generic` |
 //! | a list of those | `post_list` | `post_list_generic` |
 //! | any, also a bad one | `post_list_generic` | |
 //! | any, if the lock is taken | `post_contended` | |
@@ -25,21 +25,26 @@ use crate::errno::{Errno, Result};
 use crate::heap::{Ref, try_box, try_slice};
 use crate::memory::{Head, Pages, mmio};
 use crate::queue::recv_wqe::{self, Bad, EntryFormat};
-use crate::queue::{Cursor, Entries, FreeRun, Producer, Run, SEGMENT_SHIFT, SharedFlags};
+use crate::queue::{Cursor, Entries, FreeRun, Producer, Run, SharedFlags};
 use crate::sync::{Guard, QueueLock};
 
 /// Which fast path suits the queue.
 #[derive(Clone, Copy)]
 enum RecvPath {
-    /// Entries of one SGE.
-    OneSgeWqe,
-    /// Entries of several SGEs, in which a shorter list needs a terminator.
-    MultiSgeWqe,
-    /// Entries that are written to both the ring and its shadow.
-    Shadowed,
+    OneSge,
+    OneMarkedSge,
+    AnyFormat,
+    /// The last two, with entries that are written to both the ring and its shadow.
+    OneMarkedSgeShadowed,
+    AnyFormatShadowed,
     /// No queue, or one that has a doorbell to ring.
     Generic,
 }
+
+// The values of `FORMAT`, which says what a fast path knows of its queue's entries when it is compiled.
+const ANY: u8 = 0;
+const ONE_SGE: u8 = 1;
+const ONE_MARKED_SGE: u8 = 2;
 
 /// What is fixed about a receive queue.
 pub struct ReceiveLayout {
@@ -79,32 +84,42 @@ impl ReceiveLayout {
         shadow.or(self.ring.as_ref())
     }
 
-    /// Writes `request` to the run's slot, and to its shadow too if `SHADOWED`. Fails if it has too many SGEs
-    /// for `format` or, with `ONE_SGE`, anything but one that is not empty.
-    ///
-    /// # Safety
-    ///
-    /// `run` is a free run of this layout's queue.
     #[inline(always)]
-    unsafe fn write<const ONE_SGE: bool, const SHADOWED: bool>(
-        &self,
-        format: &EntryFormat,
-        run: &FreeRun<'_>,
-        request: &RecvWr,
-    ) -> Option<()> {
-        if ONE_SGE {
-            let sge = request.only_buffer()?;
-            format.write_one(run.store_wr_id(request.wr_id), sge);
-            return Some(());
-        }
-        let sges = request.sges(format.sges)?;
-        format.write(run.store_wr_id(request.wr_id), sges);
-        if let (true, Some((shadow, _))) = (SHADOWED, self.shadow.as_deref()) {
-            // SAFETY: only the poster has a free run of this queue, and the run's slot is free.
-            format.write(unsafe { shadow.get(run.index() as u32) }, sges);
-        }
-        Some(())
+    fn shadow<const SHADOWED: bool>(&self) -> Option<Entries> {
+        Some(self.shadow.as_deref().filter(|_| SHADOWED)?.0)
     }
+}
+
+/// Writes `request` to the run's slot, and to any `shadow` of it. Fails if it has too many SGEs
+/// for `format` or, unless `FORMAT` is [`ANY`], anything but one that is not empty.
+///
+/// # Safety
+///
+/// `run` and `shadow` are one queue's.
+#[inline(always)]
+unsafe fn write<const FORMAT: u8>(
+    format: &EntryFormat,
+    shadow: &Option<Entries>,
+    run: &FreeRun<'_>,
+    request: &RecvWr,
+) -> Option<()> {
+    // SAFETY: only the poster has a free run of this queue, and the run's slot is free.
+    let shadow = shadow
+        .as_ref()
+        .map(|entries| unsafe { entries.get(run.index() as u32) });
+    if FORMAT != ANY {
+        let sge = *request.only_buffer()?;
+        format.write_one(run.store_wr_id(request.wr_id), &sge);
+        // The poller reads no more SGEs than the format allows, so the shadow needs no marker.
+        shadow.and_then(<[_]>::first).map(|it| it.copy_sge(&sge));
+        return Some(());
+    }
+    let (sges, entry) = (request.sges(format.sges)?, run.store_wr_id(request.wr_id));
+    match shadow {
+        Some(shadow) => format.write([entry, shadow], sges),
+        None => format.write([entry], sges),
+    }
+    Some(())
 }
 
 #[repr(C)]
@@ -149,25 +164,30 @@ impl ReceiveQueue {
 
 impl Receiver<'_> {
     #[inline(always)]
+    fn format_as<const FORMAT: u8>(&self) -> EntryFormat {
+        match FORMAT {
+            ONE_SGE => EntryFormat::ONE_SGE,
+            ONE_MARKED_SGE => EntryFormat::ONE_MARKED_SGE,
+            _ => self.format,
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn cursor(&mut self) -> Cursor<'_> {
-        // SAFETY: `ONE_SGE` is false, which is valid for any queue.
-        unsafe { self.cursor_as::<false>() }
+        // SAFETY: `ANY` is valid for every queue.
+        unsafe { self.cursor_as::<ANY>() }
     }
 
     /// # Safety
     ///
-    /// `ONE_SGE` is true only if the queue's path is [`RecvPath::OneSgeWqe`].
+    /// `FORMAT` is [`ANY`] or the queue's.
     #[inline(always)]
-    unsafe fn cursor_as<const ONE_SGE: bool>(&mut self) -> Cursor<'_> {
-        let shift = if ONE_SGE {
-            SEGMENT_SHIFT
-        } else {
-            self.format.shift
-        };
+    unsafe fn cursor_as<const FORMAT: u8>(&mut self) -> Cursor<'_> {
+        let shift = self.format_as::<FORMAT>().shift;
         let (qp, rq) = (self.owner(), &mut **self);
         let (shared, outstanding) = (&qp.rq.shared, &qp.recv_wq.outstanding);
-        // SAFETY: `new` made the producer with this `run` and `format.shift`, which is `SEGMENT_SHIFT` on the
-        // path that `ONE_SGE` requires. Only this producer is given the QP's `rq.shared` and `recv_wq`.
+        // SAFETY: `new` made the producer with this `run` and `format.shift`, which is `shift` for the
+        // `FORMAT` that is required. Only this producer is given the QP's `rq.shared` and `recv_wq`.
         unsafe { rq.producer.cursor(&mut rq.run, shared, outstanding, shift) }
     }
 
@@ -194,7 +214,7 @@ impl Receiver<'_> {
             }
         };
         // SAFETY: `run` and `layout` are both this queue's.
-        unsafe { layout.write::<false, true>(&layout.format, &run, request) };
+        unsafe { write::<ANY>(&layout.format, &layout.shadow::<true>(), &run, request) };
         run.take();
         Ok(())
     }
@@ -298,11 +318,13 @@ impl Qp {
     pub(super) fn choose_recv_path(&mut self, record_db: bool) {
         self.recv_layout.record_db = record_db;
         let layout = &self.recv_layout;
-        Receiver::lock(self).path = match (layout.format.shift, &layout.shadow) {
+        Receiver::lock(self).path = match (layout.format, &layout.shadow) {
             _ if !record_db || !layout.exists() => RecvPath::Generic,
-            (SEGMENT_SHIFT, None) => RecvPath::OneSgeWqe,
-            (_, None) => RecvPath::MultiSgeWqe,
-            (_, Some(_)) => RecvPath::Shadowed,
+            (EntryFormat::ONE_SGE, None) => RecvPath::OneSge,
+            (EntryFormat::ONE_MARKED_SGE, None) => RecvPath::OneMarkedSge,
+            (EntryFormat::ONE_MARKED_SGE, Some(_)) => RecvPath::OneMarkedSgeShadowed,
+            (_, None) => RecvPath::AnyFormat,
+            (_, Some(_)) => RecvPath::AnyFormatShadowed,
         };
     }
 
@@ -347,26 +369,35 @@ pub extern "C" fn post_recv(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_i
 #[inline(always)]
 fn dispatch(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
     match rq.path {
-        // SAFETY: the queue's path is `OneSgeWqe`, as `ONE_SGE` requires.
-        RecvPath::OneSgeWqe => unsafe { post_single::<true, false>(rq, request, bad) },
-        _ => dispatch_other_wqes(rq, request, bad),
+        // SAFETY: the queue has the format that its path names.
+        RecvPath::OneSge => unsafe { post_single::<ONE_SGE, false>(rq, request, bad) },
+        _ => dispatch_other_formats(rq, request, bad),
     }
 }
 
 #[inline(never)]
-extern "C" fn dispatch_other_wqes(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
-    match rq.path {
-        // SAFETY: `ONE_SGE` is false, which is valid for any queue.
-        RecvPath::MultiSgeWqe => unsafe { post_single::<false, false>(rq, request, bad) },
-        RecvPath::Shadowed => post_shadowed(rq, request, bad),
-        _ => rq.post_list_generic(Some(request), bad, 0),
+extern "C" fn dispatch_other_formats(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
+    /// Keeps each copy from saving the registers that another needs. Safety: as for `post_single`.
+    #[inline(never)]
+    unsafe extern "C" fn apart<const FORMAT: u8, const SHADOWED: bool>(
+        rq: Receiver<'_>,
+        request: &RecvWr,
+        bad: Bad<'_>,
+    ) -> c_int {
+        // SAFETY: `FORMAT` is `ANY` or the queue's, as this function requires.
+        unsafe { post_single::<FORMAT, SHADOWED>(rq, request, bad) }
     }
-}
 
-#[inline(never)]
-extern "C" fn post_shadowed(rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
-    // SAFETY: `ONE_SGE` is false, which is valid for any queue.
-    unsafe { post_single::<false, true>(rq, request, bad) }
+    // SAFETY: the queue has the format that its path names.
+    unsafe {
+        match rq.path {
+            RecvPath::OneMarkedSge => apart::<ONE_MARKED_SGE, false>(rq, request, bad),
+            RecvPath::OneMarkedSgeShadowed => apart::<ONE_MARKED_SGE, true>(rq, request, bad),
+            RecvPath::AnyFormat => apart::<ANY, false>(rq, request, bad),
+            RecvPath::AnyFormatShadowed => apart::<ANY, true>(rq, request, bad),
+            _ => rq.post_list_generic(Some(request), bad, 0),
+        }
+    }
 }
 
 /// Adds to the free run any slots that completions have freed. A queue that is kept full posts this way.
@@ -382,24 +413,27 @@ extern "C" fn extend_run_and_retry(mut rq: Receiver<'_>, request: &RecvWr, bad: 
 ///
 /// # Safety
 ///
-/// `ONE_SGE` is true only if the queue's path is [`RecvPath::OneSgeWqe`].
+/// `FORMAT` is [`ANY`] or the queue's.
 #[inline(always)]
-unsafe fn post_single<const ONE_SGE: bool, const SHADOWED: bool>(
+unsafe fn post_single<const FORMAT: u8, const SHADOWED: bool>(
     mut rq: Receiver<'_>,
     request: &RecvWr,
     bad: Bad<'_>,
 ) -> c_int {
-    let (layout, format) = (&rq.owner().recv_layout, rq.format);
+    let (format, shadow) = (
+        rq.format_as::<FORMAT>(),
+        rq.owner().recv_layout.shadow::<SHADOWED>(),
+    );
     if request.next().is_some() {
-        // SAFETY: `ONE_SGE` is true only on the `OneSgeWqe` path, as this function requires.
-        return unsafe { post_list::<ONE_SGE, SHADOWED>(rq, request, bad) };
+        // SAFETY: `FORMAT` is `ANY` or the queue's, as this function requires.
+        return unsafe { post_list::<FORMAT, SHADOWED>(rq, request, bad) };
     }
-    // SAFETY: `ONE_SGE` is true only on the `OneSgeWqe` path, as this function requires.
-    let Some(run) = unsafe { rq.cursor_as::<ONE_SGE>() }.free_run() else {
+    // SAFETY: `FORMAT` is `ANY` or the queue's, as this function requires.
+    let Some(run) = unsafe { rq.cursor_as::<FORMAT>() }.free_run() else {
         return extend_run_and_retry(rq, request, bad);
     };
-    // SAFETY: `run` and `layout` are both `rq`'s.
-    if unsafe { layout.write::<ONE_SGE, SHADOWED>(&format, &run, request) }.is_none() {
+    // SAFETY: `run` and `shadow` are both `rq`'s.
+    if unsafe { write::<FORMAT>(&format, &shadow, &run, request) }.is_none() {
         return rq.post_list_generic(Some(request), bad, 0);
     }
     let head = run.take();
@@ -410,21 +444,24 @@ unsafe fn post_single<const ONE_SGE: bool, const SHADOWED: bool>(
 ///
 /// # Safety
 ///
-/// `ONE_SGE` is true only if the queue's path is [`RecvPath::OneSgeWqe`].
+/// `FORMAT` is [`ANY`] or the queue's.
 #[inline(never)]
-unsafe extern "C" fn post_list<const ONE_SGE: bool, const SHADOWED: bool>(
+unsafe extern "C" fn post_list<const FORMAT: u8, const SHADOWED: bool>(
     mut rq: Receiver<'_>,
     mut request: &RecvWr,
     bad: Bad<'_>,
 ) -> c_int {
-    let (layout, format) = (&rq.owner().recv_layout, rq.format);
-    // SAFETY: `ONE_SGE` is true only on the `OneSgeWqe` path, as this function requires.
-    let Some(mut run) = unsafe { rq.cursor_as::<ONE_SGE>() }.extend_run() else {
+    let (format, shadow) = (
+        rq.format_as::<FORMAT>(),
+        rq.owner().recv_layout.shadow::<SHADOWED>(),
+    );
+    // SAFETY: `FORMAT` is `ANY` or the queue's, as this function requires.
+    let Some(mut run) = unsafe { rq.cursor_as::<FORMAT>() }.extend_run() else {
         return rq.post_list_generic(Some(request), bad, 0);
     };
     let nreq = loop {
-        // SAFETY: `run` and `layout` are both `rq`'s.
-        if unsafe { layout.write::<ONE_SGE, SHADOWED>(&format, &run, request) }.is_none() {
+        // SAFETY: `run` and `shadow` are both `rq`'s.
+        if unsafe { write::<FORMAT>(&format, &shadow, &run, request) }.is_none() {
             break run.advance_head();
         }
         let Some(next) = request.next() else {

@@ -40,6 +40,18 @@ impl Default for EntryFormat {
 }
 
 impl EntryFormat {
+    /// The formats of a queue of one SGE, on HIP09 and on HIP08.
+    pub const ONE_SGE: Self = Self {
+        shift: SEGMENT_SHIFT,
+        sges: 1,
+        marked: false,
+    };
+    pub const ONE_MARKED_SGE: Self = Self {
+        shift: SEGMENT_SHIFT + 1,
+        sges: 1,
+        marked: true,
+    };
+
     /// The smallest format for `sges` SGEs, on a device that allows `most`. HIP08 can hang the bus on a list
     /// with no marker. So where an old kernel leaves no room for one, requests get one SGE fewer.
     pub fn new(limits: &Limits, sges: u32, most: u32) -> Self {
@@ -59,14 +71,18 @@ impl EntryFormat {
         1 << self.shift >> SEGMENT_SHIFT
     }
 
-    /// Writes the SGEs that are not empty, and ends the list.
+    /// Writes the SGEs that are not empty to each of `entries`, and ends the list.
     #[inline(always)]
-    pub fn write(self, entry: &[Segment], sges: &[Sge]) {
-        let mut segments = entry.iter();
-        for (sge, segment) in sges.iter().filter(|sge| sge.length != 0).zip(&mut segments) {
-            segment.copy_sge(sge);
+    pub fn write<const COPIES: usize>(self, entries: [&[Segment]; COPIES], sges: &[Sge]) {
+        let room = entries.iter().map(|entry| entry.len()).min().unwrap_or(0);
+        let (entries, mut used) = (entries.map(|entry| &entry[..room]), 0);
+        for &sge in sges {
+            if sge.length != 0 && used < room {
+                entries.iter().for_each(|it| _ = it[used].copy_sge(&sge));
+                used += 1;
+            }
         }
-        self.end_list(segments.as_slice());
+        entries.iter().for_each(|it| self.end_list(&it[used..]));
     }
 
     /// Writes a list of one SGE, which is not empty.

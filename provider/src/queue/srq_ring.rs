@@ -12,7 +12,7 @@ use hns_hw::doorbell::{Doorbell, DoorbellKind};
 use hns_kernel_abi::hns::{CreateSrq, CreateSrqResp, SRQ_RECORD_DB};
 
 use super::recv_wqe::{self, Bad, EntryFormat};
-use super::{Entries, InlineReceive, MAX_DEPTH};
+use super::{Entries, InlineReceive, MAX_DEPTH, Segment};
 use crate::abi::RecvWr;
 use crate::device_state::ResetWatch;
 use crate::errno::{Errno, Result};
@@ -37,7 +37,7 @@ pub struct SrqSetup {
     pub pd: u32,
 }
 
-/// How many requests have been written.
+/// How many requests have been published.
 pub struct Posted(u64);
 
 struct Freed {
@@ -264,20 +264,22 @@ impl SrqRing {
             return self.post_contended(list, bad);
         };
         let head = poster.0;
-        if request.next().is_some() || poster.write::<false>(head, request).is_none() {
-            return poster.post_list_single_sge(request, bad);
+        match request.only_buffer().filter(|_| request.next().is_none()) {
+            Some(sge) if head < self.pollers.0.full_at.load(Acquire) => {
+                // SAFETY: `head` is below `full_at`, as has just been tested.
+                let entry = unsafe { poster.claim(head, request) };
+                self.format.write_one(entry, sge);
+                poster.publish(head + 1);
+                0
+            }
+            _ => poster.post_list(list, bad),
         }
-        poster.0 = head + 1;
-        poster.publish(head + 1);
-        0
     }
 
     #[cold]
     #[inline(never)]
     extern "C" fn post_contended(&self, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-        let poster = Guard::lock(self);
-        let published = poster.0;
-        poster.post_list_generic(list, bad, published)
+        Guard::lock(self).post_list(list, bad)
     }
 
     #[cold]
@@ -300,65 +302,49 @@ impl SrqRing {
     }
 }
 
-impl Guard<'_, SrqRing, Posted> {
-    /// Writes request number `head`, if it finds a slot and has one SGE, or with `ANY` a legal list.
+impl<'a> Guard<'a, SrqRing, Posted> {
+    /// Gives request number `head` its slot, and returns the slot's entry.
+    ///
+    /// # Safety
+    ///
+    /// `head` is below `full_at`, and has not been published.
     #[inline(always)]
-    fn write<const ANY: bool>(&mut self, head: u64, request: &RecvWr) -> Option<()> {
+    unsafe fn claim(&self, head: u64, request: &RecvWr) -> &'a [Segment] {
         let ring = self.owner();
-        (head < ring.pollers.0.full_at.load(Acquire)).then_some(())?;
         let slot = ring.index(head).load(Relaxed);
         ring.id(slot).store(request.wr_id, Relaxed);
         // SAFETY: the posting lock is held, and below `full_at` the index ring lists only free slots.
-        let entry = unsafe { ring.entries.get(slot) };
-        if ANY {
-            ring.format.write(entry, request.sges(ring.format.sges)?);
-        } else {
-            ring.format.write_one(entry, request.only_buffer()?);
-        }
-        Some(())
+        unsafe { ring.entries.get(slot) }
     }
 
-    /// Writes requests from `next` on, and returns the first that [`Self::write`] does not take.
-    #[inline(always)]
-    fn append<'a, const ANY: bool>(&mut self, mut next: Option<&'a RecvWr>) -> Option<&'a RecvWr> {
-        let mut head = self.0;
-        while let Some(request) = next.filter(|request| self.write::<ANY>(head, request).is_some())
-        {
-            (head, next) = (head + 1, request.next());
-        }
-        self.0 = head;
-        next
-    }
-
+    /// Posts any list, and reports a bad request.
     #[inline(never)]
-    extern "C" fn post_list_single_sge(mut self, list: &RecvWr, bad: Bad<'_>) -> c_int {
-        let published = self.0;
-        if let Some(rest) = self.append::<false>(Some(list)) {
-            return self.post_list_generic(Some(rest), bad, published);
+    extern "C" fn post_list(mut self, mut list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+        let (ring, mut head) = (self.owner(), self.0);
+        let full_at = ring.pollers.0.full_at.load(Acquire);
+        while let Some(request) = list {
+            let Some(sges) = request.sges(ring.format.sges).filter(|_| head < full_at) else {
+                break;
+            };
+            // SAFETY: `head` is below `full_at`, as has just been tested.
+            let entry = unsafe { self.claim(head, request) };
+            match sges {
+                [sge] if sge.length != 0 => ring.format.write_one(entry, sge),
+                _ => ring.format.write([entry], sges),
+            }
+            (head, list) = (head + 1, request.next());
         }
-        self.publish(self.0);
-        0
-    }
-
-    /// Posts any list, and reports a bad request. The device has been told of the requests up to `published`.
-    #[inline(never)]
-    extern "C" fn post_list_generic(
-        mut self,
-        list: Option<&RecvWr>,
-        bad: Bad<'_>,
-        published: u64,
-    ) -> c_int {
-        let (ring, refused) = (self.owner(), self.append::<true>(list));
-        if self.0 != published {
-            self.publish(self.0);
+        if head != self.0 {
+            self.publish(head);
         }
         drop(self);
-        refused.map_or(0, |request| ring.refuse(request, bad))
+        list.map_or(0, |request| ring.refuse(request, bad))
     }
 
     #[inline(always)]
-    fn publish(&self, head: u64) {
+    fn publish(&mut self, head: u64) {
         let ring = self.owner();
+        self.0 = head;
         // The CPU writes the entries and their ids and then the head; the device reads the head and then the
         // entries. If the head arrived first, the device could scatter to a slot's previous buffers.
         mmio::to_device();
