@@ -33,7 +33,7 @@ const GROWTH_DIVISOR: usize = 8;
 const LARGEST_SLAB: usize = 64 << 20;
 /// Tables that are smaller take this much, so that they need few slabs.
 const SMALLEST_TABLE: usize = 64;
-/// The most memory in freed rings that are kept.
+/// The most memory in the slabs of freed rings that are kept.
 const MOST_KEPT: usize = 1 << 20;
 /// The size of a huge page where pages have 4 KiB. With larger pages it is 32 MiB or more, which is too much.
 const HUGE_PAGE: usize = 2 << 20;
@@ -63,17 +63,12 @@ struct Rings {
 struct KeptRing {
     start: NonNull<u8>,
     bytes: usize,
+    /// The size of its slab. The ring may be all that keeps the slab, with its locked or huge pages.
+    held_bytes: usize,
 }
 
 // SAFETY: the ring is part of a mapping, which belongs to the whole process.
 unsafe impl Send for KeptRing {}
-
-impl KeptRing {
-    /// A ring that shares its page may be all that keeps the page.
-    fn held_bytes(&self) -> usize {
-        self.bytes.max(page_size())
-    }
-}
 
 impl Rings {
     /// The index of the slab that has `ring`, and the ring's offset in it.
@@ -86,7 +81,7 @@ impl Rings {
 
     fn take_kept(&mut self, index: usize) -> NonNull<u8> {
         let ring = self.kept.remove(index);
-        self.kept_bytes -= ring.held_bytes();
+        self.kept_bytes -= ring.held_bytes;
         ring.start
     }
 }
@@ -194,7 +189,12 @@ impl Arena {
                 }
             }
             rings.slabs.try_reserve(1)?;
-            rings.slabs.push(self.next_slab(bytes, existing)?);
+            match self.next_slab(bytes, existing) {
+                Ok(slab) => rings.slabs.push(slab),
+                Err(errno) if rings.kept.is_empty() => return Err(errno),
+                // They count against a limit on locked memory.
+                Err(_) => self.keep_at_most(&mut rings, 0),
+            }
         }
     }
 
@@ -210,22 +210,33 @@ impl Arena {
         let freed = KeptRing {
             start: ring,
             bytes: slab.ring_bytes,
+            held_bytes: slab.memory.length(),
         };
-        let may_keep = self.library.is_some() && freed.held_bytes() <= MOST_KEPT;
-        // SAFETY: our caller does not use the ring again, and its slab is this process's, as checked above. Kept
-        // rings meet both conditions too, since `lock` has dropped an ancestor's.
+        let may_keep = self.library.is_some() && freed.held_bytes <= MOST_KEPT;
+        // SAFETY: our caller does not use the ring again, and its slab is this process's, as checked above.
         unsafe {
             if !may_keep || rings.kept.try_reserve(1).is_err() {
                 return self.free(&mut rings, ring);
             }
             ring.write_bytes(0, freed.bytes);
-            rings.kept_bytes += freed.held_bytes();
-            rings.kept.push(freed);
-            while rings.kept_bytes > MOST_KEPT {
-                let oldest = rings.take_kept(0);
-                self.free(&mut rings, oldest);
-            }
         }
+        rings.kept_bytes += freed.held_bytes;
+        rings.kept.push(freed);
+        self.keep_at_most(&mut rings, MOST_KEPT);
+    }
+
+    fn keep_at_most(&self, rings: &mut Rings, bytes: usize) {
+        while rings.kept_bytes > bytes {
+            let oldest = rings.take_kept(0);
+            // SAFETY: nobody uses a kept ring, and its slab is this process's, since `lock` drops an ancestor's.
+            unsafe { self.free(rings, oldest) };
+        }
+    }
+
+    #[cfg(test)]
+    pub fn mapped_bytes(&self) -> usize {
+        let rings = self.lock();
+        rings.slabs.iter().map(|slab| slab.memory.length()).sum()
     }
 
     /// # Safety

@@ -301,48 +301,38 @@ fn a_qp_that_fails_inside_its_open_batch_keeps_its_pages_from_the_others() {
     }
 }
 
-/// How many of the pages that these rings start in are resident.
-fn resident(rings: &[u64]) -> usize {
-    let is_resident = |&&address: &&u64| {
-        let mut state = 0;
-        // SAFETY: one page takes one byte of result. The call fails if the page is not mapped.
-        unsafe { libc::mincore(address as *mut _, 1, &mut state) == 0 && state & 1 != 0 }
-    };
-    rings.iter().filter(is_resident).count()
-}
-
 #[test]
 fn at_most_a_mebibyte_of_freed_rings_is_kept_and_none_for_a_forked_child() {
     assert!(Process::watch_forks());
     let fx = Fixture::new(KernelSpec::default(), None);
     let arena = &fx.context.arena;
-    let (bytes, kept) = (16 * page_size(), (1 << 20) / (16 * page_size()));
-    let rings = Vec::from_iter((0..400).map(|_| arena.take(bytes).unwrap()));
-    // Every other ring stays in use, so that no slab of several is unmapped, and none is mapped in its place.
-    let freed = Vec::from_iter(rings[100..].iter().copied().step_by(2));
-    let addresses = Vec::from_iter(freed.iter().map(|ring| ring.as_ptr() as u64));
-    assert_eq!(resident(&addresses), freed.len());
-    for &ring in &freed {
+    let (bytes, before) = (page_size(), arena.mapped_bytes());
+    let rings = Vec::from_iter((0..4000).map(|_| arena.take(bytes).unwrap()));
+    // The last to be freed are spread over all the slabs, and the very last has a slab to itself.
+    let freed = (0..rings.len())
+        .rev()
+        .map(|step| rings[step * 31 % rings.len()]);
+    for ring in freed {
         // SAFETY: the ring is ours, has `bytes`, and is not used again.
         unsafe {
             ring.write_bytes(0xff, bytes);
             arena.give_back(ring);
         }
     }
-    assert_eq!(resident(&addresses), kept);
+    assert!(arena.mapped_bytes() - before <= 1 << 20);
 
     // SAFETY: the child calls only the arena, which this thread alone uses, and the stand-in kernel.
     unsafe {
         let (child, mut status) = (libc::fork(), -1);
         if child == 0 {
-            let is_new = arena.take(bytes).is_ok_and(|ring| !rings.contains(&ring));
+            let is_new = arena.take(bytes).is_ok_and(|ring| ring != rings[0]);
             libc::_exit(i32::from(!(is_new && crate::sync::fence::heavy())));
         }
         libc::waitpid(child, &mut status, 0);
         assert_eq!(status, 0);
     }
     let again = arena.take(bytes).unwrap();
-    assert_eq!(Some(&again), freed.last());
+    assert_eq!(again, rings[0]);
     // SAFETY: the ring is ours again, and has `bytes`.
     let contents = unsafe { std::slice::from_raw_parts(again.as_ptr(), bytes) };
     assert!(contents.iter().all(|&byte| byte == 0));
