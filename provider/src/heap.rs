@@ -54,6 +54,7 @@ impl<T: ?Sized> Ref<T> {
     }
 
     /// A part that the object may lack.
+    #[inline(always)]
     pub fn try_map<U>(self, part: impl FnOnce(&T) -> Option<&U>) -> Option<Ref<U>> {
         part(&self).map(|part| Ref(NonNull::from(part)))
     }

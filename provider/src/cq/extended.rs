@@ -8,14 +8,14 @@
 //! - `next_poll`, `end_poll`, the readers and `session` also require that this thread has a poll session open
 //!   on that CQ, as ibv_create_cq_ex(3) demands, and holds no other guard of it.
 //! - `read_special`, `start_special` and `next_special` require that `peek` has found the oldest completion,
-//!   and that it is a [special](super::poll) receive of `wq`.
+//!   and that it is a receive of `wq`, of their [`Kind`].
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
 use hns_hw::cqe::Cqe;
 
-use super::poll::NotPlain;
+use super::poll::{INLINE, Kind, NotPlain, SRQ_OR_UD};
 use super::ring::Entry;
 use super::{Cq, Poller, Polling, WorkQueue, decode};
 use crate::abi::{IbvCqEx, PollAttr};
@@ -79,11 +79,11 @@ impl<'a> Poller<'a> {
 
     /// Makes the oldest completion current and counts it, unless it needs the slow path.
     #[inline(always)]
-    unsafe fn read_special(&mut self, wq: &WorkQueue) -> Option<()> {
-        // SAFETY: the caller has peeked at the oldest completion and found it special. It is passed last.
+    unsafe fn read_special<const KIND: Kind>(&mut self, wq: &WorkQueue) -> Option<()> {
+        // SAFETY: the caller has peeked at the oldest completion and found its kind. It is passed last.
         unsafe {
             let entry = self.oldest();
-            let wr_id = self.complete_special(entry, wq)?;
+            let wr_id = self.complete_special::<KIND>(entry, wq)?;
             self.set_current(entry, wr_id, 0);
         }
         self.count(1);
@@ -127,21 +127,23 @@ impl<'a> Poller<'a> {
                 false => Errno::ENOENT.0,
             };
         };
-        // SAFETY: `entry` is fresh from `peek`, and so the oldest.
-        match unsafe { self.read_plain(entry) } {
-            Ok(()) => self.count(1),
-            // SAFETY: `read_plain` has found the entry special, and has left it the oldest.
-            Err(NotPlain::Special(wq)) => return unsafe { self.start_special(wq) },
-            Err(NotPlain::Other) => return self.start_generic(),
+        // SAFETY: `entry` is fresh from `peek`. If `read_plain` finds it special it stays the oldest.
+        unsafe {
+            match self.read_plain(entry) {
+                Ok(()) => self.count(1),
+                Err(NotPlain::SrqOrUd(wq)) => return self.start_special::<SRQ_OR_UD>(wq),
+                Err(NotPlain::Inline(wq)) => return self.start_special::<INLINE>(wq),
+                Err(NotPlain::Other) => return self.start_generic(),
+            }
         };
         self.keep_locked();
         0
     }
 
     #[inline(never)]
-    unsafe extern "C" fn start_special(mut self, wq: &WorkQueue) -> c_int {
-        // SAFETY: the oldest completion is a special receive of `wq`, as this function requires.
-        if unsafe { self.read_special(wq) }.is_none() {
+    unsafe extern "C" fn start_special<const KIND: Kind>(mut self, wq: &WorkQueue) -> c_int {
+        // SAFETY: the oldest completion is a receive of `wq` of this kind, as this function requires.
+        if unsafe { self.read_special::<KIND>(wq) }.is_none() {
             return self.start_generic();
         }
         self.keep_locked();
@@ -200,20 +202,25 @@ unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
     // The barrier in `peek` has ordered the reads of those entries.
     let consumed = session.owner().ring.consumed();
     session.store_index(consumed);
-    // SAFETY: `entry` is fresh from `peek`, and so the oldest.
-    match unsafe { session.read_plain(entry) } {
-        Ok(()) => session.count(1),
-        // SAFETY: `read_plain` has found the entry special, and has left it the oldest.
-        Err(NotPlain::Special(wq)) => return unsafe { next_special(session, wq) },
-        Err(NotPlain::Other) => return next_generic(session),
+    // SAFETY: `entry` is fresh from `peek`. If `read_plain` finds it special it stays the oldest.
+    unsafe {
+        match session.read_plain(entry) {
+            Ok(()) => session.count(1),
+            Err(NotPlain::SrqOrUd(wq)) => return next_special::<SRQ_OR_UD>(session, wq),
+            Err(NotPlain::Inline(wq)) => return next_special::<INLINE>(session, wq),
+            Err(NotPlain::Other) => return next_generic(session),
+        }
     };
     0
 }
 
 #[inline(never)]
-unsafe extern "C" fn next_special(mut session: PollSession<'_>, wq: &WorkQueue) -> c_int {
-    // SAFETY: the oldest completion is a special receive of `wq`, as this function requires.
-    match unsafe { session.read_special(wq) } {
+unsafe extern "C" fn next_special<const KIND: Kind>(
+    mut session: PollSession<'_>,
+    wq: &WorkQueue,
+) -> c_int {
+    // SAFETY: the oldest completion is a receive of `wq` of this kind, as this function requires.
+    match unsafe { session.read_special::<KIND>(wq) } {
         Some(()) => 0,
         None => next_generic(session),
     }

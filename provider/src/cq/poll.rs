@@ -1,11 +1,11 @@
-//! `ibv_poll_cq`. A successful receive is *special* if it is a datagram, came through an SRQ, or has its payload
-//! in the CQE. Any other success is *plain*. Each function passes the guard to its fallback in a tail call.
+//! `ibv_poll_cq`. A successful completion is of one of three [kinds](Kind). The code for a kind also takes the
+//! simpler ones, but needs more registers. Each function passes the guard to its fallback in a tail call.
 //!
 //! | Completion | Function | Falls back to |
 //! |---|---|---|
-//! | the first, if plain | `poll_first`, which calls nothing | `poll_special`, `poll_generic` |
-//! | the first, if special | `poll_special` | `poll_generic` |
-//! | later ones of those two kinds | `poll_successes` | `poll_generic` |
+//! | the first, if `PLAIN` | `poll_first`, which calls nothing | `poll_special`, `poll_generic` |
+//! | the first, if `SRQ_OR_UD` or `INLINE` | `poll_special` | `poll_generic` |
+//! | later successes | `poll_successes` | its copy for a later kind, `poll_generic` |
 //! | any, also an error or a flush in software | `poll_generic` | |
 //! | none | `poll_empty` | `poll_after_checks`, for a dead device and DCA |
 //! | any, if the lock is taken | `poll_contended` | `poll_first`, unless the CQ is empty |
@@ -39,10 +39,18 @@ pub(super) struct Completed {
     pub datagram: bool,
 }
 
-/// Why a completion is not plain.
+/// What a successful completion needs. The two kinds after `PLAIN` are *special*.
+pub(super) type Kind = u8;
+const PLAIN: Kind = 0;
+/// A receive through an SRQ, or of a datagram.
+pub(super) const SRQ_OR_UD: Kind = 1;
+/// Any receive with its payload in the CQE.
+pub(super) const INLINE: Kind = 2;
+
+/// Why a completion is not plain, and the queue of a special one.
 pub(super) enum NotPlain<'a> {
-    /// It is a special receive of this queue.
-    Special(&'a WorkQueue),
+    SrqOrUd(&'a WorkQueue),
+    Inline(&'a WorkQueue),
     Other,
 }
 
@@ -90,8 +98,9 @@ impl<'a> Poller<'a> {
         // `output[0]` has been seen to exist.
         unsafe {
             match self.take_plain(entry, &mut output[0]) {
-                Ok(()) => self.after_first::<false>(output),
-                Err(NotPlain::Special(wq)) => self.poll_special(output, wq),
+                Ok(()) => self.after_first::<PLAIN>(output),
+                Err(NotPlain::SrqOrUd(wq)) => self.poll_special::<SRQ_OR_UD>(output, wq),
+                Err(NotPlain::Inline(wq)) => self.poll_special::<INLINE>(output, wq),
                 Err(NotPlain::Other) => self.poll_generic(output, 0),
             }
         }
@@ -99,20 +108,24 @@ impl<'a> Poller<'a> {
 
     /// # Safety
     ///
-    /// `peek` has found the oldest completion, which is a special receive of `wq`. `output` is not empty.
+    /// `peek` has found the oldest completion, which is a receive of `wq`, of this kind. `output` is not empty.
     #[inline(never)]
-    unsafe fn poll_special(mut self, output: Output<'_>, wq: &WorkQueue) -> c_int {
-        // SAFETY: the caller has peeked at the oldest completion, found it special, and seen `output[0]` exist.
-        match unsafe { self.take_special(self.oldest(), wq, output.get_unchecked_mut(0)) } {
-            Some(()) => self.after_first::<true>(output),
+    unsafe fn poll_special<const KIND: Kind>(
+        mut self,
+        output: Output<'_>,
+        wq: &WorkQueue,
+    ) -> c_int {
+        // SAFETY: the caller has peeked at the oldest completion, found its kind, and seen `output[0]` exist.
+        match unsafe { self.take_special::<KIND>(self.oldest(), wq, output.get_unchecked_mut(0)) } {
+            Some(()) => self.after_first::<KIND>(output),
             None => self.poll_generic(output, 0),
         }
     }
 
     #[inline(always)]
-    fn after_first<const SPECIAL: bool>(mut self, output: Output<'_>) -> c_int {
+    fn after_first<const KIND: Kind>(mut self, output: Output<'_>) -> c_int {
         if output.len() > 1 && (self.is_pending() || self.may_have_to_flush()) {
-            return self.poll_successes::<SPECIAL>(output, 1);
+            return self.poll_successes::<KIND>(output, 1);
         }
         let consumed = self.count(1);
         self.publish(consumed);
@@ -120,25 +133,32 @@ impl<'a> Poller<'a> {
     }
 
     /// Fills `output` from index `done`. The completions before that have been passed, but not yet counted.
-    /// The copy without `SPECIAL` has registers enough for its loop, and hands over at the first special one.
+    /// It takes the kinds up to `LAST`.
     #[inline(never)]
-    fn poll_successes<const SPECIAL: bool>(mut self, output: Output<'_>, done: usize) -> c_int {
+    fn poll_successes<const LAST: Kind>(mut self, output: Output<'_>, done: usize) -> c_int {
         let (room, mut rest) = (output.len(), output.get_mut(done..).unwrap_or_default());
         while let Some(entry) = rest.first().and_then(|_| self.peek()) {
-            // SAFETY: `entry` is fresh from `peek`, and so the oldest.
-            let taken = match unsafe { self.take_plain(entry, &mut rest[0]) } {
-                // SAFETY: `take_plain` has found `entry` to be special and `wq`'s, and has left it the oldest.
-                Err(NotPlain::Special(wq)) if SPECIAL => unsafe {
-                    self.take_special(entry, wq, &mut rest[0])
-                },
-                Err(NotPlain::Special(_)) => {
-                    let done = room - rest.len();
-                    return self.poll_successes::<true>(output, done);
+            let done = room - rest.len();
+            // SAFETY: `entry` is fresh from `peek`. If `take_plain` finds it special it stays the oldest.
+            let taken = unsafe {
+                match self.take_plain(entry, &mut rest[0]) {
+                    Ok(()) => Some(()),
+                    Err(NotPlain::SrqOrUd(_)) if LAST < SRQ_OR_UD => {
+                        return self.poll_successes::<SRQ_OR_UD>(output, done);
+                    }
+                    Err(NotPlain::Inline(_)) if LAST < INLINE => {
+                        return self.poll_successes::<INLINE>(output, done);
+                    }
+                    Err(NotPlain::SrqOrUd(wq)) => {
+                        self.take_special::<SRQ_OR_UD>(entry, wq, &mut rest[0])
+                    }
+                    Err(NotPlain::Inline(wq)) => {
+                        self.take_special::<INLINE>(entry, wq, &mut rest[0])
+                    }
+                    Err(NotPlain::Other) => None,
                 }
-                taken => taken.ok(),
             };
             if taken.is_none() {
-                let done = room - rest.len();
                 self.count(done as u32);
                 return self.poll_generic(output, done);
             }
@@ -162,12 +182,16 @@ impl<'a> Poller<'a> {
     ) -> std::result::Result<(), NotPlain<'a>> {
         // SAFETY: `entry` is the oldest, and is passed only once `complete_plain` is done with it.
         unsafe {
-            self.complete_plain(entry, |side, wr_id| {
-                wc.write(match side {
-                    Side::Send => decode::send(entry, wr_id, entry.qpn_if_success()),
-                    Side::Receive => decode::receive(entry, wr_id, entry.qpn_if_success()),
-                });
-            })?;
+            self.complete_plain(
+                entry,
+                #[inline(always)]
+                |side, wr_id| {
+                    wc.write(match side {
+                        Side::Send => decode::send(entry, wr_id, entry.qpn_if_success()),
+                        Side::Receive => decode::receive(entry, wr_id, entry.qpn_if_success()),
+                    });
+                },
+            )?;
             self.pass(entry);
             Ok(())
         }
@@ -175,15 +199,15 @@ impl<'a> Poller<'a> {
 
     /// Writes a special receive of `wq` to `wc`, and passes its entry. The caller counts it.
     #[inline(always)]
-    unsafe fn take_special(
+    unsafe fn take_special<const KIND: Kind>(
         &mut self,
         entry: Entry<'a>,
         wq: &WorkQueue,
         wc: &mut MaybeUninit<Wc>,
     ) -> Option<()> {
-        // SAFETY: `entry` is the oldest, special and `wq`'s, and is passed only once it has been read.
+        // SAFETY: `entry` is the oldest, of this kind and `wq`'s, and is passed only once it has been read.
         unsafe {
-            let wr_id = self.complete_special(entry, wq)?;
+            let wr_id = self.complete_special::<KIND>(entry, wq)?;
             let wc = wc.write(decode::receive(entry, wr_id, entry.qpn_if_success()));
             if wq.datagram {
                 decode::add_sender(entry, wc);
@@ -265,9 +289,8 @@ impl<'a> Poller<'a> {
                     );
                 }
                 Side::Receive => match queue(Side::Receive)? {
-                    wq if wq.is_special || entry.get(Cqe::CQE_INLINE) != 0 => {
-                        return Err(NotPlain::Special(wq));
-                    }
+                    wq if entry.get(Cqe::CQE_INLINE) != 0 => return Err(NotPlain::Inline(wq)),
+                    wq if wq.is_srq_or_ud => return Err(NotPlain::SrqOrUd(wq)),
                     wq => deliver(Side::Receive, wq.outstanding.complete_next()),
                 },
             }
@@ -275,16 +298,20 @@ impl<'a> Poller<'a> {
         Ok(())
     }
 
-    /// Frees the slot of `entry`, which must be a special receive of `wq`, after copying any payload to the
+    /// Frees the slot of `entry`, which must be a receive of `wq` of this kind, after copying any payload to the
     /// receive's first buffer. Returns the `wr_id`, or `None` with nothing done if the slow path is needed.
     #[inline(always)]
-    pub(super) unsafe fn complete_special(&self, entry: Entry<'a>, wq: &WorkQueue) -> Option<u64> {
+    pub(super) unsafe fn complete_special<const KIND: Kind>(
+        &self,
+        entry: Entry<'a>,
+        wq: &WorkQueue,
+    ) -> Option<u64> {
         // SAFETY: the CQ's lock is held, so we are the poller. `entry` is the oldest and a success. It completes
         // the SRQ's slot that it names, or else the receive at the tail, and that is freed last.
         unsafe {
-            let payload = match entry.get(Cqe::CQE_INLINE) {
-                0 => None,
-                _ => Some(self.payload(entry)?),
+            let payload = match KIND {
+                INLINE => Some(self.payload(entry)?),
+                _ => None,
             };
             if let Some(srq) = wq.srq {
                 return srq.try_complete(entry.get(Cqe::WQE_IDX), payload);

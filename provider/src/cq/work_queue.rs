@@ -47,7 +47,7 @@ pub struct WorkQueue {
     pub(super) side: Side,
     pub(super) datagram: bool,
     /// Whether it is the receive queue of a UD QP, or of one with an SRQ, so that no completion is plain.
-    pub(super) is_special: bool,
+    pub(super) is_srq_or_ud: bool,
     /// Where the QP's receives come from, if it has no queue of its own.
     pub(super) srq: Option<Ref<SrqRing>>,
     owner: OnceLock<Ref<dyn WorkQueueOwner>>,
@@ -67,7 +67,7 @@ impl WorkQueue {
             inline_recv,
             side,
             datagram,
-            is_special: datagram || srq.is_some(),
+            is_srq_or_ud: datagram || srq.is_some(),
             srq,
             owner: OnceLock::new(),
         }

@@ -36,7 +36,8 @@ impl InlineReceive {
     ///
     /// # Safety
     ///
-    /// The caller holds the lock under which the queue's slots are freed. The device has completed receive `index`, whose slot is not yet free.
+    /// The caller holds the lock under which the queue's slots are freed. The device has completed receive
+    /// `index`, whose slot is not yet free.
     #[inline(always)]
     pub unsafe fn deliver(&self, index: u32, payload: &[u8]) -> Option<()> {
         // SAFETY: the lists last as long as the queue. The caller is the poller, and has yet to free this one.
@@ -45,9 +46,10 @@ impl InlineReceive {
         let lkey = sge.field(wqe::Sge::LKEY) as u32;
         let mut region = self.region.get();
         if !region.allows(lkey, self.write_tag) {
-            region = self
-                .keys
-                .try_map(|keys| keys.region(lkey, self.write_tag))?;
+            region = self.keys.try_map(
+                #[inline(always)]
+                |keys| keys.region(lkey, self.write_tag),
+            )?;
             self.region.set(region);
         }
         let address = sge.field(wqe::Sge::ADDR);
