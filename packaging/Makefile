@@ -47,8 +47,10 @@ programs:
 	install -CD -m 644 $(out)/release/libhns_sim_preload.so $(stage)/lib/libhns-sim-preload.so
 
 # rustc cannot give a cdylib's symbols versions, so it builds a static library for the C compiler to link.
+# Each function starts a cache line, as most of `ibv_wr_*` then fit one or two. That saves a seventh of their time.
 provider:
-	$(CARGO) rustc $(cargo_flags) --profile provider -p hns-provider --crate-type staticlib
+	$(CARGO) rustc $(cargo_flags) --profile provider -p hns-provider --crate-type staticlib \
+		-- -C llvm-args=-align-all-functions=6
 	$(CC) $(LDFLAGS) -o $(out)/provider/libhns.so.1 $(out)/provider/libhns_provider.a $(link_flags)
 	install -CD -t $(stage)/lib $(out)/provider/libhns.so.1
 	install -CD -m 644 -t $(stage)/include/infiniband ../provider/include/infiniband/hnsdv.h

@@ -239,7 +239,11 @@ impl Cq {
     /// Tries the lock, unless pollers are to look at the ring first.
     #[inline(always)]
     fn try_lock_to_poll(&self) -> Option<Poller<'_>> {
-        (!self.lock.shared.load(Relaxed)).then(|| Poller::try_lock(self))?
+        if self.lock.shared.load(Relaxed) {
+            rarely();
+            return None;
+        }
+        Poller::try_lock(self)
     }
 
     /// Waits for the lock, unless there is nothing to poll. Threads that spin on one empty CQ then write

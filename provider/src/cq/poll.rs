@@ -25,6 +25,7 @@ use super::{Cq, Poller, Side, WorkQueue, decode};
 use crate::abi::Wc;
 use crate::errno::{Errno, Result};
 use crate::queue::SrqRing;
+use crate::rarely;
 use crate::sync::{Acquire, thread_fence};
 
 /// Any of these bits in a completion's first word makes it not plain.
@@ -271,6 +272,7 @@ impl<'a> Poller<'a> {
         deliver: impl FnOnce(Side, u64),
     ) -> std::result::Result<(), NotPlain<'a>> {
         if entry.head() & STATUS_OR_RQ_INLINE != 0 {
+            rarely();
             return Err(NotPlain::Other);
         }
         // SAFETY: a table keeps its view's buckets, and the CQ's lock is held, so no queue is removed. The
