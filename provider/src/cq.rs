@@ -254,7 +254,7 @@ impl Cq {
         if self.lock.shared.load(Relaxed) != is_empty {
             self.lock.shared.store(is_empty, Relaxed);
         }
-        if is_empty && !self.context.device_state.is_gone() {
+        if is_empty && (self.reset.gives_warning() || !self.context.device_state.is_gone()) {
             self.context.reclaim_rings();
             return None;
         }

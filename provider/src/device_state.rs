@@ -61,6 +61,12 @@ impl ResetWatch {
     pub fn is_stopped(&self) -> bool {
         self.word.load(Relaxed) != self.running
     }
+
+    /// Whether the device stops before it goes. Otherwise only [`DeviceState::is_gone`] notices that.
+    #[inline(always)]
+    pub fn gives_warning(&self) -> bool {
+        self.running == ResetState::READY.word()
+    }
 }
 
 impl DeviceState {

@@ -203,6 +203,12 @@ impl List<ibv_recv_wr> {
     }
 }
 
+/// Polls once for one entry.
+#[inline(always)]
+pub fn try_poll(cq: *mut ibv_cq, wc: &mut ibv_wc) -> i32 {
+    call!(poll_cq(cq, 1, wc))
+}
+
 /// Makes `calls` calls for up to `most` entries, and returns how many there were.
 pub fn poll_cq(cq: *mut ibv_cq, most: usize, calls: usize, entries: &mut [ibv_wc; 16]) -> usize {
     assert!(most <= entries.len());

@@ -115,14 +115,15 @@ pub fn contend(rig: &Rig, verb: &str, is_timed: bool) -> [u64; 5] {
         None,
     );
     let threads = on_cores(2, |meet| {
-        let (targets, mut entries) = (&targets, loops::entries());
+        let (targets, mut wc) = (&targets, hns_verbs::zeroed());
         let mut list = List::sends(
             &bench.write(1, 64),
             if verb == "post_list" { 16 } else { 1 },
         );
-        let mut call = || match verb {
-            "poll_cq" => loops::poll_cq(targets.cq, 1, 1, &mut entries) == 0,
-            _ => list.try_post(targets.qps[0]) == 0,
+        let (polls, qp) = (verb == "poll_cq", targets.qps[0]);
+        let mut call = || match polls {
+            true => loops::try_poll(targets.cq, &mut wc) == 0,
+            false => list.try_post(qp) == 0,
         };
         // The first call revokes the bias, which is not what this measures.
         call();

@@ -28,21 +28,27 @@ fn scaling(lab: &Lab, verb: &str, rounds: u16) -> Result<f64> {
     Ok(median(ratios))
 }
 
-/// The client's name for each contended verb, ours, and the speed-up that it is held to.
-const CONTENDED: [(&str, &str, f64); 3] = [
-    ("post_send", "post_send on one QP", 3.0),
-    ("post_list", "post_send of 16 on one QP", 0.0),
-    ("poll_cq", "poll_cq on one empty CQ", 8.0),
+const WITH_PAGE: &[&str] = &["--plain-doorbells"];
+/// Without a reset page, as on mainline Linux, an empty poll has more to check.
+const WITHOUT_PAGE: &[&str] = &["--plain-doorbells", "--disable=reset-page"];
+
+/// The client's name for a contended verb, ours, the simulator's options, and the speed-up that it is held to.
+type Contended = (&'static str, &'static str, &'static [&'static str], f64);
+
+const CONTENDED: [Contended; 4] = [
+    ("post_send", "post_send on one QP", WITH_PAGE, 3.0),
+    ("post_list", "post_send of 16 on one QP", WITH_PAGE, 0.0),
+    ("poll_cq", "poll_cq on one empty CQ", WITH_PAGE, 8.0),
+    ("poll_cq", "the same, with no reset page", WITHOUT_PAGE, 8.0),
 ];
 
 fn contention(
     lab: &Lab,
-    (verb, name, target): (&str, &str, f64),
+    (verb, name, options, target): Contended,
     rounds: u16,
 ) -> Result<Vec<String>> {
-    // Without a reset page, as on mainline Linux, an empty poll has more to check.
     let turns = lab.alternate(
-        |_| &["--plain-doorbells", "--disable=reset-page"],
+        |_| options,
         rounds,
         |client| {
             let [calls, time, fewer, ..] = client

@@ -366,19 +366,22 @@ impl<'a> Poller<'a> {
         for offset in (0..pending as u32).rev() {
             let from = ring.words(nth(offset));
             // SAFETY: `from` is an entry of this CQ's ring, and its owner bit has shown it complete.
-            if unwanted(unsafe { entry_at(from.as_ptr().cast()) }) {
+            let entry = unsafe { entry_at(from.as_ptr().cast()) };
+            if unwanted(entry) {
                 removed += 1;
             } else if removed != 0 {
                 let to = ring.words(nth(offset + removed));
                 // The entry's new place keeps its owner bit, since it may be on another lap.
-                let mut keep = u64::from(OWNER);
-                for (to, from) in to.chunks_exact(4).zip(from.chunks_exact(4)) {
-                    to[0].store(
-                        from[0].load(Relaxed) & !keep | to[0].load(Relaxed) & keep,
-                        Relaxed,
-                    );
-                    (1..4).for_each(|word| to[word].store(from[word].load(Relaxed), Relaxed));
-                    keep = 0;
+                let owner = u64::from(OWNER);
+                to[0].store(
+                    from[0].load(Relaxed) & !owner | to[0].load(Relaxed) & owner,
+                    Relaxed,
+                );
+                let copy = |word: usize| to[word].store(from[word].load(Relaxed), Relaxed);
+                let payload_start = Cqe::BYTES / size_of::<u64>();
+                (1..payload_start).for_each(copy);
+                if entry.get(Cqe::CQE_INLINE) != 0 {
+                    (payload_start..from.len()).for_each(copy);
                 }
                 // This thread writes the copy and later overwrites the original; `any_pending` reads the
                 // original's place and then the copy's. Without the fence it could miss both.
