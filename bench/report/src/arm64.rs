@@ -103,21 +103,26 @@ fn total(blocks: &[Rc<Block>], index: usize) -> u64 {
 /// Adds up the blocks that QEMU logs as executed within each measured call. Every other call gets its cycles from
 /// `llvm`, since the first of a row's two rounds does not count.
 fn read_log(log: &Path, llvm: Option<&Tree>) -> Result<Vec<[u64; 4]>> {
-    let (mut blocks, mut translated) = (HashMap::<String, Rc<Block>>::new(), Block::default());
+    let (mut blocks, mut listed) = (HashMap::<u64, Rc<Block>>::new(), None::<(u64, Block)>);
     let (mut executed, mut totals) = (None::<Vec<Rc<Block>>>, Vec::new());
     let (mut log, mut line) = (BufReader::new(File::open(log)?), String::new());
+    let address = |text: &str| u64::from_str_radix(text, 16).context("an address in QEMU's log");
     while log.read_line(&mut line)? != 0 {
-        if line.starts_with("0x") {
-            translated
+        if let Some((start, _)) = line
+            .strip_prefix("0x")
+            .and_then(|rest| rest.split_once(':'))
+        {
+            let (_, block) = listed.get_or_insert((address(start)?, Block::default()));
+            block
                 .add(&line)
                 .with_context(|| format!("QEMU lists `{line}`"))?;
+        } else if let Some((start, block)) = listed.take() {
+            // An empty line ends the listing.
+            blocks.insert(start, block.into());
         } else if let Some((name, symbol)) =
-            (line.strip_prefix("Trace ")).and_then(|rest| rest.split_once(']'))
+            (line.strip_prefix("Trace 0:")).and_then(|rest| rest.split_once(']'))
         {
-            // A block runs first straight after the listing of its instructions.
-            if !translated.bytes.is_empty() {
-                blocks.insert(name.to_owned(), std::mem::take(&mut translated).into());
-            }
+            // The main thread has run a block, whose address is the second part of `name`.
             if symbol.trim() == MEASURED {
                 executed.get_or_insert_default();
             } else if let Some(run) = executed.take_if(|_| symbol.trim() == FINISHED) {
@@ -128,9 +133,9 @@ fn read_log(log: &Path, llvm: Option<&Tree>) -> Result<Vec<[u64; 4]>> {
                 totals.push([sum(0), sum(1), sum(2), cycles.transpose()?.unwrap_or(0)]);
             }
             if let Some(run) = &mut executed {
+                let block = blocks.get(&address(name.split('/').nth(1).unwrap_or(name))?);
                 run.push(
-                    blocks
-                        .get(name)
+                    block
                         .context("QEMU ran a block that it had not listed")?
                         .clone(),
                 );

@@ -12,6 +12,8 @@ use xtask::shell::{self, Run};
 
 use crate::case::Card;
 
+const TURNS_PER_CLIENT: u16 = 7;
+
 /// Whose provider answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
@@ -85,7 +87,7 @@ impl Lab {
     }
 
     /// Has C's client and ours run `round` by turns, so that both meet the same noise. Returns each turn's two
-    /// results, after one turn for practice.
+    /// results. Where a process's memory lies can slow one row by half, so new clients take over every few turns.
     pub fn alternate<T>(
         &self,
         options: impl Fn(Provider) -> &'static [&'static str],
@@ -93,12 +95,18 @@ impl Lab {
         round: impl Fn(&mut Client) -> Result<T>,
     ) -> Result<Vec<[T; 2]>> {
         let start = |provider| self.start(provider, options(provider), &[]);
-        let (mut theirs, mut ours) = (start(Provider::C65)?, start(Provider::Ours)?);
-        let turns = (0..=rounds).map(|_| Ok([round(&mut theirs)?, round(&mut ours)?]));
-        let mut turns = turns.collect::<Result<Vec<_>>>()?;
-        theirs.finish()?;
-        ours.finish()?;
-        Ok(turns.split_off(1))
+        let mut turns = Vec::new();
+        for done in (0..rounds).step_by(TURNS_PER_CLIENT.into()) {
+            let (mut theirs, mut ours) = (start(Provider::C65)?, start(Provider::Ours)?);
+            let mut turn = || anyhow::Ok([round(&mut theirs)?, round(&mut ours)?]);
+            let _practice = turn()?;
+            for _ in 0..TURNS_PER_CLIENT.min(rounds - done) {
+                turns.push(turn()?);
+            }
+            theirs.finish()?;
+            ours.finish()?;
+        }
+        Ok(turns)
     }
 }
 

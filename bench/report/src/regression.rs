@@ -27,8 +27,9 @@ fn file() -> PathBuf {
 /// Counts by architecture and case. QEMU gives aarch64's on any machine, and x86-64's need such a one.
 fn measure() -> Result<Counts> {
     let lab = Lab::with_fixed_compiler()?;
-    // In a thread domain we run the same code as for one thread.
-    let warm = Case::matching("", false, &[Locking::OneThread, Locking::Revoked])?;
+    // In a thread domain we run the same code as for one thread, and a shared lock adds the same to each row.
+    let mut warm = Case::matching("", false, &[Locking::OneThread])?;
+    warm.extend(Case::matching("by turns", false, &[Locking::Revoked])?);
     let mut cold = Case::matching("", true, &[Locking::OneThread])?;
     cold.retain(verbs::has_misses);
     let mut all = Counts::new();

@@ -233,7 +233,7 @@ impl Arena {
         }
     }
 
-    #[cfg(test)]
+    #[cfg(all(test, not(feature = "loom")))]
     pub fn mapped_bytes(&self) -> usize {
         let rings = self.lock();
         rings.slabs.iter().map(|slab| slab.memory.length()).sum()
