@@ -1,4 +1,4 @@
-//! The mapping by which a context of our provider shows itself to `hnsctl status`.
+//! The mapping by which `hnsctl status` sees that a process uses our provider, and finds its DCA pools.
 //!
 //! It is of an empty file in memory, whose descriptor is closed, so it shows only in the process's list
 //! of mappings. The file's name is [`NAME_PREFIX`] and the device's name. If the context has a DCA pool,

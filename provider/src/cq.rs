@@ -43,7 +43,7 @@ pub struct Cq {
     _aligned: [CacheAligned<()>; 0],
     verbs: abi::IbvCqEx,
     /// Also guards the tails of the queues that complete here, and their removal from `qp_tables`.
-    /// Its flag is set while threads contend for the CQ and find it empty.
+    /// Its flag is set once a poll has met another on the empty CQ, and cleared by the next completion.
     lock: QueueLock<Polling, AtomicBool>,
     /// Whether the device reads the consumer index from `record`.
     record_db: bool,
@@ -250,8 +250,10 @@ impl Cq {
     /// nothing, and so do not take each other's cache lines. The first completion ends that.
     #[inline(always)]
     fn lock_unless_empty(&self) -> Option<Poller<'_>> {
-        let is_empty = !self.reset.is_stopped() && self.ring.is_empty();
-        if self.lock.shared.load(Relaxed) != is_empty {
+        let was_empty = self.lock.shared.load(Relaxed);
+        let is_contended = was_empty || self.lock.is_held_unbiased();
+        let is_empty = is_contended && !self.reset.is_stopped() && self.ring.is_empty();
+        if is_empty != was_empty {
             self.lock.shared.store(is_empty, Relaxed);
         }
         if is_empty && (self.reset.gives_warning() || !self.context.device_state.is_gone()) {

@@ -48,6 +48,8 @@ pub enum Request {
     Direct,
     /// [`Self::OneSge`], on each of so many QPs in random order.
     Cold(usize),
+    /// [`Self::OneSge`], on each of [`COLD`] QPs in the order of their creation.
+    InTurn,
 }
 
 /// What one call posts to a receive queue.
@@ -147,6 +149,7 @@ impl Row {
         rows.extend([
             Self::PostSend(R::Cold(COLD)),
             Self::PostSend(R::Cold(10 * COLD)),
+            Self::PostSend(R::InTurn),
             Self::Builder(R::Cold(COLD)),
             Self::ColdRecv,
             Self::Refill,
@@ -160,7 +163,7 @@ impl Row {
     pub fn is_cold(self) -> bool {
         matches!(
             self,
-            Self::PostSend(Request::Cold(_))
+            Self::PostSend(Request::Cold(_) | Request::InTurn)
                 | Self::Builder(Request::Cold(_))
                 | Self::ColdRecv
                 | Self::Refill
@@ -180,6 +183,7 @@ impl std::fmt::Display for Row {
             Request::Atomic => "atomic".to_owned(),
             Request::Direct => "direct WQE".to_owned(),
             Request::Cold(qps) => format!("over {qps} QPs"),
+            Request::InTurn => format!("over {COLD} QPs in turn"),
         };
         let receive = |receives| match receives {
             Receives { list: 1, sges: 1 } => "1 SGE".to_owned(),

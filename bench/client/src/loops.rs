@@ -111,7 +111,7 @@ impl List<ibv_send_wr> {
                 (*qp).wr_set_sge.unwrap_unchecked()(qp, sge.lkey, sge.addr, sge.length)
             };
             match shape {
-                Request::OneSge | Request::Direct | Request::Cold(_) => {
+                Request::OneSge | Request::Direct | Request::Cold(_) | Request::InTurn => {
                     batches::<1>(targets, wr, total, |qp| {
                         write(qp);
                         one_sge(qp);

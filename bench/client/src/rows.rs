@@ -23,8 +23,12 @@ pub fn prepare(rig: &Rig, row: Row, locking: Locking, count: usize) -> Round {
     let bench = Bench::new(rig, api, locking, count);
     match row {
         Row::PostSend(Request::Cold(qps)) | Row::Builder(Request::Cold(qps)) => {
-            cold_sends(bench, qps, extended)
+            cold_sends(bench, qps, extended, shuffled_targets)
         }
+        Row::PostSend(Request::InTurn) => cold_sends(bench, COLD, false, |qps, laps| Targets {
+            qps: Vec::from_iter(qps.iter().map(Qp::raw)).repeat(laps),
+            ..Targets::default()
+        }),
         Row::ColdRecv => cold_receives(bench, false),
         Row::Refill => cold_receives(bench, true),
         Row::PostSend(shape) | Row::Builder(shape) => sends(bench, shape, extended),
@@ -67,7 +71,9 @@ fn sends(bench: Bench, shape: Request, extended: bool) -> Round {
     }
     let qp = bench.looped(&spec, &cq, &cq);
     let wr = match shape {
-        Request::OneSge | Request::List | Request::Direct | Request::Cold(_) => bench.write(1, 64),
+        Request::OneSge | Request::List | Request::Direct | Request::Cold(_) | Request::InTurn => {
+            bench.write(1, 64)
+        }
         Request::Inline(bytes) => bench.write(1, bytes as usize).inline(),
         Request::Atomic => Wr::new(0, Op::FetchAdd(bench.mr.at(2048), 1), [bench.mr.sge(0, 8)]),
         Request::Sges(sges) => bench.write(sges as usize, 16),
@@ -87,11 +93,16 @@ fn sends(bench: Bench, shape: Request, extended: bool) -> Round {
     })
 }
 
-fn cold_sends(bench: Bench, qps: usize, extended: bool) -> Round {
+fn cold_sends(
+    bench: Bench,
+    qps: usize,
+    extended: bool,
+    order: fn(&[Qp], usize) -> Targets,
+) -> Round {
     let (laps, cq) = (bench.depth as usize / COLD, bench.cq());
     let qps = bench.crowd(qps, false, &cq);
     bench.settle(shuffled_targets(&qps, 1), None);
-    let (targets, count) = (shuffled_targets(&qps, laps), laps * qps.len());
+    let (targets, count) = (order(&qps, laps), laps * qps.len());
     let mut list = List::sends(&bench.write(1, 64).signalled(false), 1);
     Box::new(move |meter| {
         match extended {

@@ -28,7 +28,7 @@ use client::Lab;
 enum Benchmark {
     /// Instructions and time for each data-path verb.
     Verbs,
-    /// Cache misses and time for one request on each of many QPs, in random order.
+    /// Cache misses and time for one request on each of many QPs.
     Cold,
     /// Instructions, modelled cycles, barriers and atomics for each data-path verb on aarch64, under QEMU.
     Arm64,

@@ -85,7 +85,7 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
         let ratio = scaling(lab, verb, options.rounds)?;
         lines.push(vec![verb.to_owned(), judged(ratio, ratio >= TARGET)]);
     }
-    let title = "Two threads' rate over one's, each on its own QP and CQ. Arithmetic shows the machine's best. *: under 1.8.";
+    let title = "Two threads' rate over one's, each on its own QP and CQ. Arithmetic is for comparison. *: under 1.8.";
     table::print(title, &["Work", "Ours"], &lines);
 
     let lines = CONTENDED

@@ -111,9 +111,10 @@ pub fn native(lab: &Lab, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Whether a cold row's misses are counted. With more QPs they are the same, and take long to count.
+/// Whether a cold row's misses are counted. With more QPs or in turn they are the same, and take long to count.
 pub fn has_misses(case: &Case) -> bool {
     !matches!(case.row, Row::PostSend(Request::Cold(qps)) if qps > COLD)
+        && case.row != Row::PostSend(Request::InTurn)
 }
 
 pub fn cold(lab: &Lab, options: &Options) -> Result<()> {

@@ -5,7 +5,7 @@
 //! # Safety
 //!
 //! - `start_poll` requires a live `Cq`. libibverbs passes the CQ in which [`install_ops`] put the function.
-//! - `next_poll`, `end_poll`, the readers and `session` also require that this thread has a poll session open
+//! - `next_poll`, `end_poll`, the readers and `session` also require that the caller has a poll session open
 //!   on that CQ, as ibv_create_cq_ex(3) demands, and holds no other guard of it.
 //! - `read_special`, `start_special` and `next_special` require that `peek` has found the oldest completion,
 //!   and that it is a receive of `wq`, of their [`Kind`].
@@ -29,7 +29,7 @@ macro_rules! reader {
     ($type:ty, $read:expr) => {{
         unsafe extern "C" fn read(cq: NonNull<IbvCqEx>) -> $type {
             let read: fn(Entry<'_>) -> $type = $read;
-            // SAFETY: verbs allows `ibv_wc_read_*` only within the calling thread's poll session.
+            // SAFETY: verbs allows `ibv_wc_read_*` only within the caller's poll session.
             read(unsafe { session(cq) }.current())
         }
         Some(read)
@@ -57,7 +57,7 @@ pub(super) fn install_ops(verbs: &mut IbvCqEx) {
 
 #[inline(always)]
 unsafe fn session<'a>(cq: NonNull<IbvCqEx>) -> PollSession<'a> {
-    // SAFETY: a `Cq` starts with its `ibv_cq_ex`, and this thread's `start_poll` has left the lock held.
+    // SAFETY: a `Cq` starts with its `ibv_cq_ex`, and the caller's `start_poll` has left the lock held.
     unsafe { PollSession::new(cq.cast().as_ref()) }
 }
 
@@ -190,7 +190,7 @@ extern "C" fn start_contended(cq: &Cq, attr: &PollAttr) -> c_int {
 }
 
 unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
-    // SAFETY: verbs allows `ibv_next_poll` only within the calling thread's poll session.
+    // SAFETY: verbs allows `ibv_next_poll` only within the caller's poll session.
     let mut session = unsafe { session(cq) };
     let Some(entry) = session.peek() else {
         return match session.may_have_to_flush() {
@@ -239,7 +239,7 @@ extern "C" fn next_generic(mut session: PollSession<'_>) -> c_int {
 }
 
 unsafe extern "C" fn end_poll(cq: NonNull<IbvCqEx>) {
-    // SAFETY: verbs allows `ibv_end_poll` only within the calling thread's poll session.
+    // SAFETY: verbs allows `ibv_end_poll` only within the caller's poll session.
     let poller = unsafe { session(cq) }.into_guard();
     poller.publish(poller.owner().ring.consumed());
 }

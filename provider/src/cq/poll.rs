@@ -5,7 +5,7 @@
 //! |---|---|---|
 //! | the first, if `PLAIN` | `poll_first`, which calls nothing | `poll_special`, `poll_generic` |
 //! | the first, if `SRQ_OR_UD` or `INLINE` | `poll_special` | `poll_generic` |
-//! | later successes | `poll_successes` | its copy for a later kind, `poll_generic` |
+//! | later successes | `poll_successes` | the same with a higher `LAST`, `poll_generic` |
 //! | any, also an error or a flush in software | `poll_generic` | |
 //! | none | `poll_empty` | `poll_after_checks`, for a dead device and DCA |
 //! | any, if the lock is taken | `poll_contended` | `poll_first`, unless the CQ is empty |

@@ -53,7 +53,7 @@ pub struct Arena {
 struct Rings {
     /// Oldest first. They are few: some 250 for 100,000 rings of one page.
     slabs: Vec<Slab, Mmap>,
-    /// Freed rings, oldest first, and the memory that they hold. Each is zeroed, and in use for its slab.
+    /// Freed rings, oldest first, and the memory that they hold. Each is zeroed, but its slab counts it as in use.
     kept: Vec<KeptRing, Mmap>,
     kept_bytes: usize,
     /// The process that has kept them. A forked child may lack their pages.
@@ -151,10 +151,10 @@ impl Arena {
         Ok(Slab::new(memory, ring_bytes, is_huge))
     }
 
-    /// Makes a slab for rings of `bytes`, of which there are so many `existing`.
+    /// Makes a slab for rings of `bytes`. The present slabs have room for `existing` such rings.
     fn next_slab(&self, bytes: usize, existing: usize) -> Result<Slab> {
         let rings = (existing / GROWTH_DIVISOR).min(MOST_RINGS.min(LARGEST_SLAB / bytes));
-        // A slab has too few small rings to fill a huge page. Large ones would leave too much of its end unused.
+        // Below 4 KiB, `MOST_RINGS` rings do not fill a huge page. Above 128 KiB, too much of the last may go unused.
         let suits_huge_pages = (HUGE_PAGE / MOST_RINGS..=HUGE_PAGE / 16).contains(&bytes);
         let is_huge =
             self.may_use_huge_pages && suits_huge_pages && existing * bytes >= HUGE_PAGES_FROM;
@@ -192,7 +192,7 @@ impl Arena {
             match self.next_slab(bytes, existing) {
                 Ok(slab) => rings.slabs.push(slab),
                 Err(errno) if rings.kept.is_empty() => return Err(errno),
-                // They count against a limit on locked memory.
+                // Kept rings count against a limit on locked memory, so free them and try again.
                 Err(_) => self.keep_at_most(&mut rings, 0),
             }
         }

@@ -52,7 +52,7 @@ impl Slab {
         unsafe { libc::madvise(start.cast(), bytes, advice) == 0 }
     }
 
-    /// Refusing them matters too: one ring in use would otherwise keep a whole huge page.
+    /// Asks for huge pages, or forbids them. Where they are the default, one ring in use would keep a whole one.
     fn ask_for_huge_pages(&mut self, wanted: bool) {
         let advice = match wanted {
             true => libc::MADV_HUGEPAGE,

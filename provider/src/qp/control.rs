@@ -151,8 +151,8 @@ impl Qp {
     /// Tells the queues that the QP is about to be flushed, and waits for a post that could still ring.
     /// A post that is waiting for the control cannot: it will find the QP failed.
     ///
-    /// The caller is not in a post of this QP. A single-threaded lock does not show a post, so there is no
-    /// wait, as in C libhns. That post's late doorbell is then for requests that this flush leaves out.
+    /// The caller is not in a post of this QP. Nobody waits for a single-threaded lock, as in
+    /// C libhns. That post's late doorbell is then for requests that this flush leaves out.
     fn stop_doorbells(&self, held: &mut Control) {
         self.notify_queues(held, true);
         self.sq.wait_for_call_unless(|| self.sq.shared.is_waiting());

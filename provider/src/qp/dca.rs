@@ -162,7 +162,7 @@ unsafe impl PooledQp for Qp {
     }
 
     fn while_idle(&self, work: &mut dyn FnMut(&mut dyn IdleQp)) {
-        // Testing `is_idle` first spares a busy QP the slow path, and this thread the heavy fence.
+        // Testing `is_idle` first spares a busy QP the slow path. It still revokes another thread's bias.
         let control = self.sq.is_idle().then(|| self.control.try_lock()).flatten();
         if let Some(mut control) = control.filter(|control| !control.is_changing()) {
             if self.hold_off_posts(&mut control) {

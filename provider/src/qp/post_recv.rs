@@ -1,9 +1,9 @@
-//! A QP's own receive queue, and `ibv_post_recv`. `dispatch` picks the copy of the first two rows that
-//! is compiled for the queue's [`RecvPath`]. A `Generic` queue goes straight to `post_list_generic`.
+//! A QP's own receive queue, and `ibv_post_recv`. `post_single` and `post_list` are compiled once for each
+//! [`RecvPath`], and `dispatch` picks the queue's. A `Generic` queue goes straight to `post_list_generic`.
 //!
 //! | Request | Function | Falls back to |
 //! |---|---|---|
-//! | a valid one, which in a queue of one SGE is not empty | `post_single` | `extend_run_and_retry`, `post_list_generic` |
+//! | a valid one; if the queue allows one SGE, with exactly one that is not empty | `post_single` | `extend_run_and_retry`, `post_list_generic` |
 //! | a list of those | `post_list` | `post_list_generic` |
 //! | any, also a bad one | `post_list_generic` | |
 //! | any, if the lock is taken | `post_contended` | |
@@ -34,10 +34,10 @@ enum RecvPath {
     OneSge,
     OneMarkedSge,
     AnyFormat,
-    /// The last two, with entries that are written to both the ring and its shadow.
+    /// The two above, with entries that are written to both the ring and its shadow.
     OneMarkedSgeShadowed,
     AnyFormatShadowed,
-    /// No queue, or one that has a doorbell to ring.
+    /// No queue, or one without a record doorbell.
     Generic,
 }
 
@@ -90,8 +90,8 @@ impl ReceiveLayout {
     }
 }
 
-/// Writes `request` to the run's slot, and to any `shadow` of it. Fails if it has too many SGEs
-/// for `format` or, unless `FORMAT` is [`ANY`], anything but one that is not empty.
+/// Writes `request` to the run's slot, and to any `shadow` of it. Fails if it has too many SGEs.
+/// The formats of one SGE also fail unless there is exactly one, and it is not empty.
 ///
 /// # Safety
 ///

@@ -19,7 +19,7 @@ fn membarrier(command: c_int) -> bool {
 }
 
 /// Asks the kernel for [`heavy`]. That takes a microsecond in a process of one thread, and milliseconds in any
-/// other, so it is done when the provider is loaded.
+/// other. So it is done as early as we can, when the provider is loaded, and never in a post or a poll.
 pub fn register() {
     let is_granted = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
     IS_AVAILABLE.store(is_granted, Relaxed);
@@ -38,17 +38,10 @@ pub fn light() {
 
 /// Has the kernel run a full fence on each CPU that is running one of the process's threads.
 ///
-/// Returns false if a sandbox refuses the call. A caller may ignore that if its next step is a firmware command,
-/// which takes far longer than a CPU holds back a store.
-pub fn heavy() -> bool {
+/// If a sandbox refuses the call, a sleep takes its place, which is far longer than a CPU holds back a store.
+pub fn heavy() {
     light();
-    cfg!(feature = "loom") || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
-}
-
-/// [`heavy`], for a caller whose next step is quick. A process can enter a sandbox after it has registered, and
-/// then a sleep takes the place of the fence.
-pub fn heavy_or_wait() {
-    if !heavy() {
+    if !cfg!(feature = "loom") && !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
         IS_AVAILABLE.store(false, Relaxed);
         pause(Duration::from_millis(1));
     }

@@ -164,7 +164,7 @@ pub struct HeldGuard<'a, O: Owns<T>, T>(ManuallyDrop<Guard<'a, O, T>>);
 impl<'a, O: Owns<T>, T> HeldGuard<'a, O, T> {
     /// # Safety
     ///
-    /// This thread has left the lock held, and has no other guard of it.
+    /// An earlier call of the caller's batch or poll session has left the lock held, and no other guard exists.
     #[inline(always)]
     pub unsafe fn new(owner: &'a O) -> Self {
         Self(ManuallyDrop::new(Guard::new(owner)))

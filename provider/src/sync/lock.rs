@@ -9,7 +9,7 @@
 //! | `FREE`, `HELD` | a spin lock | `BIASED`, at the end of a streak |
 //! | `BIASED` | held while `owner` is `IN_USE` | `REVOKING` |
 //! | `REVOKING` | the same, but the owner cannot take it again | `FREE`, once the owner is out |
-//! | `SINGLE_THREADED` | in a thread domain: biased to whichever thread calls | |
+//! | `SINGLE_THREADED` | in a thread domain, where any caller takes it at once | |
 //!
 //! The bias is granted only once. A former owner can stall just before it stores `IN_USE`, for any length of
 //! time, and that store would corrupt a later owner's state.
@@ -47,7 +47,7 @@ const ON_STREAK: usize = 1;
 
 /// How many calls in a row from one thread earn it the bias.
 const STREAK: u16 = 64;
-/// In `QueueLock::calls_until_bias`: the bias has been revoked, or could not be.
+/// In `QueueLock::calls_until_bias`: the bias has been revoked, or `membarrier` is unavailable.
 const NEVER: u16 = u16::MAX;
 
 /// Which threads may use a queue.
@@ -76,7 +76,7 @@ pub struct QueueLock<T, I = ()> {
     /// The state of an open batch, or 0. In a batch the holder has returned to the application, and may keep
     /// the lock for any length of time. Only the holder stores here.
     pub(super) batch: AtomicU8,
-    /// 0 while there is a bias, which tells a holder how it has taken the lock.
+    /// The calls left until the bias is granted, or `NEVER`. At 0, `release` stores to `owner` instead of `word`.
     calls_until_bias: AtomicU16,
     /// Flags that any thread may set without the lock. The holder finds them in the lock's cache line.
     pub shared: I,
@@ -97,7 +97,7 @@ impl<T, I: Default> QueueLock<T, I> {
         cfg!(feature = "loom") || std::mem::offset_of!(Self, state) + bytes <= 64
     }
 
-    /// The first `setup_calls` earn no bias. One thread often fills a receive queue, and another then uses it.
+    /// The first streak must be longer by `setup_calls`, since one thread often fills a receive queue for another.
     pub fn new(sharing: Sharing, setup_calls: u32, state: T) -> Self {
         let calls_until_bias = match sharing.0 {
             SINGLE_THREADED => 0,
@@ -195,19 +195,25 @@ impl<T, I: Default> QueueLock<T, I> {
         if self.word.fetch_update(AcqRel, Relaxed, revoking).is_err() {
             return true;
         }
-        fence::heavy_or_wait();
+        fence::heavy();
         let mut is_out = false;
         wait_until(|| {
             is_out = self.owner.load(Relaxed) != IN_USE;
             is_out || give_up()
         });
         if is_out {
-            fence::heavy_or_wait();
+            fence::heavy();
             self.calls_until_bias.store(NEVER, Relaxed);
             // This fails if another revoker has come first.
             let _ = self.word.compare_exchange(REVOKING, FREE, Release, Relaxed);
         }
         is_out
+    }
+
+    /// Whether a thread holds it as a spin lock.
+    #[inline(always)]
+    pub fn is_held_unbiased(&self) -> bool {
+        self.word.load(Relaxed) == HELD
     }
 
     #[inline(always)]
@@ -223,8 +229,8 @@ impl<T, I: Default> QueueLock<T, I> {
     }
 
     fn becomes_idle(&self, give_up: impl Fn() -> bool) -> bool {
-        // An owner has stored its flags and now reads the word. A revoker changes the word, runs the heavy
-        // fence, and then reads the flags. Without the fences it could miss them after the owner had gone on.
+        // An owner has stored to `shared` and now reads the word. A revoker changes the word, runs the heavy
+        // fence, and then reads `shared`. Without the fences it could miss that store after the owner had gone on.
         fence::light();
         self.owner.load(Relaxed) == thread_pointer() && self.word.load(Relaxed) == BIASED
             || self.revoke_bias(give_up)

@@ -326,7 +326,8 @@ fn at_most_a_mebibyte_of_freed_rings_is_kept_and_none_for_a_forked_child() {
         let (child, mut status) = (libc::fork(), -1);
         if child == 0 {
             let is_new = arena.take(bytes).is_ok_and(|ring| ring != rings[0]);
-            libc::_exit(i32::from(!(is_new && crate::sync::fence::heavy())));
+            crate::sync::fence::heavy();
+            libc::_exit(i32::from(!(is_new && crate::sync::fence::is_available())));
         }
         libc::waitpid(child, &mut status, 0);
         assert_eq!(status, 0);
