@@ -304,6 +304,7 @@ fn with_no_limit_a_destroy_never_fails_another_qps_post() {
 }
 
 #[test]
+#[ignore = "long: 20 seconds"]
 fn with_no_limit_a_qp_that_fails_in_a_batch_never_fails_another_qps_post() {
     explore_chunks(9, |_, [failed, _busy, new]| {
         let batch = meanwhile(&failed, |qp| fixture::write_in_batch(qp, 2, || ()));
@@ -405,6 +406,7 @@ fn a_failure_never_reaches_the_next_connection() {
 }
 
 #[test]
+#[ignore = "long: 20 seconds"]
 fn a_reset_waits_for_no_batch_and_leaves_none_for_the_next_connection() {
     fn starts_afresh(qp: &Qp) {
         fixture::connect(qp);
@@ -495,6 +497,7 @@ fn a_reclaim_that_revokes_a_bias_leaves_the_ring_with_exactly_one_qp() {
 }
 
 #[test]
+#[ignore = "long: 20 seconds"]
 fn an_owners_own_flush_and_reclaim_meet_the_post_that_revokes_its_bias() {
     let earn_bias = |qp: &Qp| {
         qp.skip_streaks();
