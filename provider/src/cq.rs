@@ -220,9 +220,9 @@ impl Cq {
         }
     }
 
-    /// Removes the completions of a queue that has published requests up to `head`. Receives give their slots
-    /// back to its SRQ.
-    pub fn clean(&self, wq: &WorkQueue, head: u16) {
+    /// Removes a queue's completions. Receives give their slots back to its SRQ. If the caller knows the `head`
+    /// that the queue has published, an idle queue needs no search.
+    pub fn clean(&self, wq: &WorkQueue, head: Option<u16>) {
         Poller::lock(self).clean(wq, head);
     }
 
@@ -230,7 +230,7 @@ impl Cq {
     pub fn remove_wq(&self, wq: &WorkQueue, head: u16) {
         if wq.is_added() {
             let (mut poller, side) = (Poller::lock(self), wq.side as usize);
-            poller.clean(wq, head);
+            poller.clean(wq, Some(head));
             // SAFETY: the view at `side` is this table's. The guard is new, so it has found no queue yet.
             unsafe { self.qp_tables[side].remove(&mut poller.qp_tables[side], wq) };
         }
@@ -288,9 +288,9 @@ impl Poller<'_> {
         }
     }
 
-    fn clean(&mut self, wq: &WorkQueue, head: u16) {
+    fn clean(&mut self, wq: &WorkQueue, head: Option<u16>) {
         // A queue with no outstanding request has no completion. An SRQ's requests may complete on any QP.
-        if wq.srq.is_none() && wq.outstanding.oldest() as u16 == head {
+        if wq.srq.is_none() && head == Some(wq.outstanding.oldest() as u16) {
             return;
         }
         let unwanted = |entry: Entry<'_>| {

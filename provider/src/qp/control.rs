@@ -235,7 +235,8 @@ impl Qp {
             self.set_state(&mut control, QpState::RESET);
             (control.path.mtu, control.peer) = (None, None);
             control.flush_from = [None; 2];
-            let cqs = self.cqs();
+            // Another thread's reset may have cleared the records, and not yet have cleaned the CQs.
+            let (cqs, knows_heads) = (self.cqs(), control.resetting == 1);
             self.send_record.clear();
             self.receive_record.iter().for_each(Record::clear);
             if self.owner_mode {
@@ -245,7 +246,7 @@ impl Qp {
             }
             // Cleaning takes each CQ's lock, and a poller that holds one may be waiting for the control.
             drop(control);
-            cqs.for_each(|(cq, wq, head)| cq.clean(wq, head));
+            cqs.for_each(|(cq, wq, head)| cq.clean(wq, knows_heads.then_some(head)));
             control = self.control.lock();
             control.resets += 1;
         }

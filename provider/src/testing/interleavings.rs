@@ -426,6 +426,20 @@ fn a_reset_waits_for_no_batch_and_leaves_none_for_the_next_connection() {
     });
 }
 
+#[test]
+fn no_completion_outlasts_either_of_two_resets() {
+    in_every_order(|| {
+        let fx = Rc::new(Fixture::new(KernelSpec::default(), None));
+        let qp = fx.qp(QpType::RC, sender(1), None);
+        assert_eq!(write(&qp, 1), 0);
+        fx.complete_send(&qp, 0);
+        let other = meanwhile(&qp, |qp| fixture::move_to(qp, QpState::RESET));
+        fixture::move_to(&qp, QpState::RESET);
+        assert_eq!(fx.poll(1).map(|found| found.len()), Ok(0));
+        other.join().unwrap();
+    });
+}
+
 /// Runs `post` on a thread that owns the bias of `qp`'s send queue, or that earns it with this very call.
 fn with_bias(qp: &Qp, has_it_already: bool, post: fn(&Qp) -> i32) -> JoinHandle<i32> {
     let ready = Arc::new(AtomicBool::new(false));
