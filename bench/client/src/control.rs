@@ -1,12 +1,11 @@
 //! The provider's share of the verbs that create, reset and destroy objects.
 
-use std::time::Instant;
-
 use hns_bench_client::Locking;
 use hns_verbs::{Api, Cq, Qp, QpSpec, Rig, State};
 use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::loops::List;
+use crate::meter::time;
 use crate::queues::{Bench, run_on_each};
 use crate::share::share_of;
 
@@ -78,8 +77,7 @@ fn first_posts(bench: &Bench, qps: &[Qp]) -> [u64; 3] {
     let mut write = List::sends(&bench.write(1, 64), 1);
     let mut post = |qp: &Qp| assert_eq!(write.try_post(qp.raw()), 0);
     post(&qps[0]);
-    let (before, start) = (faults(), Instant::now());
-    qps[1..].iter().for_each(post);
-    let elapsed = start.elapsed().as_nanos() as u64;
+    let before = faults();
+    let elapsed = time(|| qps[1..].iter().for_each(post)).1.as_nanos() as u64;
     [qps.len() as u64 - 1, elapsed, faults() - before]
 }

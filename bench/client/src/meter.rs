@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::mem::transmute_copy;
 use std::os::unix::ffi::OsStringExt;
 use std::ptr::null_mut;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hns_verbs::sys::*;
 
@@ -21,6 +21,12 @@ fn hns_bench_measured(work: &mut dyn FnMut()) {
 #[inline(never)]
 fn hns_bench_finished() {
     black_box(0);
+}
+
+/// Runs `work`, and returns its result and how long it took.
+pub fn time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let start = Instant::now();
+    (work(), start.elapsed())
 }
 
 /// The objects that a row calls. Whoever makes this keeps them alive.
@@ -57,14 +63,15 @@ pub struct Meter {
 
 impl Meter {
     pub fn measure(&mut self, targets: &Targets, mut work: impl FnMut(&Targets)) {
-        let mut time = |targets| {
-            let start = Instant::now();
-            // The compiler would otherwise clone the function for each closure, under other names.
-            hns_bench_measured(black_box(&mut || work(targets)));
-            hns_bench_finished();
-            start.elapsed().as_nanos() as u64
+        let mut run = |targets| {
+            let ((), elapsed) = time(|| {
+                // The compiler would otherwise clone the function for each closure, under other names.
+                hns_bench_measured(black_box(&mut || work(targets)));
+                hns_bench_finished();
+            });
+            elapsed.as_nanos() as u64
         };
-        self.nanoseconds += time(targets);
+        self.nanoseconds += run(targets);
         self.calls += 1;
         if let Some(floor) = &mut self.floor {
             let mut stand_ins = StandIns::new(targets.cq_is_empty);
@@ -75,7 +82,7 @@ impl Meter {
                 ..*targets
             };
             // The provider's code has run in earlier rounds, so these calls get a practice run too.
-            *floor += [time(&targets), time(&targets)][1];
+            *floor += [run(&targets), run(&targets)][1];
         }
     }
 }

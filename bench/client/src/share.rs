@@ -7,7 +7,8 @@
 use std::ffi::c_long;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+
+use crate::meter::time;
 
 /// The nanoseconds in the simulated kernel, and in `madvise`.
 static WAITED: AtomicU64 = AtomicU64::new(0);
@@ -36,21 +37,19 @@ macro_rules! interpose {
     };
 }
 
-fn time(work: &mut dyn FnMut()) -> u64 {
-    let start = Instant::now();
-    work();
-    start.elapsed().as_nanos() as u64
+fn nanoseconds(call: impl FnOnce()) -> u64 {
+    time(call).1.as_nanos() as u64
 }
 
 interpose!(madvise(start, length, advice), |call| ADVISED
-    .fetch_add(time(&mut call), Relaxed));
+    .fetch_add(nanoseconds(&mut call), Relaxed));
 interpose!(syscall(number, a, b, c, d, e, f), |call| match number {
-    libc::SYS_sendto | libc::SYS_recvmsg => _ = WAITED.fetch_add(time(&mut call), Relaxed),
+    libc::SYS_sendto | libc::SYS_recvmsg => _ = WAITED.fetch_add(nanoseconds(&mut call), Relaxed),
     _ => call(),
 });
 interpose!(ioctl(file, request, argument), |call| {
     let (waited, advised) = (WAITED.load(Relaxed), ADVISED.load(Relaxed));
-    let elapsed = time(&mut call);
+    let elapsed = nanoseconds(&mut call);
     WAITED.store(
         waited + elapsed - (ADVISED.load(Relaxed) - advised),
         Relaxed,
@@ -59,12 +58,15 @@ interpose!(ioctl(file, request, argument), |call| {
 
 /// Runs `work`, and returns its result and the provider's share of its nanoseconds.
 pub fn share_of<T>(work: impl FnOnce() -> T) -> (T, u64) {
-    let (waited, start) = (WAITED.load(Relaxed), Instant::now());
-    let (result, elapsed) = (work(), start.elapsed().as_nanos() as u64);
+    let waited = WAITED.load(Relaxed);
+    let (result, elapsed) = time(work);
     assert_ne!(
         WAITED.load(Relaxed),
         waited,
         "no command to hns-sim was seen"
     );
-    (result, elapsed - (WAITED.load(Relaxed) - waited))
+    (
+        result,
+        elapsed.as_nanos() as u64 - (WAITED.load(Relaxed) - waited),
+    )
 }

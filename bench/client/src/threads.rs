@@ -4,7 +4,7 @@ use std::hint::{black_box, spin_loop};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hns_bench_client::Locking;
 use hns_verbs::{Api, QpType, Rig};
@@ -12,7 +12,7 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
 use crate::loops::{self, List};
-use crate::meter::Targets;
+use crate::meter::{Targets, time};
 use crate::queues::Bench;
 
 /// Deep enough that a run is long beside the error in starting together.
@@ -54,11 +54,6 @@ fn on_cores<T: Send>(count: usize, work: impl Fn(&mut dyn FnMut()) -> T + Sync) 
                 .map(|thread| thread.join().expect("a thread failed")),
         )
     })
-}
-
-fn time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
-    let start = Instant::now();
-    (work(), start.elapsed())
 }
 
 fn nanoseconds(time: Option<Duration>) -> u64 {
