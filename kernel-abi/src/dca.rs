@@ -17,6 +17,34 @@ pub const PAGE_SIZE: usize = 4096;
 /// The largest ring that our driver attaches. Its tables are kernel memory that no limit covers, and at
 /// this size about as much as any QP costs.
 pub const LARGEST_RING: u64 = 4 << 20;
+
+/// Why an RC or XRC send QP cannot take its send ring from a pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    /// It has a receive queue, and the driver would take that away with the ring.
+    ReceiveQueue,
+    /// Its rings together are over [`LARGEST_RING`].
+    TooLarge,
+    /// Its send ring is over the pool's limit.
+    OverLimit,
+}
+
+impl Obstacle {
+    /// Any obstacle for a QP whose send `ring` and `receives` queue have these sizes, in bytes.
+    pub fn of(ring: u64, receives: u64, keeps_receives: bool, limit: u64) -> Option<Self> {
+        if receives != 0 && !keeps_receives {
+            Some(Self::ReceiveQueue)
+        } else if ring + receives > LARGEST_RING {
+            Some(Self::TooLarge)
+        } else {
+            (ring > limit).then_some(Self::OverLimit)
+        }
+    }
+}
+
+/// The milliseconds for which a QP must post nothing, by default, before the provider detaches its ring. It is
+/// over a second, so that a QP that sends each second keeps its ring.
+pub const DEFAULT_IDLE: u64 = 1200;
 /// The slot number of a QP that has none in the status area.
 pub const NO_SLOT: u32 = u32::MAX;
 /// The id of no chunk.

@@ -1,4 +1,4 @@
-//! What crosses between user space and the hns kernel driver.
+//! What crosses between user space and the hns kernel driver, and the [`registry`] that `hnsctl` reads from the provider.
 //!
 //! Every structure is plain data with no implicit padding. With the `zerocopy` feature they
 //! convert to and from bytes.
@@ -38,7 +38,7 @@ macro_rules! plain {
 
 pub mod dca;
 pub mod hns;
-pub mod marker;
+pub mod registry;
 pub mod uverbs;
 
 mod sealed {

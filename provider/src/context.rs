@@ -6,22 +6,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use hns_hw::doorbell::Doorbell;
 use hns_hw::{Chip, registers};
 use hns_kernel_abi::hns::{AllocContext, AllocContextResp, context_config};
+use hns_kernel_abi::registry;
 
 use crate::abi::hnsdv::hnsdv_context_attr;
 use crate::abi::{DeviceAttr, IbvContext};
 use crate::dca::{self, Pool, ReclaimTimer};
 use crate::device_state::{DeviceState, ResetWatch};
-use crate::environment::{parse_switch, variable};
+use crate::environment::{parse_size, parse_switch, variable};
 use crate::errno::{Errno, Result};
 use crate::heap::{Owned, Ref, try_box};
 use crate::keys::Keys;
 use crate::libibverbs::Library;
 use crate::log::Log;
-use crate::marker::mark_context;
 use crate::memory::mmio::Register;
 use crate::memory::{Arena, Mapping, Record, Records};
 use crate::os::{coarse_time, page_size};
 use crate::queue::{Limits, MAX_DEPTH};
+use crate::registry::{Listing, mark_process};
 
 /// Which of two incompatible layouts the kernel's congestion fields and address replies have.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,9 +60,12 @@ pub struct Context {
     /// Whether payloads may arrive inline, over a WQE or in a completion. If not, `keys` stays empty.
     pub inline_receives: bool,
     pub keys: Keys,
-    /// Dropped before the pool, because its name holds the address of the pool's statistics.
-    _marker: Option<Mapping>,
+    /// The least depth of a CQ, from `HNS_CQ_RESERVE`.
+    pub cq_reserve: u32,
+    pub may_use_direct_wqe: bool,
     pub pool: Option<Pool>,
+    /// Dropped after the pool, which writes to it, and before `device_state`, which it points into.
+    pub listing: Listing<registry::Context>,
     records: Records,
     pub doorbell: Register,
     pub reset: ResetWatch,
@@ -125,22 +129,33 @@ impl Context {
                 "DCA is off, since setting up a pool fails with errno {errno}"
             )),
         };
-        let pool =
-            wanted.map(|config| Pool::open(dca::File { library, fd }, reset, config, &reply));
+        let listing = Listing::<registry::Context>::new()?;
+        let file = dca::File { library, fd };
+        let pool = wanted.map(|config| Pool::open(file, reset, config, &reply, listing.share()));
         let pool = pool.and_then(|pool| pool.inspect_err(explain).ok());
         let arena = Owned::from(try_box(Arena::for_context(library, pool.is_some()))?);
-        let statistics = pool.as_ref().and_then(Pool::statistics_address);
+        let limits = Limits::new(&device, &reply);
+        let cq_reserve = variable(c"HNS_CQ_RESERVE", parse_size).unwrap_or(0);
+        for (place, byte) in listing.device.iter().zip(log.device().bytes()) {
+            place.set(byte);
+        }
+        device_state.describe(&listing);
+        listing.file.set(fd as u32);
+        listing.publish();
+        mark_process();
         let context = try_box(Self {
             library,
             verbs,
-            limits: Limits::new(&device, &reply),
+            cq_reserve: cq_reserve.min(limits.cq_depth.into()) as u32,
+            may_use_direct_wqe: variable(c"HNS_DIRECT_WQE", parse_switch).unwrap_or(true),
+            limits,
             variant,
             congestion,
             rq_inline,
             inline_receives: rq_inline || granted(context_config::CQE_INLINE),
             keys: Keys::default(),
-            _marker: mark_context(log.device(), statistics),
             pool,
+            listing,
             records: Records::default(),
             doorbell,
             entropy: AtomicU32::new(coarse_time().subsec_nanos() ^ std::process::id()),

@@ -23,10 +23,12 @@ use crate::abi::{self, CqFlags, CqInit, CqMask, MaybeSet};
 use crate::context::Context;
 use crate::device_state::ResetWatch;
 use crate::domain::{Pd, allocate_ring};
-use crate::errno::Result;
+use crate::errno::{Errno, Result};
 use crate::heap::{Counted, Handle, Object, Ref, Use, Users, try_box};
 use crate::memory::{Purpose, Record, mmio};
+use crate::probes::is_traced;
 use crate::rarely;
+use crate::registry::Listing;
 use crate::sync::{AtomicBool, CacheAligned, Guard, QueueLock, Relaxed, Sharing, owns};
 use flush::polls_per_check;
 use qp_table::{QpTable, View};
@@ -58,6 +60,7 @@ pub struct Cq {
     /// The number of the next completion event, counted from 1. The doorbell that arms the CQ carries it.
     sequence: AtomicU32,
     users: Users,
+    pub listing: Listing<hns_kernel_abi::registry::Cq>,
     /// Declared after `ring`, and so dropped after it: the ring may be from this domain's allocator.
     _pd: Option<Use<Pd>>,
 }
@@ -104,7 +107,10 @@ impl Cq {
         // may still reset or destroy a QP on a second thread, which changes what the poller reads.
         let sharing = pd.map_or(Sharing::ANY_THREAD, |pd| pd.sharing);
 
-        let depth = attr.cqe.next_power_of_two().max(MIN_DEPTH);
+        let depth = (attr.cqe.max(context.cq_reserve).max(MIN_DEPTH)).next_power_of_two();
+        if context.cq_reserve > attr.cqe {
+            log.note(format_args!("HNS_CQ_RESERVE gives a CQ {depth} entries"));
+        }
         let mut cq = Self::allocate(context, pd, sharing, depth)?;
         let asked = CqInit {
             cqe: depth,
@@ -131,6 +137,10 @@ impl Cq {
         // The kernel reports one less than the depth, since it uses that as a mask. Every entry can be used.
         cq.verbs.cqe.store(depth as i32, Relaxed);
         extended::install_ops(&mut cq.verbs);
+        cq.listing.context.set(context.listing.serial());
+        cq.listing.number.set(cq.number);
+        cq.ring.describe(&cq.listing);
+        cq.listing.publish();
         // SAFETY: `create_cq` has succeeded, so libibverbs has filled in `cq.verbs`.
         Ok(unsafe { Handle::new(cq) })
     }
@@ -165,6 +175,7 @@ impl Cq {
             number: 0,
             sequence: AtomicU32::new(1),
             users: Users::default(),
+            listing: Listing::new()?,
             _pd: pd.map(Use::new),
         })
     }
@@ -183,18 +194,39 @@ impl Cq {
         log.kernel("modify_cq", unsafe { library.modify_cq(&self.verbs, attr) })
     }
 
+    /// Succeeds if the ring has room for `entries` already, since the device has no command to replace it.
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        let (Context { limits, log, .. }, depth) = (&*self.context, self.ring.depth());
+        log.within("the CQ's cqe", entries, 1, limits.cq_depth)?;
+        if entries > depth {
+            return Err(log.refuse(
+                Errno::EOPNOTSUPP,
+                format_args!("a CQ of {depth} entries cannot grow: set HNS_CQ_RESERVE={entries}"),
+            ));
+        }
+        match self.ring.holds_more_than(entries) {
+            true => Err(log.refuse(
+                Errno::EINVAL,
+                format_args!("the CQ holds more than {entries} completions"),
+            )),
+            false => Ok(()),
+        }
+    }
+
     /// Asks for an event at the next completion, or the next solicited one.
     pub fn arm(&self, solicited_only: bool) {
         // The device compares indices over two laps.
         let index = self.ring.consumed() & (2 * self.ring.depth() - 1);
         let doorbell = Doorbell::new(DoorbellKind::CQ_ARM, self.number)
             .consumer(index, self.sequence.load(Relaxed));
+        self.listing.is_armed.set(1);
         self.context
             .ring(doorbell.with(Doorbell::CQ_NOTIFY, solicited_only.into()));
         self.context.reclaim_rings();
     }
 
     pub fn count_event(&self) {
+        self.listing.is_armed.set(0);
         self.sequence.fetch_add(1, Relaxed);
     }
 
@@ -236,10 +268,10 @@ impl Cq {
         }
     }
 
-    /// Tries the lock, unless pollers are to look at the ring first.
+    /// Tries the lock, unless pollers are to look at the ring first, or are traced.
     #[inline(always)]
     fn try_lock_to_poll(&self) -> Option<Poller<'_>> {
-        if self.lock.shared.load(Relaxed) {
+        if self.lock.shared.load(Relaxed) || is_traced!(poll_cq) {
             rarely();
             return None;
         }
@@ -314,7 +346,9 @@ impl Object for Cq {
         let Context { library, log, .. } = &*self.context;
         self.users.none(log, "CQ")?;
         // SAFETY: a `Handle`'s CQ has been created, and is not destroyed twice.
-        log.kernel("destroy_cq", unsafe { library.destroy_cq(&self.verbs) })
+        log.kernel("destroy_cq", unsafe { library.destroy_cq(&self.verbs) })?;
+        self.listing.withdraw();
+        Ok(())
     }
 }
 

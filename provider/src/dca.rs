@@ -17,6 +17,7 @@ mod pool;
 mod reclaim;
 mod ring;
 mod size;
+mod statistics;
 mod stop;
 mod timer;
 mod waiters;

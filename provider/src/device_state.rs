@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use hns_kernel_abi::hns::ResetState;
+use hns_kernel_abi::registry;
 
 use crate::abi::{DeviceAttr, IbvContext};
 use crate::errno::{Errno, Result};
@@ -104,6 +105,11 @@ impl DeviceState {
             word: this.map(Self::word),
             running: this.running,
         }
+    }
+
+    pub fn describe(&self, listing: &registry::Context) {
+        listing.reset_word.set(self.word().as_ptr().addr() as u64);
+        listing.starts_ready.set((self.running != 0).into());
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -14,13 +14,13 @@ use crate::abi::{DeviceOps, IbvContext, Match, MatchKind, VerbsDevice};
 use crate::context::{Context, OpenContext};
 use crate::errno::{Errno, Result};
 use crate::heap::{Ref, try_box};
-use crate::libibverbs::{self, Library};
+use crate::libibverbs::{self, Library, MOST_COPIES};
 use crate::log::{Log, warn};
 use crate::os::{Process, uncancellable, with_variable};
 use crate::sync::fence;
 
-/// Set just before we register, so every call from libibverbs finds it.
-static LIBRARY: OnceLock<Library> = OnceLock::new();
+/// Each libibverbs that we serve. It is set just before we register, so every call from libibverbs finds it.
+static LIBRARIES: [OnceLock<Library>; MOST_COPIES] = [const { OnceLock::new() }; MOST_COPIES];
 
 static MATCHES: [Match; PCI_DEVICE_IDS.len() + 1] = {
     let end = Match {
@@ -44,7 +44,10 @@ static MATCHES: [Match; PCI_DEVICE_IDS.len() + 1] = {
     table
 };
 
-static DEVICE_OPS: DeviceOps = DeviceOps {
+/// One for each of [`LIBRARIES`], so that a device tells whose it is.
+static DEVICE_OPS: [DeviceOps; MOST_COPIES] = [OPS; MOST_COPIES];
+
+const OPS: DeviceOps = DeviceOps {
     name: &c"hns".to_bytes_with_nul()[0],
     match_min_abi_version: 0,
     match_max_abi_version: i32::MAX as u32,
@@ -70,12 +73,15 @@ extern "C" fn hns_register_provider() {
         ));
     }
     fence::register();
-    match uncancellable(libibverbs::bind) {
-        // SAFETY: `DEVICE_OPS` has a C string for its name, and `MATCHES` ends with a sentinel.
-        Ok(library) => unsafe { LIBRARY.get_or_init(|| library).register(&DEVICE_OPS) },
-        Err(mismatch) => warn(format_args!(
-            "{mismatch}; leaving hns devices to the system's provider"
-        )),
+    let places = LIBRARIES.iter().zip(&DEVICE_OPS);
+    for (object, (place, ops)) in uncancellable(libibverbs::copies).zip(places) {
+        match uncancellable(|| libibverbs::bind(&object)) {
+            // SAFETY: `OPS` has a C string for its name, and `MATCHES` ends with a sentinel.
+            Ok(library) => unsafe { place.get_or_init(|| library).register(ops) },
+            Err(mismatch) => warn(format_args!(
+                "{mismatch}; leaving hns devices to the system's provider"
+            )),
+        }
     }
 }
 
@@ -93,10 +99,10 @@ fn is_chosen() -> bool {
     with_variable(c"HNS_PROVIDER", choose).unwrap_or(true)
 }
 
-fn library() -> &'static Library {
-    LIBRARY
-        .get()
-        .expect("libibverbs only calls a provider that has registered")
+/// The libibverbs that has listed `device`, if the device is ours.
+fn library_of(device: &VerbsDevice) -> Option<&'static Library> {
+    let is_its_own = |ops: &DeviceOps| ptr::eq(ops, device.ops());
+    LIBRARIES[DEVICE_OPS.iter().position(is_its_own)?].get()
 }
 
 /// C's convention for verbs that create an object: null on failure, with the cause in `errno`.
@@ -127,10 +133,11 @@ unsafe extern "C" fn alloc_context(
     fd: c_int,
     attr: Option<&hnsdv_context_attr>,
 ) -> *mut c_void {
+    let library = library_of(device).expect("libibverbs only passes a provider its own devices");
     // SAFETY: libibverbs passes one of our devices, and hands over its descriptor. `open` gives a live context.
     unsafe {
-        or_errno(open(library(), device, fd, attr)).map_or(ptr::null_mut(), |opened| {
-            library().extended(&opened.as_ref().verbs)
+        or_errno(open(library, device, fd, attr)).map_or(ptr::null_mut(), |opened| {
+            library.extended(&opened.as_ref().verbs)
         })
     }
 }

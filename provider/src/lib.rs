@@ -31,6 +31,7 @@ mod errno;
 mod os;
 
 mod log;
+mod probes;
 mod sync;
 
 mod environment;
@@ -41,7 +42,7 @@ mod memory;
 
 mod device_state;
 mod keys;
-mod marker;
+mod registry;
 
 mod dca;
 mod queue;

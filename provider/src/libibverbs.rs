@@ -1,4 +1,4 @@
-//! Binds to whichever libibverbs is in the process, and calls the kernel through it.
+//! Binds to each libibverbs in the process, and calls the kernel through it.
 //!
 //! Nothing private is linked by name. The library's release picks the layout, a probe confirms it,
 //! and only then are the symbols looked up.
@@ -26,7 +26,6 @@ const PUBLIC_POST_SEND: usize = 25;
 
 /// Why we cannot work with the libibverbs in this process.
 pub enum Mismatch {
-    Absent,
     Unnamed,
     Unknown(u32),
     Lacks(u32, &'static str),
@@ -37,7 +36,6 @@ impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (first, last) = (Release::OLDEST, Release::NEWEST);
         match self {
-            Self::Absent => write!(f, "libibverbs.so.1 cannot be loaded"),
             Self::Unnamed => write!(f, "libibverbs' file name does not give its release"),
             Self::Unknown(number) => write!(
                 f,
@@ -55,9 +53,10 @@ impl fmt::Display for Mismatch {
 pub struct SharedObject(NonNull<c_void>);
 
 impl SharedObject {
-    fn open(name: &CStr, flags: c_int) -> Option<Self> {
-        // SAFETY: the name is a C string. Only libibverbs is ever newly loaded, and so has its constructors run.
-        NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | flags) }).map(Self)
+    fn loaded(name: &CStr) -> Option<Self> {
+        // SAFETY: the name is a C string, and nothing is newly loaded.
+        NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD) })
+            .map(Self)
     }
 
     /// The library that `address` lies in.
@@ -67,7 +66,7 @@ impl SharedObject {
     /// That library is never unloaded.
     pub unsafe fn containing(address: *const c_void) -> Option<Self> {
         // SAFETY: our caller passes only an address in a library that is never unloaded.
-        Self::open(unsafe { path_of(address) }?, libc::RTLD_NOLOAD)
+        Self::loaded(unsafe { path_of(address) }?)
     }
 
     pub fn symbol(&self, name: &CStr, version: Option<&CStr>) -> Option<NonNull<c_void>> {
@@ -100,10 +99,49 @@ fn c_string<'a>(buffer: &'a mut [u8; 64], text: fmt::Arguments<'_>) -> Option<&'
     CStr::from_bytes_until_nul(buffer).ok()
 }
 
-/// Finds libibverbs, and checks that we know it.
-pub fn bind() -> Result<Library, Mismatch> {
-    let object = SharedObject::open(c"libibverbs.so.1", 0).ok_or(Mismatch::Absent)?;
-    let number = release_of(&object).ok_or(Mismatch::Unnamed)?;
+/// The most copies of libibverbs that we serve in one process.
+pub const MOST_COPIES: usize = 4;
+
+/// Each libibverbs in the process. A Python wheel brings its own, under a name such as
+/// `libibverbs-1de1263b.so.1.14.48.0`, and nothing tells which of them has loaded us.
+pub fn copies() -> impl Iterator<Item = SharedObject> {
+    type Paths = [[u8; libc::PATH_MAX as usize]; MOST_COPIES];
+    unsafe extern "C" fn note(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        paths: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes an object with a terminated name, and the `Paths` from below.
+        let (path, paths) = unsafe {
+            (
+                CStr::from_ptr((*info).dlpi_name),
+                &mut *paths.cast::<Paths>(),
+            )
+        };
+        let unused = paths.iter_mut().find(|place| place[0] == 0);
+        if let Some(place) = unused.filter(|_| release::version_in(path.to_bytes()).is_some()) {
+            let _ = (&mut place[..]).write(path.to_bytes());
+        }
+        0
+    }
+    // The names are copied, since opening a library within the callback could deadlock.
+    let mut paths: Paths = [[0; libc::PATH_MAX as usize]; MOST_COPIES];
+    // SAFETY: `note` has the callback's prototype, and gets the `Paths` that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
+    let open = |path: &[u8]| {
+        let path = CStr::from_bytes_until_nul(path).ok()?;
+        SharedObject::loaded(Some(path).filter(|path| !path.is_empty())?)
+    };
+    paths
+        .each_ref()
+        .map(|path| open(path))
+        .into_iter()
+        .flatten()
+}
+
+/// Checks that we know this libibverbs.
+pub fn bind(object: &SharedObject) -> Result<Library, Mismatch> {
+    let number = release_of(object).ok_or(Mismatch::Unnamed)?;
     let release = Release::new(number).ok_or(Mismatch::Unknown(number))?;
     let abi = release.private_abi();
     let find = |name| {

@@ -69,6 +69,7 @@ impl Mr {
             context.log.kernel("reg_mr", answer)?;
             Handle::new(mr)
         };
+        mr.count_in(length);
         // SAFETY: `span` has the range and the rights that our caller has just registered.
         if let Err(errno) = unsafe { mr.insert_key(context.inline_receives.then_some(span)) } {
             mr.discard();
@@ -90,7 +91,7 @@ impl Mr {
         iova: u64,
         access: Access,
     ) -> Result<Handle<Self>> {
-        let context = pd.context;
+        let (context, length) = (pd.context, part.length);
         let mr = Self::blank(&context, Rights::exact(access))?;
         // SAFETY: the PD is live, the MR is new and boxed, and our caller lets the device use the buffer.
         let answer = unsafe {
@@ -99,6 +100,7 @@ impl Mr {
                 .reg_dmabuf_mr(&pd.verbs, &mr.verbs, part, iova, access)
         };
         context.log.kernel("reg_dmabuf_mr", answer)?;
+        mr.count_in(length);
         // SAFETY: `reg_dmabuf_mr` has succeeded, so libibverbs has filled in the `ibv_mr`.
         Ok(unsafe { Handle::new(mr) })
     }
@@ -111,6 +113,23 @@ impl Mr {
         let verbs = self.verbs.ibv_mr.context.load(Relaxed);
         // SAFETY: `blank` stored the start of an `OpenContext` there, and verbs uses no MR once that is closed.
         unsafe { &(*verbs.cast::<OpenContext>()).context }
+    }
+
+    /// Adds an MR of `length` bytes to its context's listing.
+    fn count_in(&self, length: usize) {
+        // libibverbs may set the length only after we return.
+        self.verbs.ibv_mr.length.store(length as u64, Relaxed);
+        let listing = &self.context().listing;
+        listing.regions.add(1);
+        listing.region_bytes.add(length as u64);
+    }
+
+    fn count_out(&self) {
+        let (listing, length) = (&self.context().listing, &self.verbs.ibv_mr.length);
+        listing.regions.add(1u32.wrapping_neg());
+        listing
+            .region_bytes
+            .add(length.load(Relaxed).wrapping_neg());
     }
 
     /// Lets inline payloads find the MR, if there is a `span`.
@@ -161,6 +180,10 @@ impl Mr {
         };
         if answer.is_ok() {
             *old = reg.rights;
+            if what.contains(Rereg::TRANSLATION) {
+                self.count_out();
+                self.count_in(length);
+            }
         }
         if let (Ok(_), Some(span)) = (&answer, &mut span) {
             if let Some(pd) = pd {
@@ -187,6 +210,8 @@ impl Object for Mr {
             // SAFETY: the MR is still registered, and `span` is its own.
             unsafe { self.insert_key(span) }?;
         }
-        context.log.kernel("dereg_mr", answer)
+        context.log.kernel("dereg_mr", answer)?;
+        self.count_out();
+        Ok(())
     }
 }

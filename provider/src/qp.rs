@@ -10,6 +10,7 @@ mod create;
 mod dca;
 mod doorbell;
 mod geometry;
+mod listing;
 mod post_error;
 mod post_recv;
 mod post_send;
@@ -32,6 +33,7 @@ use crate::domain::Pd;
 use crate::heap::{Ref, Use};
 use crate::memory::{Buffer, DirectWqePage, Record};
 use crate::queue::SharedFlags;
+use crate::registry::Listing;
 use crate::srq::Attachment;
 use crate::sync::{CACHE_LINE, CacheAligned, Mutex, QueueLock, Relaxed, owns, padding};
 use control::Control;
@@ -94,6 +96,7 @@ pub struct Qp {
     /// Present if the send ring comes from the context's DCA pool.
     pool_link: Option<PoolLink>,
     srq: Option<Attachment>,
+    listing: Listing<hns_kernel_abi::registry::Qp>,
 }
 
 const _: () = {

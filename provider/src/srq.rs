@@ -15,6 +15,7 @@ use crate::heap::{Counted, Handle, Object, Ref, Use, Users, create_until, try_bo
 use crate::memory::Purpose;
 use crate::queue::recv_wqe::EntryFormat;
 use crate::queue::{SrqRing, SrqSetup};
+use crate::registry::Listing;
 use crate::sync::Relaxed;
 pub use attachment::Attachment;
 use attachment::ReceiveCqs;
@@ -155,6 +156,7 @@ impl Srq {
             srq.discard();
             return Err(errno);
         }
+        srq.ring.list(context.listing.serial());
         attr.attr = spec.sizes(spec.format.sges);
         Ok(srq)
     }
@@ -169,6 +171,7 @@ impl Srq {
             log: context.map(|context| &context.log),
             keys: context.map(|context| &context.keys),
             pd: pd.number,
+            listing: Listing::new()?,
         };
         let allocate = |bytes| allocate_ring(context, Some(pd), bytes, Purpose::Srq);
         let mut srq = try_box(Self {
@@ -224,6 +227,7 @@ impl Object for Srq {
         self.users.none(log, "SRQ")?;
         // SAFETY: a `Handle`'s SRQ has been created, and is not destroyed twice.
         log.kernel("destroy_srq", unsafe { library.destroy_srq(&self.verbs) })?;
+        self.ring.listing().withdraw();
         self.xrc_cq
             .iter()
             .for_each(|cq| cq.remove_xrc_srq(&self.ring));

@@ -10,7 +10,7 @@ use crate::Provider;
 use crate::devices::{self, Options, Subject};
 use crate::status::{self, Host};
 use crate::switch::Switch;
-use crate::verbs::{Api, Loopback, Operation, Outcome, Request, Shape, Side, Span};
+use crate::verbs::{self, Api, Loopback, Operation, Outcome, Request, Shape, Side, Span};
 
 /// How long each figure is measured, after a tenth of that to warm up.
 const DURATION: Duration = Duration::from_millis(500);
@@ -42,6 +42,10 @@ const FIGURES: [(&str, &str, Api, Measure); 4] = [
 pub fn run(options: &Options, switch: &Switch, out: &mut impl Write) -> Result<()> {
     let mut quiet = options.clone();
     quiet.json = true;
+    // The C provider has direct WQE only on arm64, so elsewhere ours is measured without it too.
+    if !cfg!(target_arch = "aarch64") {
+        verbs::turn_off_direct_wqe();
+    }
     let report = match options.provider {
         Some(_) => devices::each(&quiet, switch, out, measure)?,
         None => side_by_side(options)?,
@@ -104,6 +108,12 @@ fn print(device: &Value, out: &mut impl Write) -> Result<()> {
         });
         writeln!(out, "  {label:20}{theirs:>12}{ours:>12}")?;
     }
+    if device["kernel_driver"] == "hns-sim" {
+        writeln!(
+            out,
+            "  These rates are the model's, and say nothing of a card or of either provider."
+        )?;
+    }
     if let Some(error) = device["error"].as_str() {
         writeln!(out, "  FAILED: {error}")?;
     }
@@ -119,9 +129,7 @@ fn measure(subject: &Subject<'_>, _: &mut dyn Write) -> Result<Value> {
             ..Shape::RC
         };
         figures[key] = match Loopback::connect(subject.context, subject.route, shape, 4096) {
-            Err(error) if api == Api::Extended && crate::verbs::is_not_offered(&error) => {
-                Value::Null
-            }
+            Err(error) if api == Api::Extended && verbs::is_not_offered(&error) => Value::Null,
             pair => (measure(&pair?)?.round() as u64).into(),
         };
     }

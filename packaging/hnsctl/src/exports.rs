@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fmt, fs};
 
 use anyhow::{Context, Result};
-use object::{Architecture, ExportFlags, NameOrOrdinal, Object};
+use object::{Architecture, ExportFlags, NameOrOrdinal, Object, ReadCache};
 
 use crate::verbs::QUERY_DCA;
 
@@ -85,6 +85,22 @@ impl Exports {
     pub fn is_our_provider(&self) -> bool {
         let is_ours_alone = |symbol: &Symbol| symbol.name.as_bytes() == QUERY_DCA.to_bytes();
         self.symbols.iter().any(is_ours_alone)
+    }
+
+    /// A function of libhns that `program` needs and this library lacks.
+    pub fn lacks_for(&self, program: &Path) -> Option<String> {
+        let file = ReadCache::new(fs::File::open(program).ok()?);
+        let file = object::File::parse(&file).ok()?;
+        let needed = file
+            .imports()
+            .ok()?
+            .flatten()
+            .filter(|import| !import.is_weak());
+        let names = needed.filter_map(|import| import.name().into_name());
+        let is_exported = |name: &str| self.symbols.iter().any(|symbol| symbol.name == name);
+        (names.map(String::from_utf8_lossy))
+            .find(|name| name.starts_with("hnsdv_") && !is_exported(name))
+            .map(Into::into)
     }
 
     /// The public symbols that a program would no longer find if `other` took this library's place.

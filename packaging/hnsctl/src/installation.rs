@@ -78,8 +78,7 @@ impl Installation {
         if let Some(hidden) = Hidden::by(&self.library())? {
             bail!(
                 "{hidden}, so programs that need one would no longer start. \
-                 To give one program the Rust provider, set RDMAV_DRIVERS={}/libhns",
-                self.directory.display()
+                 To give one program the Rust provider, use `hnsctl run`"
             );
         }
         Ok(())

@@ -1,19 +1,24 @@
-//! `hnsctl`: enables and disables the provider, says what is running, and tests it.
+//! `hnsctl`: enables and disables the provider, looks into the processes that use it, and tests it.
 
 mod bench;
 mod devices;
 mod driver;
 mod exports;
+mod inspect;
 mod installation;
 mod loader;
+mod metrics;
 mod paths;
 mod processes;
+mod run;
 mod self_test;
+mod snapshot;
 mod status;
 mod switch;
 mod topology;
 mod verbs;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -27,6 +32,20 @@ use switch::{State, Switch};
 #[derive(Parser)]
 #[command(version)]
 enum Action {
+    /// Run one program on the Rust provider, with no root and nothing changed. Fails if it would not get that provider.
+    Run {
+        #[command(flatten)]
+        settings: run::Settings,
+        /// The program and its arguments.
+        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+        command: Vec<OsString>,
+    },
+    /// Print the environment variables that `run` sets, as NAME=VALUE lines.
+    Env(run::Settings),
+    /// Show a running process's queues, what looks wrong with them, and what DCA would save.
+    Inspect(inspect::Options),
+    /// Print each process's objects, memory and errors as Prometheus text.
+    Metrics,
     /// Run the self-test, then make the Rust provider take hns devices in every program started from now on.
     Enable,
     /// Give the devices back to the C provider.
@@ -81,6 +100,10 @@ fn run(action: Action, out: &mut impl Write) -> Result<()> {
     match action {
         Action::Disable(scope) | Action::Refresh(scope)
             if scope.if_own && !switch.names_this_installation()? => {}
+        Action::Run { settings, command } => match run::run(&settings, &command)? {},
+        Action::Env(settings) => run::print(&settings, out)?,
+        Action::Inspect(options) => inspect::run(&options, out)?,
+        Action::Metrics => metrics::print(out)?,
         Action::Enable => {
             require_root()?;
             let installation = Installation::find()?;

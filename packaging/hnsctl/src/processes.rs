@@ -1,42 +1,61 @@
 //! The processes that have a device open, as `/proc` shows them.
 
-use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
-use hns_kernel_abi::marker;
 use serde_json::{Value, json};
 
 use crate::Provider;
+use crate::snapshot::{Pool, Registry, Unreadable};
 
 pub struct Process {
     pid: u32,
     command: String,
     provider: Provider,
-    /// One for each of its contexts that has DCA; `None` if we may not read its memory.
-    pools: Vec<Option<Pool>>,
+    /// One for each of its contexts that has DCA, or why we cannot tell.
+    pools: Result<Vec<Pool>, Unreadable>,
 }
 
-/// In bytes.
-struct Pool {
-    size: u64,
-    peak: u64,
-    saved: u64,
+/// The processes or threads in a folder of `/proc`. Any of them may end meanwhile.
+fn ids_in(folder: &str) -> io::Result<impl Iterator<Item = u32> + use<>> {
+    let entries = fs::read_dir(folder)?.flatten();
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
+
+/// Every process but this one.
+pub fn others() -> io::Result<impl Iterator<Item = u32>> {
+    Ok(ids_in("/proc")?.filter(|&pid| pid != std::process::id()))
+}
+
+/// The letter that `ps` shows as a thread's state.
+pub fn state_of(thread: u32) -> io::Result<u8> {
+    let stat = fs::read(format!("/proc/{thread}/stat"))?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next();
+    let state = after_name.and_then(|rest| rest.get(1).copied());
+    state.ok_or(io::Error::from_raw_os_error(libc::ESRCH))
+}
+
+/// One of a process's threads that has not ended.
+pub fn live_thread(pid: u32) -> io::Result<u32> {
+    let is_live = |&thread: &u32| state_of(thread).is_ok_and(|state| !b"ZX".contains(&state));
+    let thread = ids_in(&format!("/proc/{pid}/task"))?.find(is_live);
+    thread.ok_or(io::Error::from_raw_os_error(libc::ESRCH))
+}
+
+/// A process picks its own name, so this can be any text.
+pub fn command_of(pid: u32) -> io::Result<String> {
+    let name = fs::read(format!("/proc/{pid}/comm"))?;
+    Ok(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into())
 }
 
 /// The users of `device`, but for this process and those that we may not look into.
 pub fn using(device: &str) -> io::Result<Vec<Process>> {
     let files = device_files(device)?;
-    let pids = fs::read_dir("/proc")?.flatten();
-    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    Ok(pids
-        .filter(|&pid| pid != std::process::id())
-        // Any of them may end meanwhile.
-        .filter_map(|pid| Process::examine(pid, device, &files).ok()?)
-        .collect())
+    let examine = |pid| Process::examine(pid, device, &files).ok()?;
+    Ok(others()?.filter_map(examine).collect())
 }
 
 /// Where the link in `/proc` of a descriptor for `device` may lead.
@@ -64,88 +83,64 @@ fn device_files(device: &str) -> io::Result<Vec<PathBuf>> {
 
 impl Process {
     fn examine(pid: u32, device: &str, device_files: &[PathBuf]) -> io::Result<Option<Self>> {
-        let directory = PathBuf::from(format!("/proc/{pid}"));
         let is_the_device = |descriptor: fs::DirEntry| {
             // `hns-sim` has the other end of each pipe, which is not open for reading.
             let is_readable = |link: fs::Metadata| link.permissions().mode() & 0o400 != 0;
             fs::read_link(descriptor.path()).is_ok_and(|target| device_files.contains(&target))
                 && descriptor.metadata().is_ok_and(is_readable)
         };
-        let has_device = fs::read_dir(directory.join("fd"))?
+        let has_device = fs::read_dir(format!("/proc/{}/fd", live_thread(pid)?))?
             .flatten()
             .any(is_the_device);
         if !has_device {
             return Ok(None);
         }
-        let text = |name| {
-            fs::read(directory.join(name)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        // Both libraries are loaded in most processes, but only ours, once it has a device, has a registry.
+        let (provider, pools) = match Registry::of(pid).and_then(|registry| registry.list()) {
+            Ok(listed) => {
+                let own = listed.contexts.into_iter().filter(|it| it.device == device);
+                (Provider::Rust, Ok(own.filter_map(|it| it.pool).collect()))
+            }
+            Err(Unreadable::NotOurs) => (Provider::System, Ok(Vec::new())),
+            Err(Unreadable::Gone) => return Ok(None),
+            Err(why) => (Provider::Rust, Err(why)),
         };
-        let (maps, any_marker) = (text("maps")?, format!("/memfd:{}", marker::NAME_PREFIX));
-        let with_pool = format!("{any_marker}{device}{}", marker::ADDRESS_PREFIX);
-        let addresses = maps.lines().filter_map(|line| {
-            let digits = line.split_once(&with_pool)?.1.split(' ').next()?;
-            u64::from_str_radix(digits, 16).ok()
-        });
-        let pools = addresses.filter_map(|address| Pool::read(&directory, address).transpose());
         Ok(Some(Self {
             pid,
-            command: text("comm")?.trim_end_matches('\n').into(),
-            // Both libraries are loaded in most processes, whichever has the device.
-            provider: match maps.contains(&any_marker) {
-                true => Provider::Rust,
-                false => Provider::System,
-            },
-            pools: pools.map(Result::ok).collect(),
+            command: command_of(pid)?,
+            provider,
+            pools,
         }))
     }
 
     pub fn json(&self) -> Value {
-        let pool = |pool: &Option<Pool>| {
-            let figure = |figure: fn(&Pool) -> u64| pool.as_ref().map(figure);
-            json!({ "size": figure(|it| it.size), "peak": figure(|it| it.peak), "saved": figure(|it| it.saved) })
-        };
         json!({
             "pid": self.pid,
             "command": self.command,
             "provider": self.provider.name(),
-            "pools": self.pools.iter().map(pool).collect::<Value>(),
+            "pools": self.pools.as_deref().unwrap_or_default(),
+            "unreadable": self.pools.as_ref().err().map(Unreadable::to_string),
         })
-    }
-}
-
-impl Pool {
-    /// Gives `None` for a forked child, which has the marker but not the pool.
-    fn read(process: &Path, address: u64) -> io::Result<Option<Self>> {
-        let mut words = [[0; size_of::<u64>()]; marker::WORDS];
-        File::open(process.join("mem"))?.read_exact_at(words.as_flattened_mut(), address)?;
-        let words = words.map(u64::from_ne_bytes);
-        Ok(
-            (words[marker::SIGNATURE] == marker::POOL_SIGNATURE).then_some(Self {
-                size: words[marker::SIZE],
-                peak: words[marker::PEAK],
-                saved: words[marker::SAVED],
-            }),
-        )
     }
 }
 
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A process picks its own name, which must not steer the terminal.
+        // The name must not steer the terminal.
         let (pid, command) = (self.pid, self.command.escape_debug());
         write!(f, "{pid} ({command}), {} provider", self.provider.name())?;
-        if self.pools.is_empty() {
-            write!(f, ", no DCA")?;
+        match self.pools.as_deref() {
+            Err(why) => write!(f, "; it {why}"),
+            Ok([]) => write!(f, ", no DCA"),
+            Ok(pools) => pools.iter().try_for_each(|pool| {
+                let [size, peak, saved] =
+                    [pool.size, pool.peak, pool.saved].map(|bytes| bytes >> 10);
+                write!(f, "; pool {size} KiB, peak {peak} KiB, saves {saved} KiB")?;
+                match pool.saved {
+                    0 => write!(f, " (`hnsctl inspect {pid}` says why)"),
+                    _ => Ok(()),
+                }
+            }),
         }
-        self.pools.iter().try_for_each(|pool| {
-            let Some(pool) = pool else {
-                return write!(
-                    f,
-                    "; a pool, whose figures need root or the right to trace it"
-                );
-            };
-            let [size, peak, saved] = [pool.size, pool.peak, pool.saved].map(|bytes| bytes >> 10);
-            write!(f, "; pool {size} KiB, peak {peak} KiB, saves {saved} KiB")
-        })
     }
 }

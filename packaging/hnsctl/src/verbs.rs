@@ -6,6 +6,7 @@ mod library;
 mod loopback;
 mod queues;
 mod requests;
+mod signals;
 mod sys;
 
 use std::ffi::c_int;
@@ -15,14 +16,31 @@ use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
 pub use device::{Context, Device, DeviceList, Pool, QUERY_DCA, Route};
-pub use library::{libibverbs, prefer, prefer_system};
+pub use library::{dynamic_loader, libibverbs, prefer, prefer_system, turn_off_direct_wqe};
 pub use loopback::{Loopback, Side, Span};
 pub use queues::{Api, Shape, Transport};
 pub use requests::{Operation, Outcome, Request};
+pub use signals::exec;
 
 pub fn is_root() -> bool {
     // SAFETY: the call has no precondition.
     unsafe { libc::geteuid() == 0 }
+}
+
+/// Whether `setcap` has given a program capabilities.
+pub fn has_capabilities(program: &File) -> bool {
+    let name = c"security.capability";
+    // SAFETY: the descriptor is open, and with a size of 0 the call only asks for the value's length.
+    unsafe { libc::fgetxattr(program.as_raw_fd(), name.as_ptr(), std::ptr::null_mut(), 0) > 0 }
+}
+
+/// The rows and columns of standard output, if that is a terminal.
+pub fn terminal_size() -> Option<(usize, usize)> {
+    let mut size = [0u16; 4];
+    // SAFETY: the call writes a `winsize`, which is these four numbers, or fails and leaves them zero.
+    unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &raw mut size) };
+    let [rows, columns, ..] = size.map(usize::from);
+    (rows != 0 && columns != 0).then_some((rows, columns))
 }
 
 pub fn page_size() -> usize {

@@ -81,7 +81,7 @@ structures! {
         pub context: AtomicPtr<IbvContext>,
         pd: Pointer,
         addr: Pointer,
-        length: AtomicU64,
+        pub length: AtomicU64,
         handle: AtomicU32,
         pub lkey: AtomicU32,
         pub rkey: AtomicU32,

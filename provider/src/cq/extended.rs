@@ -20,6 +20,7 @@ use super::ring::Entry;
 use super::{Cq, Poller, Polling, WorkQueue, decode};
 use crate::abi::{IbvCqEx, PollAttr};
 use crate::errno::Errno;
+use crate::probes::is_traced;
 use crate::sync::{HeldGuard, Relaxed};
 
 type PollSession<'a> = HeldGuard<'a, Cq, Polling>;
@@ -179,19 +180,48 @@ unsafe extern "C" fn start_poll(cq: NonNull<IbvCqEx>, attr: &PollAttr) -> c_int 
 
 #[inline(never)]
 extern "C" fn start_contended(cq: &Cq, attr: &PollAttr) -> c_int {
-    match cq
-        .context
-        .log
-        .within("start_poll's comp_mask", attr.comp_mask, 0, 0)
-    {
-        Ok(()) => (cq.lock_unless_empty()).map_or(Errno::ENOENT.0, Poller::start_session),
-        Err(errno) => errno.0,
+    if let Err(errno) = (cq.context.log).within("start_poll's comp_mask", attr.comp_mask, 0, 0) {
+        return errno.0;
     }
+    let answer = (cq.lock_unless_empty()).map_or(Errno::ENOENT.0, Poller::start_session);
+    // SAFETY: a start that has succeeded has opened this thread's session.
+    unsafe { trace_current(cq, answer) }
+}
+
+/// Fires `poll_cq` for the current completion, if `answer` is 0. Returns `answer`.
+/// Safety: if it is 0, this thread has a session open on `cq`, and no guard.
+unsafe fn trace_current(cq: &Cq, answer: c_int) -> c_int {
+    if answer == 0 && is_traced!(poll_cq) {
+        // SAFETY: this thread's session holds the lock, and has no other guard.
+        let entry = unsafe { PollSession::new(cq) }.current();
+        let mut wc = decode::receive(entry, cq.verbs.wr_id.load(Relaxed), entry.get(Cqe::LCL_QPN));
+        decode::add_sender(entry, &mut wc);
+        if let status @ 1.. = cq.verbs.status.load(Relaxed) {
+            wc.fail(status, entry.get(Cqe::SUB_STATUS));
+        }
+        cq.trace(&wc);
+    }
+    answer
 }
 
 unsafe extern "C" fn next_poll(cq: NonNull<IbvCqEx>) -> c_int {
     // SAFETY: verbs allows `ibv_next_poll` only within the caller's poll session.
-    let mut session = unsafe { session(cq) };
+    let session = unsafe { session(cq) };
+    match is_traced!(poll_cq) {
+        true => next_traced(session),
+        false => next(session),
+    }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn next_traced(session: PollSession<'_>) -> c_int {
+    // SAFETY: the session stays open, and `next` has consumed its guard.
+    unsafe { trace_current(session.owner(), next(session)) }
+}
+
+#[inline(always)]
+fn next(mut session: PollSession<'_>) -> c_int {
     let Some(entry) = session.peek() else {
         return match session.may_have_to_flush() {
             true => next_after_stop(session),

@@ -10,6 +10,7 @@ use super::poll::Completed;
 use super::ring::Entry;
 use super::{Cq, Poller, Side};
 use crate::context::Context;
+use crate::registry;
 
 /// The empty polls between two runs of the idle checks. With DCA it is 1, since they do the pool's work too.
 pub(super) fn polls_per_check(context: &Context) -> u8 {
@@ -77,6 +78,7 @@ impl<'a> Poller<'a> {
     #[inline(never)]
     pub(super) fn flush_one(&mut self) -> Option<(Entry<'a>, Completed)> {
         let Flushed { side, qp, wr_id } = self.find_outstanding()?;
+        registry::count(|totals| &totals.flushes);
         let entry = Cqe::ZERO
             .with(Cqe::STATUS, CqeStatus::WR_FLUSH_ERR.bits())
             .with(Cqe::S_R, (side == Side::Receive).into())

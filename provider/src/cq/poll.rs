@@ -8,7 +8,7 @@
 //! | later successes | `poll_successes` | the same with a higher `LAST`, `poll_generic` |
 //! | any, also an error or a flush in software | `poll_generic` | |
 //! | none | `poll_empty` | `poll_after_checks`, for a dead device and DCA |
-//! | any, if the lock is taken | `poll_contended` | `poll_first`, unless the CQ is empty |
+//! | any, if the lock is taken or a tracer is attached | `poll_contended` | `poll_first`, unless the CQ is empty |
 //!
 //! # Safety
 //!
@@ -24,9 +24,10 @@ use super::ring::Entry;
 use super::{Cq, Poller, Side, WorkQueue, decode};
 use crate::abi::Wc;
 use crate::errno::{Errno, Result};
+use crate::probes::{is_traced, probe};
 use crate::queue::SrqRing;
-use crate::rarely;
 use crate::sync::{Acquire, thread_fence};
+use crate::{rarely, registry};
 
 /// Any of these bits in a completion's first word makes it not plain.
 const STATUS_OR_RQ_INLINE: u32 = (Cqe::STATUS.put(u64::MAX) | Cqe::RQ_INLINE.put(1)) as u32;
@@ -67,14 +68,44 @@ impl Cq {
 
     #[inline(never)]
     fn poll_contended(&self, output: Output<'_>) -> c_int {
-        match output.first().and_then(|_| self.lock_unless_empty()) {
-            Some(poller) => poller.poll_first(output),
-            None => 0,
+        let poller = output.first().and_then(|_| self.lock_unless_empty());
+        let found = poller.map_or(0, |poller| poller.poll_first(output));
+        if is_traced!(poll_cq) {
+            // SAFETY: the poll has written as many completions as it has found.
+            (output.iter().take(found.max(0) as usize))
+                .for_each(|wc| self.trace(unsafe { wc.assume_init_ref() }));
         }
+        found
+    }
+
+    #[cold]
+    pub(super) fn trace(&self, wc: &Wc) {
+        let halves = |pair: u64| (pair as u32, (pair >> u32::BITS) as u32);
+        let ((status, opcode), (detail, length)) =
+            (halves(wc._status_opcode), halves(wc._vendor_err_byte_len));
+        let ((_, qp), (peer, flags)) = (halves(wc._imm_data_qp_num), halves(wc._src_qp_wc_flags));
+        let packet = halves(wc._pkey_index_sl).1;
+        probe!(
+            poll_cq,
+            self.context.log,
+            wc.wr_id,
+            status,
+            opcode,
+            flags,
+            detail,
+            packet,
+            qp,
+            peer,
+            length
+        );
     }
 
     #[cold]
     fn report(&self, entry: Entry<'_>, wr_id: u64, status: CqeStatus) {
+        registry::count(|totals| match status {
+            CqeStatus::WR_FLUSH_ERR => &totals.flushes,
+            _ => &totals.errors,
+        });
         let side = match entry.side() {
             Side::Send => "send",
             Side::Receive => "receive",
@@ -359,11 +390,9 @@ impl<'a> Poller<'a> {
             };
             if completed.status != CqeStatus::SUCCESS {
                 cq.report(entry, completed.wr_id, completed.status);
-                if let Some(qp) = wq
-                    .and_then(WorkQueue::owner)
-                    .filter(|_| completed.status.stops_qp())
-                {
-                    qp.fail();
+                if let Some(qp) = wq.and_then(WorkQueue::owner) {
+                    let detail = entry.get(Cqe::SUB_STATUS) as u8;
+                    qp.handle_error(side, completed.wr_id, completed.status, detail);
                 }
             }
             return Ok(Some((entry, completed)));

@@ -13,6 +13,7 @@ use hns_hw::{Field, Layout};
 use super::{Poller, Side};
 use crate::memory::{Buffer, SHORT_BYTES, mmio};
 use crate::rarely;
+use crate::registry::address_of;
 
 const OWNER: u32 = Cqe::OWNER.put(1) as u32;
 const CQE_WORDS: usize = Cqe::BYTES / size_of::<u32>();
@@ -135,6 +136,13 @@ impl CqRing {
         self.buffer.address()
     }
 
+    pub fn describe(&self, listing: &hns_kernel_abi::registry::Cq) {
+        listing.ring.set(self.address());
+        listing.consumed.set(address_of(&self.consumed));
+        listing.depth.set(self.depth);
+        listing.entry_bytes.set(self.entry_bytes as u32);
+    }
+
     pub fn depth(&self) -> u32 {
         self.depth
     }
@@ -174,6 +182,12 @@ impl CqRing {
         // The device writes the owner bit last. If the caller's loads passed this one, they could be stale.
         mmio::from_device();
         written && !self.is_abandoned()
+    }
+
+    /// Whether more than `count` completions have been waiting at some moment during the call. It needs no lock.
+    pub fn holds_more_than(&self, count: u32) -> bool {
+        let index = self.consumed();
+        count < self.depth && self.is_written(index.wrapping_add(count)) && self.consumed() == index
     }
 
     /// Whether the ring has had no completion at some moment during the call. It needs no lock.

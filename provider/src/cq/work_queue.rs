@@ -17,8 +17,8 @@ pub enum Side {
 
 /// The QP that a [`WorkQueue`] is part of. The poller calls it with the CQ's lock held.
 pub trait WorkQueueOwner: Sync {
-    /// Acts on a completion that says the QP has stopped.
-    fn fail(&self);
+    /// Acts on a completion with an error, which may say that the QP has stopped.
+    fn handle_error(&self, side: Side, wr_id: u64, status: CqeStatus, detail: u8);
 
     /// Completes the oldest outstanding request of one side, in place of a device that is gone.
     /// Returns its id.

@@ -156,6 +156,7 @@ impl<'a> Attach<'a> {
             state.entries[index].ring = Ring::Detached(memory);
             return Err(delay);
         }
+        self.qp.show_ring(memory.pages());
         state.entries[index].ring = Ring::Attached(memory, lock);
         state.statistics.attaches += 1;
         Ok(false)

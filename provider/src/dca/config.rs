@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use hns_kernel_abi::dca::DEFAULT_IDLE;
+
 use crate::abi::hnsdv::hnsdv_context_attr;
 use crate::abi::hnsdv::hnsdv_context_attr_flags::HNSDV_CONTEXT_FLAGS_DCA;
 use crate::abi::hnsdv::hnsdv_context_comp_mask::*;
@@ -12,8 +14,6 @@ use crate::os::page_size;
 
 /// openEuler's default, for a program that opens its own pool.
 const PROGRAMS_UNIT_PAGES: u64 = 16;
-/// In milliseconds. It is over a second, so that a QP that sends each second keeps its ring.
-const DEFAULT_IDLE: u64 = 1200;
 /// The kernel takes a chunk's length as 32 bits.
 pub const LARGEST_CHUNK: u64 = 1 << 31;
 

@@ -5,8 +5,9 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use hns_kernel_abi::dca::LARGEST_RING;
+use hns_kernel_abi::dca::Obstacle;
 use hns_kernel_abi::hns::{AllocContextResp, context_config};
+use hns_kernel_abi::registry;
 
 use super::chunks::Chunks;
 use super::driver::{self, Driver, File};
@@ -14,13 +15,13 @@ use super::policy::Waiter;
 use super::reclaim::{NEVER, Schedule};
 use super::ring::Entry;
 use super::size::Limit;
+use super::statistics::Statistics;
 use super::{Config, PoolLink, PooledQp};
 use crate::abi::hnsdv::hnsdv_dca_counters;
 use crate::device_state::ResetWatch;
 use crate::errno::{Errno, Result};
 use crate::heap::{Owned, Ref, try_box};
 use crate::log::Log;
-use crate::marker::Statistics;
 use crate::memory::{Arena, ArenaVec, Pages};
 use crate::os::{Process, SignalsBlocked};
 use crate::sync::Mutex;
@@ -59,6 +60,7 @@ impl Pool {
         reset: ResetWatch,
         config: Config,
         reply: &AllocContextResp,
+        listed: Ref<registry::Context>,
     ) -> Result<Self> {
         if reply.config & context_config::DCA == 0 {
             return Err(Errno::EOPNOTSUPP);
@@ -66,17 +68,19 @@ impl Pool {
         let owned_arena = Owned::from(try_box(Arena::for_pool())?);
         // SAFETY: the arena is boxed, and `inner` drops it after the state, which has every copy of this `Ref`.
         let arena = unsafe { Ref::new(&*owned_arena) };
+        let driver = driver::probe(file, reset, reply)?;
+        let statistics = Statistics::new(listed, config.max, driver.keeps_receives());
         let state = State {
             config,
             arena,
             reset,
             chunks: Chunks::new(arena),
             entries: ArenaVec::new_in(arena),
-            driver: driver::probe(file, reset, reply)?,
+            driver,
             waiters: ArenaVec::new_in(arena),
             ring_sizes: ArenaVec::new_in(arena),
             schedule: Schedule::default(),
-            statistics: Statistics::new(arena)?,
+            statistics,
         };
         Ok(Self {
             inner: ManuallyDrop::new((Mutex::new(state), owned_arena)),
@@ -115,10 +119,6 @@ impl Pool {
         result
     }
 
-    pub fn statistics_address(&self) -> Option<usize> {
-        self.with(|state| state.statistics.address()).ok()
-    }
-
     /// Whether a QP is to take its send ring, of `ring` bytes, from the pool. Its receive queue has `receives`
     /// bytes. Fails with EINVAL if the program has `asked` for DCA and the ring could never fit.
     pub fn should_pool(&self, asked: bool, ring: u64, receives: u64, log: &Log) -> Result<bool> {
@@ -126,17 +126,19 @@ impl Pool {
             log.note(format_args!("DCA has no ring of {ring} bytes: {why}"));
             (!refuse).then_some(false).ok_or(Errno::EINVAL)
         };
-        let too_large = ring + receives > LARGEST_RING;
-        match self.with(|state| (state.config, state.driver.keeps_receives())) {
-            Err(_) => decline(false, &"the pool is the parent process's"),
-            Ok((config, _)) if !asked && !config.every_qp => Ok(false),
-            Ok((_, false)) if receives != 0 => decline(
+        let Ok((config, keeps)) = self.with(|state| (state.config, state.driver.keeps_receives()))
+        else {
+            return decline(false, &"the pool is the parent process's");
+        };
+        match Obstacle::of(ring, receives, keeps, config.max) {
+            _ if !asked && !config.every_qp => Ok(false),
+            Some(Obstacle::ReceiveQueue) => decline(
                 false,
                 &"this kernel could never take back one with a receive queue",
             ),
-            Ok(_) if too_large => decline(asked, &"its QP's queues have over 4 MiB"),
-            Ok((Config { max, .. }, _)) if ring > max => decline(asked, &Limit::Maximum(max)),
-            Ok(_) => Ok(true),
+            Some(Obstacle::TooLarge) => decline(asked, &"its QP's queues have over 4 MiB"),
+            Some(Obstacle::OverLimit) => decline(asked, &Limit::Maximum(config.max)),
+            None => Ok(true),
         }
     }
 

@@ -68,6 +68,9 @@ pub unsafe trait PooledQp: Sync {
     /// The send queue's published head, and how many requests polled completions cover.
     fn progress(&self) -> (u16, u64);
 
+    /// Tells `hnsctl` and tracers that the QP has been given these pages, or has lost its ring.
+    fn show_ring(&self, pages: Option<RingPages<'_>>);
+
     /// Runs `work`, unless the QP is in use. While `work` runs, the QP neither posts nor sends a command.
     fn while_idle(&self, work: &mut dyn FnMut(&mut dyn IdleQp));
 }
@@ -187,6 +190,7 @@ impl State {
         let Entry { qp, ring, .. } = &mut self.entries[index];
         self.chunks.orphans -= usize::from(matches!(ring, Ring::Orphaned(_)));
         if let (Some(memory), _) = ring.take() {
+            qp.show_ring(None);
             // In owner-bit mode the pages are zeroed: if this QP got them again, the device would take
             // its old WQEs for new ones.
             // SAFETY: only this entry's QP can have had a view, and our caller says that it uses none now.

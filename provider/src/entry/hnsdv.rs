@@ -11,7 +11,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute_copy;
 use std::ptr::{self, NonNull};
 
-use super::{DEVICE_OPS, OpenContext, library, or_errno, status};
+use super::{OpenContext, library_of, or_errno, status};
 use crate::abi::hnsdv::hnsdv_query_context_comp_mask::HNSDV_CONTEXT_MASK_CONGEST_TYPE;
 use crate::abi::hnsdv::{
     hnsdv_context, hnsdv_context_attr, hnsdv_dca_counters, hnsdv_qp_init_attr,
@@ -22,7 +22,7 @@ use crate::abi::{
 use crate::context::Context;
 use crate::errno::{Errno, Result};
 use crate::heap::Ref;
-use crate::libibverbs::SharedObject;
+use crate::libibverbs::{Library, SharedObject};
 use crate::qp::Qp;
 
 type ibv_qp = c_void;
@@ -38,17 +38,16 @@ enum Owner<T, F> {
 unsafe fn owner_of_device<'a, F>(
     device: *mut ibv_device,
     name: &CStr,
-) -> Result<Owner<&'a ibv_device, F>> {
+) -> Result<Owner<(&'a ibv_device, &'static Library), F>> {
     // SAFETY: the device is null or from libibverbs' list, and so is valid during the call.
     let device = unsafe { device.as_ref() }.ok_or(Errno::EINVAL)?;
-    let ops = device.ops();
-    if ptr::eq(ops, &DEVICE_OPS) {
-        return Ok(Owner::Us(device));
+    if let Some(library) = library_of(device) {
+        return Ok(Owner::Us((device, library)));
     }
     // The provider that took the device is the library in which its operations lie.
     // SAFETY: libibverbs never unloads a provider.
-    let function =
-        unsafe { SharedObject::containing(ops.cast()) }.and_then(|other| other.symbol(name, None));
+    let function = unsafe { SharedObject::containing(device.ops().cast()) }
+        .and_then(|other| other.symbol(name, None));
     // SAFETY: `function` is the address of `name`, and our caller gives that function's type as `F`.
     Ok(Owner::Other(unsafe {
         transmute_copy::<NonNull<c_void>, F>(&function.ok_or(Errno::EOPNOTSUPP)?)
@@ -97,7 +96,7 @@ pub unsafe extern "C" fn hnsdv_open_device(
             device,
             c"hnsdv_open_device",
         )) {
-            Some(Owner::Us(device)) => library().open_device(device, attr.as_ref()).cast(),
+            Some(Owner::Us((device, library))) => library.open_device(device, attr.as_ref()).cast(),
             Some(Owner::Other(function)) => function(device, attr),
             None => ptr::null_mut(),
         }

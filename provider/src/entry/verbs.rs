@@ -148,6 +148,9 @@ operations! {
     fn modify_cq(cq: &Cq, attr: Opaque) -> c_int {
         status(cq.modify(attr))
     }
+    fn resize_cq(cq: &Cq, cqe: c_int) -> c_int {
+        status(cq.resize(cqe as u32))
+    }
     fn poll_cq(cq: &Cq, count: c_int, output: *mut MaybeUninit<Wc>) -> c_int {
         if count <= 0 { poll_for_none() } else { cq.poll(std::slice::from_raw_parts_mut(output, count as usize)) }
     }

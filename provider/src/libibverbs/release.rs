@@ -148,12 +148,16 @@ impl fmt::Display for Release {
     }
 }
 
+/// What follows `.so` in the file's name, if that is a name of libibverbs.
+pub fn version_in(path: &[u8]) -> Option<&str> {
+    let name = std::str::from_utf8(path.rsplit(|&byte| byte == b'/').next()?).ok()?;
+    let (stem, version) = name.split_once(".so")?;
+    (stem.split('-').next() == Some("libibverbs")).then_some(version)
+}
+
 /// The release in libibverbs' real file name, `libibverbs.so.1.ABI.RELEASE.PATCH`.
 pub fn from_path(path: &[u8]) -> Option<u32> {
-    let name = path.rsplit(|&byte| byte == b'/').next()?;
-    let version = std::str::from_utf8(name)
-        .ok()?
-        .strip_prefix("libibverbs.so.1.")?;
+    let version = version_in(path)?.strip_prefix(".1.")?;
     version.split('.').nth(1)?.parse().ok()
 }
 
@@ -165,6 +169,10 @@ mod tests {
     fn the_release_comes_from_the_file_name_alone() {
         assert_eq!(from_path(b"/usr/lib/libibverbs.so.1.14.44.0"), Some(44));
         assert_eq!(from_path(b"/opt/v.1.2/libibverbs.so.1.15.63.1"), Some(63));
+        assert_eq!(
+            from_path(b"nixl.libs/libibverbs-1de1263b.so.1.14.48.0"),
+            Some(48)
+        );
         assert_eq!(from_path(b"/libibverbs.so.1.14.44.0/libibverbs.so.1"), None);
     }
 

@@ -22,6 +22,7 @@ use crate::context::Context;
 use crate::cq::{Side, WorkQueueOwner};
 use crate::errno::Result;
 use crate::memory::Record;
+use crate::probes::probe;
 use crate::queue::SharedFlags;
 use crate::sync::{QueueLock, Relaxed, fence};
 
@@ -160,6 +161,7 @@ impl Qp {
 
     fn set_state(&self, control: &mut Control, state: QpState) {
         control.state = state;
+        self.listing.state.set(state.0 as u8);
         self.verbs.qp_ex.qp_base.state.store(state.0, Relaxed);
     }
 
@@ -215,6 +217,13 @@ impl Qp {
         }
         let reply = reply?;
         control.record(attr, mask, &reply);
+        self.listing
+            .peer
+            .set(control.peer.map_or(0, NonZeroU32::get));
+        if mask.contains(QpMask::AV) {
+            let halves = self.listing.peer_gid.iter().zip(attr.ah_attr.grh.dgid);
+            halves.for_each(|(place, half)| place.set(half));
+        }
         if let Some(state) = target(attr, mask) {
             self.set_state(&mut control, state);
         }
@@ -234,6 +243,11 @@ impl Qp {
         if answer.is_ok() {
             self.set_state(&mut control, QpState::RESET);
             (control.path.mtu, control.peer) = (None, None);
+            self.listing.peer.set(0);
+            self.listing
+                .is_tail_stale
+                .iter()
+                .for_each(|flag| flag.set(1));
             control.flush_from = [None; 2];
             // Another thread's reset may have cleared the records, and not yet have cleaned the CQs.
             let (cqs, knows_heads) = (self.cqs(), control.resetting == 1);
@@ -249,9 +263,17 @@ impl Qp {
             cqs.for_each(|(cq, wq, head)| cq.clean(wq, knows_heads.then_some(head)));
             control = self.control.lock();
             control.resets += 1;
+            // Until the CQs are clean, another thread may still poll an old error.
+            self.listing.error_status.set(0);
         }
         control.resetting -= 1;
         answer.map(drop)
+    }
+
+    /// Notes that a queue has started again from empty, after a reset.
+    pub(super) fn note_rewind(&self, control: &mut Control, side: Side) {
+        control.flush_from[side as usize] = Some(0);
+        self.listing.is_tail_stale[side as usize].set(0);
     }
 
     /// Waits for the posts that other threads have under way, which is not long.
@@ -339,6 +361,7 @@ impl Qp {
             && !control.closing
             && !self.context.device_state.is_stopped()
         {
+            probe!(flush, self.context.log, self.number());
             let mut attr = QpAttr::default();
             attr.qp_state = QpState::ERR;
             let _ = self.send_modify(control, "flushing", &attr, QpMask::STATE);
@@ -347,8 +370,11 @@ impl Qp {
 }
 
 impl WorkQueueOwner for Qp {
-    fn fail(&self) {
-        let _ = self.fail_if(|_| Ok(true));
+    fn handle_error(&self, side: Side, wr_id: u64, status: CqeStatus, detail: u8) {
+        self.note_error(side, wr_id, status, detail);
+        if status.stops_qp() {
+            let _ = self.fail_if(|_| Ok(true));
+        }
     }
 
     unsafe fn flush_oldest(&self, side: Side) -> Option<u64> {

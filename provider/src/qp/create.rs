@@ -28,6 +28,7 @@ use crate::heap::{Handle, Object, Ref, Use, create_until, try_box};
 use crate::memory::mmio::Register;
 use crate::memory::{Buffer, DirectWqePage, Purpose, Record, RingPages};
 use crate::queue::{InlineReceive, Ring};
+use crate::registry::Listing;
 use crate::srq::{Attachment, Srq};
 use crate::sync::{CacheAligned, Mutex, QueueLock, Relaxed, Sharing};
 
@@ -229,6 +230,7 @@ impl Qp {
             // SAFETY: the queue is new and boxed, and `destroy` removes it from the CQ before the QP is freed.
             unsafe { cq.add_wq(wq, qp.number(), Ref::new(&*qp)) };
         }
+        qp.list(spec.srq, spec.signals_all);
         attr.cap = qp.granted;
         Ok(qp)
     }
@@ -311,6 +313,7 @@ impl Qp {
                     .library
                     .open_qp(&context.verbs, &padded.qp.verbs, attr),
             )?;
+            padded.qp.list(None, false);
             Ok(padded.into_handle())
         }
     }
@@ -379,6 +382,7 @@ impl Qp {
             recv_cq: spec.recv_cq.map(Use::new),
             srq: attachment.transpose()?,
             pool_link: None,
+            listing: Listing::new()?,
             _direct: None,
             buffer,
             pd: spec.pd.map(Use::new),
@@ -426,7 +430,8 @@ impl Qp {
             // The QP's number takes the header bits that direct WQE needs.
             granted &= !qp_cap::DIRECT_WQE;
         }
-        if granted & qp_cap::DIRECT_WQE != 0 && self.kind != QpType::XRC_RECV {
+        let is_wanted = self.context.may_use_direct_wqe && self.kind != QpType::XRC_RECV;
+        if granted & qp_cap::DIRECT_WQE != 0 && is_wanted {
             let fd = self.context.verbs.cmd_fd.load(Relaxed);
             self._direct = DirectWqePage::map(fd, reply.dwqe_mmap_key)
                 .inspect_err(|Errno(errno)| {
@@ -497,6 +502,7 @@ impl Object for Qp {
             self.flush_if_failed(&mut control);
             return self.context.log.kernel("destroy_qp", Err(errno));
         }
+        self.listing.withdraw();
         self.cqs().for_each(|(cq, wq, head)| cq.remove_wq(wq, head));
         // SAFETY: the kernel has destroyed the QP, its queues have left their CQs, and it is not used again.
         unsafe { self.leave_pool() };

@@ -5,6 +5,7 @@
 //! control, and then drops the queue's view of the ring before it writes anything.
 
 use hns_hw::wqe::{Header, SEND_WQE_BYTES};
+use hns_kernel_abi::registry::dca;
 
 use super::Qp;
 use super::control::{Control, is_working};
@@ -14,7 +15,9 @@ use crate::dca::{Attach, IdleQp, Pool, PoolLink, PooledQp};
 use crate::errno::Result;
 use crate::heap::Ref;
 use crate::memory::{Arena, RingPages};
+use crate::probes::probe;
 use crate::queue::{Ring, Segment};
+use crate::registry;
 use crate::sync::Relaxed;
 
 impl Sender<'_> {
@@ -37,16 +40,32 @@ impl Sender<'_> {
             return Ok(());
         }
         // SAFETY: a QP never moves, and `leave_pool` withdraws the pool's references before it is freed.
-        let (mut attach, mut waited) = (Attach::new(pool, unsafe { Ref::new(qp) }), Ok(()));
-        while !self.try_attach(&mut attach, waited)? {
-            let mut wait = || attach.wait(&qp.context.log);
-            waited = if may_unlock {
-                self.unlocked(wait)
-            } else {
-                wait()
-            };
+        let mut attach = Attach::new(pool, unsafe { Ref::new(qp) });
+        (self.attach_or_wait(&mut attach, may_unlock))
+            .inspect_err(|_| registry::count(|totals| &totals.dca_failures))
+    }
+
+    fn attach_or_wait(&mut self, attach: &mut Attach<'_>, may_unlock: bool) -> Result<()> {
+        let qp = self.owner();
+        if self.try_attach(attach, Ok(()))? {
+            return Ok(());
         }
-        Ok(())
+        probe!(dca_wait, qp.context.log, qp.number());
+        registry::count(|totals| &totals.dca_waits);
+        qp.listing.waiting_posts.add(1);
+        let outcome = loop {
+            let mut wait = || attach.wait(&qp.context.log);
+            let waited = match may_unlock {
+                true => self.unlocked(wait),
+                false => wait(),
+            };
+            match self.try_attach(attach, waited) {
+                Ok(false) => {}
+                outcome => break outcome.map(drop),
+            }
+        };
+        qp.listing.waiting_posts.add(1u8.wrapping_neg());
+        outcome
     }
 
     /// Tries to get a ring, and returns false if the post must wait. `waited` is the last wait's result.
@@ -159,6 +178,23 @@ unsafe impl PooledQp for Qp {
             self.send_record.head().get(),
             self.send_wq.outstanding.tail(),
         )
+    }
+
+    fn show_ring(&self, pages: Option<RingPages<'_>>) {
+        let (listing, log) = (&self.listing, &self.context.log);
+        let bytes = self.geometry.send_bytes() as u64;
+        listing.send_ring.set(match pages {
+            Some(RingPages::Contiguous(pages)) => pages.start().addr() as u64,
+            _ => 0,
+        });
+        if pages.is_some() {
+            listing.dca.set(dca::ATTACHED);
+            registry::count(|totals| &totals.dca_attaches);
+            probe!(dca_attach, log, self.number(), bytes);
+        } else {
+            listing.dca.set(dca::DETACHED);
+            probe!(dca_detach, log, self.number(), bytes);
+        }
     }
 
     fn while_idle(&self, work: &mut dyn FnMut(&mut dyn IdleQp)) {

@@ -61,6 +61,11 @@ impl Publisher<'_> {
         head.wrapping_sub(self.record.head.get())
     }
 
+    #[inline(always)]
+    pub fn service_level(self) -> u8 {
+        self.record.extra.value().get(Doorbell::SL) as u8
+    }
+
     /// Publishes the requests up to `head`, on a QP that had not failed when the caller last checked. If only
     /// one is new, `single` may be its WQE. Returns false if `state_changed` has been set meanwhile: the
     /// caller must then sync the state, and flush if need be.

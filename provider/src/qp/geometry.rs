@@ -40,8 +40,8 @@ impl Geometry {
         has_srq: bool,
         asked: &QpCap,
     ) -> Result<Self> {
-        let least = u32::from(kind != QpType::XRC_RECV);
-        log.within("max_send_wr", asked.max_send_wr, least, limits.queue_depth)?;
+        // A request for no sends gets the smallest ring, as one for 1 does. The device has no QP without one.
+        log.within("max_send_wr", asked.max_send_wr, 0, limits.queue_depth)?;
         log.within("max_send_sge", asked.max_send_sge, 0, limits.sges)?;
         let mut geometry = Self::default();
         geometry.size_send_queue(limits, kind == QpType::UD, asked);

@@ -24,6 +24,7 @@ use crate::dca::ReclaimTimer;
 use crate::errno::{Errno, Result};
 use crate::heap::{Ref, try_box, try_slice};
 use crate::memory::{Head, Pages, mmio};
+use crate::probes::{is_traced, probe};
 use crate::queue::recv_wqe::{self, Bad, EntryFormat};
 use crate::queue::{Cursor, Entries, FreeRun, Producer, Run, SharedFlags};
 use crate::sync::{Guard, QueueLock};
@@ -246,7 +247,7 @@ impl Receiver<'_> {
         let mut control = qp.control.lock();
         if std::mem::replace(&mut self.resets, control.resets) != control.resets {
             self.cursor().rewind();
-            control.flush_from[Side::Receive as usize] = Some(0);
+            qp.note_rewind(&mut control, Side::Receive);
         }
         self.state = control.state();
         // `state_changed` stays set while posts are refused or flushed, which keeps them on the slow path.
@@ -268,7 +269,7 @@ impl Receiver<'_> {
 
     /// Posts `list` after `nreq` requests that have been written but not yet published.
     #[inline(never)]
-    extern "C" fn post_list_generic(
+    extern "C" fn post_list_generic<const MAY_BE_TRACED: bool>(
         mut self,
         mut list: Option<&RecvWr>,
         bad: Bad<'_>,
@@ -281,6 +282,10 @@ impl Receiver<'_> {
         }
         while let (Some(request), None) = (list, error) {
             error = self.append(request).err().map(|why| (request, why));
+            if MAY_BE_TRACED && error.is_none() {
+                let (log, sges) = (&qp.context.log, request.num_sge() as u32);
+                probe!(post_recv, log, request.wr_id, sges, qp.number(), false);
+            }
             (list, nreq) = (request.next(), nreq + u64::from(error.is_none()));
         }
         let head = self.run.head();
@@ -293,6 +298,9 @@ impl Receiver<'_> {
         }
         if qp.rq.shared.state_changed_after_stores() {
             self.sync_and_flush(nreq != 0);
+        }
+        if error.is_some() {
+            qp.note_refusal();
         }
         drop(self);
         error.map_or(0, |(request, (errno, why))| {
@@ -360,7 +368,8 @@ impl Qp {
 }
 
 pub extern "C" fn post_recv(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    match list.and_then(|request| Some((request, Receiver::try_lock(qp)?))) {
+    let untraced = list.filter(|_| !is_traced!(post_recv));
+    match untraced.and_then(|request| Some((request, Receiver::try_lock(qp)?))) {
         Some((request, rq)) => dispatch(rq, request, bad),
         None => post_contended(qp, list, bad),
     }
@@ -395,7 +404,7 @@ extern "C" fn dispatch_other_formats(rq: Receiver<'_>, request: &RecvWr, bad: Ba
             RecvPath::OneMarkedSgeShadowed => apart::<ONE_MARKED_SGE, true>(rq, request, bad),
             RecvPath::AnyFormat => apart::<ANY, false>(rq, request, bad),
             RecvPath::AnyFormatShadowed => apart::<ANY, true>(rq, request, bad),
-            _ => rq.post_list_generic(Some(request), bad, 0),
+            _ => rq.post_list_generic::<false>(Some(request), bad, 0),
         }
     }
 }
@@ -405,7 +414,7 @@ extern "C" fn dispatch_other_formats(rq: Receiver<'_>, request: &RecvWr, bad: Ba
 extern "C" fn extend_run_and_retry(mut rq: Receiver<'_>, request: &RecvWr, bad: Bad<'_>) -> c_int {
     match rq.cursor().extend_run() {
         Some(_) => dispatch(rq, request, bad),
-        None => rq.post_list_generic(Some(request), bad, 0),
+        None => rq.post_list_generic::<false>(Some(request), bad, 0),
     }
 }
 
@@ -434,7 +443,7 @@ unsafe fn post_single<const FORMAT: u8, const SHADOWED: bool>(
     };
     // SAFETY: `run` and `shadow` are both `rq`'s.
     if unsafe { write::<FORMAT>(&format, &shadow, &run, request) }.is_none() {
-        return rq.post_list_generic(Some(request), bad, 0);
+        return rq.post_list_generic::<false>(Some(request), bad, 0);
     }
     let head = run.take();
     rq.publish_and_return(head)
@@ -457,7 +466,7 @@ unsafe extern "C" fn post_list<const FORMAT: u8, const SHADOWED: bool>(
     );
     // SAFETY: `FORMAT` is `ANY` or the queue's, as this function requires.
     let Some(mut run) = unsafe { rq.cursor_as::<FORMAT>() }.extend_run() else {
-        return rq.post_list_generic(Some(request), bad, 0);
+        return rq.post_list_generic::<false>(Some(request), bad, 0);
     };
     let nreq = loop {
         // SAFETY: `run` and `shadow` are both `rq`'s.
@@ -474,10 +483,10 @@ unsafe extern "C" fn post_list<const FORMAT: u8, const SHADOWED: bool>(
             Err(nreq) => break nreq,
         }
     };
-    rq.post_list_generic(Some(request), bad, nreq)
+    rq.post_list_generic::<false>(Some(request), bad, nreq)
 }
 
 #[inline(never)]
 extern "C" fn post_contended(qp: &Qp, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-    Receiver::lock(qp).post_list_generic(list, bad, 0)
+    Receiver::lock(qp).post_list_generic::<true>(list, bad, 0)
 }

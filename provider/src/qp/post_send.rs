@@ -10,7 +10,7 @@
 //! | one with inline data too long for the WQE | `post_long_inline` | `extend_run_and_retry` |
 //! | one SGE, with another opcode or no free run | `extend_run_and_retry`, `post_single_sge_generic` | `post_list_generic` |
 //! | any, also a bad one | `post_list_generic` | |
-//! | any, if the lock is taken or a batch is open | `post_contended` | |
+//! | any, if the lock is taken, a batch is open or a tracer is attached | `post_contended` | |
 //!
 //! The first three call nothing, and `post_single_sge` needs so few registers that it saves none.
 //!
@@ -29,6 +29,7 @@ use super::post_error::{PostError, PostResult};
 use super::send_queue::{Sender, SqParts, wqe};
 use super::wqe_writer::{Rc, SqFlags, Transport, Ud, WqeWriter, Xrc};
 use crate::abi::{BadRequest, QpType, SendWr};
+use crate::probes::is_traced;
 use crate::queue::FreeRun;
 
 type Bad<'a> = BadRequest<'a, SendWr>;
@@ -37,7 +38,8 @@ type Bad<'a> = BadRequest<'a, SendWr>;
 ///
 /// The requests were made for `qp`'s type: on a UD QP, each send has `wr.ud.ah` set.
 pub unsafe extern "C" fn post_send(qp: &Qp, list: Option<&SendWr>, bad: Bad<'_>) -> c_int {
-    let Some((request, sq)) = list.and_then(|request| Some((request, Sender::try_lock(qp)?)))
+    let untraced = list.filter(|_| !is_traced!(post_send));
+    let Some((request, sq)) = untraced.and_then(|request| Some((request, Sender::try_lock(qp)?)))
     else {
         // SAFETY: the requests were made for `qp`'s type, as required, and this thread holds no `Sender`.
         return unsafe { post_contended(qp, list, bad) };

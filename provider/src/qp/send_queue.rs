@@ -19,6 +19,7 @@ use crate::errno::{Errno, Result};
 use crate::heap::Ref;
 use crate::log::Log;
 use crate::memory::{Buffer, Indices, RingPages};
+use crate::probes::is_traced;
 use crate::queue::{Cursor, FreeRun, Producer, Ring, Run, Segment, SharedFlags, WQE_SHIFT, Wqe};
 use crate::sync::{Guard, HeldGuard, MutexGuard, QueueLock};
 
@@ -206,6 +207,9 @@ impl<'a> Sender<'a> {
             }
             return;
         }
+        if is_traced!(post_send) {
+            self.trace_sends(nreq);
+        }
         if self.state == QpState::ERR {
             self.parts().publisher.record_only(head);
             return self.sync_and_flush(true);
@@ -226,6 +230,7 @@ impl<'a> Sender<'a> {
     pub(super) fn refuse(&self, wr_id: u64, error: PostError) -> Errno {
         let qp = self.owner();
         let why = Explained(&qp.granted, error);
+        qp.note_refusal();
         qp.context.log.refuse(
             error.errno(),
             format_args!("{qp} refuses the send with wr_id {wr_id:#x}: {why}"),
@@ -257,7 +262,7 @@ impl<'a> Sender<'a> {
         }
         if std::mem::replace(&mut self.resets, control.resets) != control.resets {
             self.rewind();
-            control.flush_from[Side::Send as usize] = Some(0);
+            qp.note_rewind(control, Side::Send);
         }
         (self.parts().writer).set_attributes(&control.path, qp.granted.max_inline_data);
         self.state = control.state();

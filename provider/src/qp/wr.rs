@@ -13,7 +13,7 @@
 //! | `set_sge_list` | two or more SGEs, none empty | `set_sge_list_generic` |
 //! | `set_inline_data` | data that fits an RC WQE | `set_long_inline_data`, `set_inline_data_generic` |
 //! | `set_ud_addr` | the QP's present service level | `set_ud_addr_generic` |
-//! | `complete` | a good batch, not in owner-bit mode | `complete_generic`, `complete_after_state_change` |
+//! | `complete` | a good batch, not traced or in owner-bit mode | `complete_generic`, `complete_after_state_change` |
 //!
 //! # Safety
 //!
@@ -34,6 +34,7 @@ use super::wqe_writer::{self, SqFlags, Transport, WqeWriter};
 use crate::abi::{IbvQpEx, QpType, SendFlags, SendOps};
 use crate::errno::{Errno, Result};
 use crate::memory::mmio;
+use crate::probes::is_traced;
 use crate::queue::{FreeRun, Wqe};
 use crate::sync::{Relaxed, Sharing};
 
@@ -434,7 +435,7 @@ unsafe extern "C" fn complete<const DIRECT: bool>(qp: QpEx) -> c_int {
     // guard.
     unsafe {
         let batch = resume(qp);
-        if batch.batch_state() < BatchState::HAS_DATA {
+        if batch.batch_state() < BatchState::HAS_DATA || is_traced!(post_send) {
             drop(batch);
             return complete_generic(qp);
         }

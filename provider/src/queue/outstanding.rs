@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64 as Id;
 
 use crate::errno::Result;
 use crate::memory::Arena;
+use crate::registry::address_of;
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release, fence, thread_fence};
 
 /// The only id of a queue that has none allocated, so that a stray completion still reads valid memory.
@@ -43,7 +44,7 @@ fn none() -> *mut Id {
     ptr::from_ref(&NO_ID).cast_mut()
 }
 
-// Safety of `complete_next`, `complete_through` and `id`: no other thread allocates or frees the ids during
+// Safety of `complete_next`, `complete_through`, `id_of` and `id`: no other thread allocates or frees the ids during
 // the call. Neither happens while a completion may come, so a completion from the device is proof enough.
 
 impl Outstanding {
@@ -97,6 +98,16 @@ impl Outstanding {
             // SAFETY: request `oldest` lies between `first` and `head`, so the caller keeps its id allocated.
             unsafe { self.complete_next() }
         })
+    }
+
+    /// The id of request `index`.
+    pub unsafe fn id_of(&self, index: u64) -> u64 {
+        // SAFETY: the slot is masked, and the caller rules out a change to the ids.
+        unsafe { self.id(index & self.mask.get()) }
+    }
+
+    pub fn tail_address(&self) -> u64 {
+        address_of(&self.tail)
     }
 
     /// The id in `slot`, which must have been masked.

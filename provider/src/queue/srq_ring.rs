@@ -21,6 +21,8 @@ use crate::keys::Keys;
 use crate::log::Log;
 use crate::memory::mmio::{self, Register};
 use crate::memory::{Buffer, Record};
+use crate::probes::{is_traced, probe};
+use crate::registry::{self, Listing, address_of};
 use crate::sync::{
     Acquire, AtomicU64, CacheAligned, Guard, QueueLock, Relaxed, Release, Sharing, owns,
     thread_fence,
@@ -35,6 +37,7 @@ pub struct SrqSetup {
     pub log: Ref<Log>,
     pub keys: Ref<Keys>,
     pub pd: u32,
+    pub listing: Listing<hns_kernel_abi::registry::Srq>,
 }
 
 /// How many requests have been published.
@@ -132,6 +135,26 @@ impl SrqRing {
 
     pub fn apply_reply(&mut self, reply: &CreateSrqResp) {
         (self.number, self.record_db) = (reply.srqn, reply.cap_flags & SRQ_RECORD_DB != 0);
+    }
+
+    pub fn listing(&self) -> &Listing<hns_kernel_abi::registry::Srq> {
+        &self.setup.listing
+    }
+
+    /// Publishes an SRQ that the kernel has created, in the context whose listing has this `serial`.
+    pub fn list(&self, serial: u32) {
+        let listing = self.listing();
+        let bytes = self.entry_ring.pages().length() + self.index_ring.pages().length();
+        listing.context.set(serial);
+        listing.number.set(self.number);
+        listing.receives.head.set(self.setup.record.head_address());
+        listing
+            .receives
+            .tail
+            .set(address_of(&self.pollers.0.full_at));
+        listing.receives.depth.set(self.depth());
+        listing.receives.ring_bytes.set(bytes as u32);
+        listing.publish();
     }
 
     pub fn number(&self) -> u32 {
@@ -258,8 +281,9 @@ impl SrqRing {
     /// `ibv_post_srq_recv`.
     #[inline(always)]
     pub fn post(&self, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+        let untraced = list.filter(|_| !is_traced!(post_recv));
         let Some((request, mut poster)) =
-            list.and_then(|request| Some((request, Guard::try_lock(self)?)))
+            untraced.and_then(|request| Some((request, Guard::try_lock(self)?)))
         else {
             return self.post_contended(list, bad);
         };
@@ -272,19 +296,21 @@ impl SrqRing {
                 poster.publish(head + 1);
                 0
             }
-            _ => poster.post_list(list, bad),
+            _ => poster.post_list::<false>(list, bad),
         }
     }
 
     #[cold]
     #[inline(never)]
     extern "C" fn post_contended(&self, list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
-        Guard::lock(self).post_list(list, bad)
+        Guard::lock(self).post_list::<true>(list, bad)
     }
 
     #[cold]
     fn refuse(&self, request: &RecvWr, bad: Bad<'_>) -> c_int {
         let (log, name) = (&self.setup.log, self.number);
+        self.listing().refused_posts.add(1);
+        registry::count(|totals| &totals.refused_posts);
         let refuse = |errno, why: std::fmt::Arguments<'_>| {
             recv_wqe::refuse(log, format_args!("SRQ {name}"), request, bad, errno, why)
         };
@@ -319,7 +345,11 @@ impl<'a> Guard<'a, SrqRing, Posted> {
 
     /// Posts any list, and reports a bad request.
     #[inline(never)]
-    extern "C" fn post_list(mut self, mut list: Option<&RecvWr>, bad: Bad<'_>) -> c_int {
+    extern "C" fn post_list<const MAY_BE_TRACED: bool>(
+        mut self,
+        mut list: Option<&RecvWr>,
+        bad: Bad<'_>,
+    ) -> c_int {
         let (ring, mut head) = (self.owner(), self.0);
         let full_at = ring.pollers.0.full_at.load(Acquire);
         while let Some(request) = list {
@@ -331,6 +361,10 @@ impl<'a> Guard<'a, SrqRing, Posted> {
             match sges {
                 [sge] if sge.length != 0 => ring.format.write_one(entry, sge),
                 _ => ring.format.write([entry], sges),
+            }
+            if MAY_BE_TRACED {
+                let (log, sges) = (ring.setup.log, sges.len() as u32);
+                probe!(post_recv, log, request.wr_id, sges, ring.number, true);
             }
             (head, list) = (head + 1, request.next());
         }

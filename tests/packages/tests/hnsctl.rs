@@ -73,8 +73,7 @@ fn status_lists_each_process_with_its_provider_and_its_pool() {
     let pids: Vec<u32> = output.stderr.lines().flat_map(str::parse).collect();
     for (index, (provider, pools, words)) in expected.into_iter().enumerate() {
         let (pid, command) = (pids[index], "ibv_srq_pingpon");
-        let process =
-            json!({ "pid": pid, "command": command, "provider": provider, "pools": pools });
+        let process = json!({ "pid": pid, "command": command, "provider": provider, "pools": pools, "unreadable": null });
         let line = format!("{pid} ({command}), {provider} provider{words}\n");
         assert!(
             listed.contains(&process) && output.stderr.contains(&line),

@@ -46,6 +46,11 @@ pub fn libibverbs() -> PathBuf {
     file_of(sys::ibv_open_device as *const c_void)
 }
 
+pub fn dynamic_loader() -> PathBuf {
+    // SAFETY: the call has no precondition.
+    file_of(unsafe { libc::getauxval(libc::AT_BASE) } as *const c_void)
+}
+
 /// Loads our provider. Before the first device list, that puts it ahead of every other.
 pub fn prefer(provider: &Path) -> Result<()> {
     let name = CString::new(provider.as_os_str().as_bytes())?;
@@ -63,4 +68,10 @@ pub fn prefer(provider: &Path) -> Result<()> {
 pub fn prefer_system() {
     // SAFETY: this program starts no thread before it opens a device.
     unsafe { env::set_var(PROVIDER_VARIABLE, "system") };
+}
+
+/// It counts for the devices that this process or its children open from now on.
+pub fn turn_off_direct_wqe() {
+    // SAFETY: this program starts no thread before it opens a device.
+    unsafe { env::set_var("HNS_DIRECT_WQE", "0") };
 }

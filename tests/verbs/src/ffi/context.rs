@@ -1,7 +1,11 @@
 //! The open device: its attributes, its provider and its asynchronous events.
 
+use std::ffi::OsStr;
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -264,6 +268,15 @@ impl Context {
     pub fn command_fd(&self) -> i32 {
         // SAFETY: the context is live, and the field never changes.
         unsafe { (*self.raw()).cmd_fd }
+    }
+
+    /// `hnsctl inspect` on this process. It is the one that was installed with the provider, or else that in `PATH`.
+    pub fn inspect(&self) -> Command {
+        let library = Path::new(OsStr::from_bytes(self.provider_path().to_bytes()));
+        let beside = library.with_file_name("../bin/hnsctl").canonicalize();
+        let mut command = Command::new(beside.unwrap_or("hnsctl".into()));
+        command.args(["inspect", &std::process::id().to_string()]);
+        command
     }
 
     /// The library that owns `post_send`.

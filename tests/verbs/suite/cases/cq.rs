@@ -12,9 +12,43 @@ cases! {
     reset_cleans_both_cqs,
     holds_what_was_asked_for,
     reports_at_least_what_was_asked_for: CDefect,
+    resizing_succeeds_within_the_ring: BeyondC,
+    a_reserve_leaves_room_to_grow: BeyondC,
     overflow_raises_an_event,
     lowest_and_highest_qp_numbers,
     only_the_requested_fields_are_needed: Once,
+}
+
+fn resizing_succeeds_within_the_ring() {
+    let rig = open();
+    let cq = rig.cq(65);
+    let (a, b) = pair_on_cq(&rig, &cq);
+    assert_eq!([1, 128].map(|entries| cq.resize(entries)), [Ok(()); 2]);
+    post_receives(&b, 0..10);
+    send_all(&a, 0..10);
+    let (invalid, unsupported) = (Err(Errno::EINVAL), Err(Errno::EOPNOTSUPP));
+    eventually("the completions", || {
+        (cq.resize(9) == invalid).then_some(())
+    });
+    let answers = [0, 10, 129, u32::MAX].map(|entries| cq.resize(entries));
+    assert_eq!(answers, [invalid, Ok(()), unsupported, invalid]);
+    cq.all_succeed(0..10);
+    assert_eq!(cq.reported_depth(), 128);
+}
+
+fn a_reserve_leaves_room_to_grow() {
+    crate::process::use_settings(&[("HNS_CQ_RESERVE", "1k")]);
+    let rig = open();
+    let cq = rig.cq(1);
+    let a = rig.end_on(&with_depth(1024), &cq, &cq);
+    let b = rig.peer_of(&a);
+    assert_eq!(
+        [1024, 1025].map(|entries| cq.resize(entries)),
+        [Ok(()), Err(Errno::EOPNOTSUPP)]
+    );
+    post_writes(&a, &b, 0..1024);
+    eventually("a full CQ", || cq.resize(1023).err());
+    cq.all_succeed(0..1024);
 }
 
 fn completions_name_their_operation() {

@@ -11,6 +11,7 @@ cases! {
     device_and_port_describe_themselves: Once,
     cq_sizes,
     qp_sizes,
+    a_qp_may_ask_for_no_sends: BeyondC,
     srq_sizes: Once,
     every_granted_sge_works,
     query_returns_what_was_set,
@@ -76,7 +77,6 @@ fn qp_sizes() {
         ..QpSpec::default()
     };
     for sizes in [
-        [0, 1, 1, 1],
         [most_wrs + 1, 1, 1, 1],
         [u32::MAX, 1, 1, 1],
         [1, most_wrs + 1, 1, 1],
@@ -109,6 +109,19 @@ fn qp_sizes() {
             "{asked:?} {granted:?}"
         );
     }
+}
+
+fn a_qp_may_ask_for_no_sends() {
+    let rig = open();
+    let b = rig.end(&QpSpec {
+        send_wr: 0,
+        send_sge: 0,
+        ..QpSpec::default()
+    });
+    transfer(&rig.peer_of(&b), &b, 1, 100);
+    post_receives(&b, 2..5);
+    b.qp.force(State::ERR);
+    b.recv_cq.all_end(2..5, FLUSHED);
 }
 
 fn srq_sizes() {

@@ -16,9 +16,10 @@ pub mod turns;
 pub mod workloads;
 
 use std::fs;
+use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
-use hns_kernel_abi::marker;
+use hns_kernel_abi::registry::{self, Listed, Root};
 use hns_verbs::simulator::Control;
 
 use super::prelude::*;
@@ -139,12 +140,25 @@ fn use_up_locked_memory(rig: &Rig) -> Vec<Mr> {
 /// The size of this process's only pool, as `hnsctl status` finds it.
 fn published_pool_size() -> u64 {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let marked = maps.split_once(marker::ADDRESS_PREFIX).expect("a pool").1;
-    let address = u64::from_str_radix(marked.split(' ').next().unwrap(), 16).unwrap();
-    let (memory, mut word) = (fs::File::open("/proc/self/mem").unwrap(), [0; 8]);
-    let place = address + (marker::SIZE * word.len()) as u64;
-    memory.read_exact_at(&mut word, place).unwrap();
-    u64::from_ne_bytes(word)
+    let marked = maps.split_once(registry::MARKER).expect("a marker").1;
+    let memory = fs::File::open("/proc/self/mem").unwrap();
+    let read = |base: u64, offset: usize| {
+        let mut word = [0; 8];
+        memory
+            .read_exact_at(&mut word, base + offset as u64)
+            .unwrap();
+        u64::from_ne_bytes(word)
+    };
+    let root = u64::from_str_radix(marked.split(' ').next().unwrap(), 16).unwrap();
+    let slab = read(root, offset_of!(Root, slabs));
+    let places = 0..u64::from(registry::FIRST_SLAB);
+    let mut listings = places.map(|place| slab + place * registry::LISTING_BYTES as u64);
+    let has_pool = |&listing: &u64| {
+        read(listing, offset_of!(registry::Header, kind)) as u32 == registry::Context::KIND
+            && read(listing, offset_of!(registry::Context, has_pool)) as u8 != 0
+    };
+    let context = listings.find(has_pool).expect("a pool");
+    read(context, offset_of!(registry::Context, pool_size))
 }
 
 /// Writes the patterns of `ids`, and checks them. The QP is drained afterwards.

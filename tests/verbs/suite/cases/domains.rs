@@ -121,8 +121,8 @@ fn window_outlives_its_parent_domain() {
 fn failed_creation_holds_no_domain() {
     let rig = open();
     let (parent, cq) = (rig.pd.parent_domain(None).unwrap(), rig.cq(1));
-    let no_sends = QpSpec {
-        send_wr: 0,
+    let too_deep = QpSpec {
+        send_wr: u32::MAX,
         ..QpSpec::default()
     };
     let bad_vector = CqSpec {
@@ -131,7 +131,7 @@ fn failed_creation_holds_no_domain() {
         ..CqSpec::of(64)
     };
     let errors = [
-        parent.create_qp(&no_sends, &cq, &cq).err(),
+        parent.create_qp(&too_deep, &cq, &cq).err(),
         rig.context.create_cq(&bad_vector).err(),
         parent.create_srq(4, 0).err(),
     ];
