@@ -337,5 +337,8 @@ fn main() {
     shapes(&rig);
     uses(&rig);
     bad_arguments(&rig);
+    let report = rig.context.inspect().output().expect("hnsctl").stdout;
+    let report = String::from_utf8_lossy(&report);
+    assert!(report.contains("regions 0 B"), "{report}");
     println!("all passed");
 }

@@ -48,6 +48,8 @@ fn every_export_has_a_page_and_a_line_in_the_symbols_file() {
 fn every_option_is_in_its_programs_page() {
     for (program, command) in [
         ("hns-sim", None),
+        ("hnsctl", Some("run")),
+        ("hnsctl", Some("inspect")),
         ("hnsctl", Some("status")),
         ("hnsctl", Some("self-test")),
         ("hnsctl", Some("bench")),

@@ -14,6 +14,7 @@ mod flush;
 mod footprint;
 mod hnsdv;
 mod inline;
+mod inspection;
 mod library;
 mod protection;
 mod receive;
@@ -67,6 +68,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         dca::turns::CASES,
         dca::reset::CASES,
         removal::CASES,
+        inspection::CASES,
     ];
     subjects.into_iter().flatten()
 }

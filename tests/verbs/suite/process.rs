@@ -41,6 +41,13 @@ pub fn exit(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
+/// Ends the calling thread alone, without destructors.
+pub fn end_thread() -> ! {
+    // SAFETY: the system call has no preconditions.
+    unsafe { libc::syscall(libc::SYS_exit, 0) };
+    unreachable!()
+}
+
 /// A panic in any thread ends the process at once: unwinding could wait for a stuck thread.
 pub fn exit_on_panic() {
     panic::set_hook(Box::new(|info| {

@@ -25,6 +25,7 @@ const PYVERBS: &[Check] = functions![pyverbs::we_pass_what_the_c_provider_passes
 const FALL_BACK: &[Check] = functions![programs::the_c_provider_moves_data_when_ours_stands_aside];
 const SUITE: &[Check] = functions![programs::the_verbs_suite_passes];
 const SELF_TEST: &[Check] = functions![programs::the_self_test_passes];
+const INSPECTION: &[Check] = functions![programs::hnsctl_names_what_is_wrong];
 const MANAGER: &[Check] = functions![programs::the_connection_manager_gives_the_known_events];
 const TWO_CARDS: &[Check] = functions![programs::traffic_passes_between_two_cards];
 const DCA: &[Check] = functions![programs::dca_serves_real_workloads];
@@ -161,7 +162,7 @@ pub const FULL: &[Row] = &[
     ("loading", Module, System, Hip09, &[IOMMU], &[PROBE, DATA, PROGRAMS, LOADING, ATTRIBUTES, STATISTICS, STACK, LEAKS]),
     ("pyverbs", Module, Ours, Hip08, &[IOMMU, WITH_PYVERBS], &[PROBE, ATTRIBUTES, PYVERBS, SUITE, FLUSH, INJECTED, STACK]),
     ("every_capability", Module, Ours, Hip09, &[EVERY_CAPABILITY, IOMMU, WITH_PYVERBS], &[PROBE, SELF_TEST, DCA, DMA_BUF, PYVERBS, SUITE, RESETS]),
-    ("applications", Module, Ours, Hip09, &[WITH_APPLICATIONS, "--page-size=16k"], &[PROBE, DATA, PROGRAMS, APPLICATIONS, DCA]),
+    ("applications", Module, Ours, Hip09, &[WITH_APPLICATIONS, "--page-size=16k"], &[PROBE, DATA, PROGRAMS, APPLICATIONS, DCA, INSPECTION]),
     ("consumers", Module, Ours, Hip09, &[IOMMU, WITH_CONSUMERS], &[CONSUMERS, RELOAD]),
     ("debug_suite", Module, Ours, Hip09, &[DEBUG], &[PROBE, DATA, SUITE, TWO_CARDS]),
     ("debug_life", Module, Ours, Hip09, &[DEBUG, IOMMU, storage::MODULES], &[PROBE, DATA, DCA, OPERATING, DMA_BUF, STORAGE, ECC, INJECTED, RELOADS, FAULTS]),

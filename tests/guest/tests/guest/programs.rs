@@ -62,6 +62,10 @@ pub fn dca_serves_real_workloads(guest: &mut Guest) {
     }
 }
 
+pub fn hnsctl_names_what_is_wrong(guest: &mut Guest) {
+    suite(guest, "inspection::");
+}
+
 pub fn the_self_test_passes(guest: &mut Guest) {
     let provider = guest.machine.provider.name();
     guest.expect("hnsctl self-test", &format!("provider       {provider} ("));
@@ -180,12 +184,31 @@ pub fn traffic_passes_between_two_cards(guest: &mut Guest) {
 }
 
 pub fn libfabric_moves_checked_data(guest: &mut Guest) {
-    guest.expect("pair fi_pingpong -p verbs -e msg -d hns_0 -c -I 5", "64k");
+    // The default monitor patches libc's code. With 16 KiB pages, QEMU at times goes on running the old page.
+    guest.expect(
+        "FI_MR_CACHE_MONITOR=disabled pair fi_pingpong -p verbs -e msg -d hns_0 -c -I 5",
+        "64k",
+    );
 }
 
-/// qperf's one-way tests ask for a QP with no send queue, which libhns refuses.
+/// The one-way tests ask for a QP with no send queue, which C libhns refuses.
 pub fn qperf_passes(guest: &mut Guest) {
-    let tests = ["rc_lat", "rc_bi_bw", "rc_rdma_write_lat"];
+    let mut tests = vec!["rc_lat", "rc_bi_bw", "rc_rdma_write_lat"];
+    if guest.machine.provider == Provider::Rust {
+        tests.extend([
+            "rc_bw",
+            "rc_rdma_read_bw",
+            "rc_rdma_read_lat",
+            "rc_rdma_write_bw",
+            "rc_rdma_write_poll_lat",
+        ]);
+        tests.extend([
+            "rc_compare_swap_mr",
+            "rc_fetch_add_mr",
+            "ver_rc_compare_swap",
+            "ver_rc_fetch_add",
+        ]);
+    }
     let client = format!("qperf 192.0.2.1 -cm1 -t 1 -to 60 {} quit", tests.join(" "));
     let output = guest.run(&format!("serve qperf '{client}'"));
     assert_eq!(output.matches(" = ").count(), tests.len(), "{output}");

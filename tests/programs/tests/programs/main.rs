@@ -4,6 +4,7 @@ mod arm64;
 mod examples;
 mod manager;
 mod middleware;
+mod operating;
 mod perftest;
 mod pyverbs;
 mod releases;

@@ -7,9 +7,9 @@
 
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
-	/* RTLD_NEXT would miss a libibverbs that came in with a plug-in. */
-	void *library = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
-	__typeof__(ibv_open_device) *real = dlvsym(library, "ibv_open_device", "IBVERBS_1.1");
+	/* RTLD_NEXT misses a libibverbs that came in with a plug-in, and the name misses one that is renamed. */
+	__typeof__(ibv_open_device) *real = dlvsym(RTLD_NEXT, "ibv_open_device", "IBVERBS_1.1") ?:
+		dlvsym(dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD), "ibv_open_device", "IBVERBS_1.1");
 	struct ibv_context *context = real(device);
 	Dl_info provider, verbs;
 

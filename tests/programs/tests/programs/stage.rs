@@ -80,6 +80,11 @@ impl Stage {
         stage.with(arguments)
     }
 
+    /// For a command that chooses its own provider.
+    pub fn expecting(self, provider: Provider) -> Self {
+        Self { provider, ..self }
+    }
+
     pub fn with(mut self, arguments: &str) -> Self {
         self.command.args(arguments.split_whitespace());
         self

@@ -71,3 +71,9 @@ fn the_device_dies() {
         passes(command.args(["removal::", "--skip", "no_doorbell"]), "");
     }
 }
+
+#[test]
+fn hnsctl_names_what_is_wrong() {
+    passes(suite(&ours(Chip::Hip09)).arg("inspection::"), "");
+    passes(suite(&ours(Chip::Hip08)).arg("inspection::an_idle"), "");
+}
