@@ -11,13 +11,15 @@
 //! | `threads VERB COUNT` | operations, nanoseconds |
 //! | `objects KIND COUNT` | growth of resident memory in bytes, uverbs commands |
 //! | `idle QPS` | growth of peak resident memory, and of the driver's memory, in bytes |
-//! | `quiet WORKLOAD QPS SECONDS` | growth of resident and of pinned memory, in bytes |
+//! | `quiet WORKLOAD QPS SECONDS` | growth of resident and of pinned memory, and what `hnsctl inspect` says that DCA would save, in bytes |
+//! | `inspect QPS text\|json` | nanoseconds of `hnsctl inspect`, and how often a polling thread has slept meanwhile |
 //! | `turns QPS` | uverbs commands, messages |
 //! | `slowest quiet\|stuck posts\|others QPS` | QPs with a ring, milliseconds, 1 if it ended in time, uverbs commands in all, and in the slowest of each kind of call |
 //! | `first QPS` | uverbs commands in all first posts, and in the slowest |
 //! | `wake WORKLOAD POOLS` | bytes of a ring, pools that grew, and medians: uverbs commands, nanoseconds of a waking post and of an ordinary one |
 
 mod control;
+mod inspection;
 #[allow(unsafe_code)]
 mod loops;
 mod memory;
@@ -89,6 +91,7 @@ fn main() {
                 let quiet = std::time::Duration::from_secs(number(seconds) as u64);
                 workloads::after_quiet(&rig, workload, number(qps), quiet).to_vec()
             }
+            ["inspect", qps, format] => inspection::cost(&rig, number(qps), format).to_vec(),
             ["turns", qps] => workloads::in_turn(&rig, number(qps)).to_vec(),
             ["slowest", "quiet", calls, qps] => slowest::among_quiet(&rig, calls, number(qps)),
             ["slowest", "stuck", calls, qps] => slowest::among_stuck(&rig, calls, number(qps)),

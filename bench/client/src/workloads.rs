@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use hns_verbs::Rig;
 
+use crate::inspection;
 use crate::memory::{pinned, status};
 use crate::model::commands;
 use crate::program::{DEPTH, LEAST_DEPTH, Program, has};
@@ -17,8 +18,9 @@ fn memory() -> [u64; 2] {
 
 /// Has `count` QPs send in turn, and then fall quiet but for a heartbeat on one. With the option
 /// `small` they have the least depth. With `closing` seven in eight are closed, and with that or
-/// `busy` all that exist have the heartbeat. Returns the growth of resident and of pinned memory.
-pub fn after_quiet(rig: &Rig, workload: &str, count: usize, quiet: Duration) -> [u64; 2] {
+/// `busy` all that exist have the heartbeat. Returns the growth of resident and of pinned memory,
+/// and what `hnsctl inspect` expects DCA to save meanwhile.
+pub fn after_quiet(rig: &Rig, workload: &str, count: usize, quiet: Duration) -> [u64; 3] {
     let program = Program::new(rig, workload);
     let before = memory();
     let depth = if has(workload, "small") {
@@ -38,13 +40,14 @@ pub fn after_quiet(rig: &Rig, workload: &str, count: usize, quiet: Duration) -> 
     } else {
         1
     };
-    let start = Instant::now();
+    let (start, inspect) = (Instant::now(), inspection::start(rig));
     while start.elapsed() < quiet {
         qps[..beating].iter().for_each(|qp| program.send(qp, 1));
         thread::sleep(HEARTBEAT.min(quiet.saturating_sub(start.elapsed())));
     }
     let after = memory();
-    [0, 1].map(|index| after[index].saturating_sub(before[index]))
+    let [resident, pinned] = [0, 1].map(|index| after[index].saturating_sub(before[index]));
+    [resident, pinned, inspection::estimate(inspect)]
 }
 
 /// Sends one message on each of `count` QPs in turn. Returns the commands to the kernel once warm,

@@ -67,26 +67,34 @@ pub fn ask<const N: usize>(
 pub fn quiet(lab: &Lab) -> Result<()> {
     let mut lines = Vec::new();
     for (program, words, qps, target) in PROGRAMS {
-        let ordinary: [u64; 2] = ask(lab, "dca", "HNS_DCA=0", &format!("quiet {words} {qps} 3"))?;
         for (driver, capability) in DRIVERS {
+            let ordinary: [u64; 3] = ask(
+                lab,
+                capability,
+                "HNS_DCA=0",
+                &format!("quiet {words} {qps} 3"),
+            )?;
             // openEuler's driver waits a second of its own, and cannot serve a QP with a receive queue.
             let (seconds, target) = match capability {
                 "dca" => (3, target),
                 _ if words.contains("receives") => (4, NO_WORSE),
                 _ => (4, target),
             };
-            let dca: [u64; 2] = ask(
+            let dca: [u64; 3] = ask(
                 lab,
                 capability,
                 "HNS_DCA=1",
                 &format!("quiet {words} {qps} {seconds}"),
             )?;
             let mut line = vec![program.to_owned(), driver.to_owned()];
-            for (ordinary, dca) in ordinary.into_iter().zip(dca) {
+            for (ordinary, dca) in ordinary.into_iter().zip(dca).take(2) {
                 let ratio = ordinary as f64 / dca as f64;
                 line.extend([ordinary, dca].map(|bytes| format!("{:.2}", bytes as f64 / MIB)));
                 line.push(judged(ratio, ratio >= target));
             }
+            let [without, with, estimate] =
+                [ordinary[0], dca[0], ordinary[2]].map(|bytes| bytes as f64 / MIB);
+            line.extend(estimated(without - with, estimate));
             lines.push(line);
         }
     }
@@ -101,10 +109,23 @@ pub fn quiet(lab: &Lab) -> Result<()> {
             "Pinned",
             "with DCA",
             "Ratio",
+            "Saved",
+            "Estimate",
         ],
         &lines,
     );
     Ok(())
+}
+
+/// The resident MiB that DCA has saved, and what `hnsctl inspect` expected, which is to be within a tenth of that.
+pub fn estimated(saved: f64, estimate: f64) -> [String; 2] {
+    [
+        format!("{saved:.2}"),
+        judged(
+            estimate,
+            (estimate - saved.max(0.0)).abs() <= saved.max(0.0) / 10.0,
+        ),
+    ]
 }
 
 pub fn turns(lab: &Lab) -> Result<()> {

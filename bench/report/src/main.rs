@@ -7,6 +7,7 @@ mod client;
 mod control;
 mod counts;
 mod dca;
+mod inspection;
 mod objects;
 mod regression;
 mod slowest;
@@ -38,6 +39,8 @@ enum Benchmark {
     Control,
     /// System calls and memory of creating and destroying objects.
     Objects,
+    /// The time that `hnsctl inspect` takes, and whether it holds up the process.
+    Inspect,
     /// The memory that DCA saves, and the instructions that it costs: the next seven tables, or those of them that are named.
     Dca,
     /// DCA: the instructions of a QP that has its ring.
@@ -96,6 +99,7 @@ fn run(benchmark: Benchmark, options: &Options) -> Result<()> {
         Benchmark::Threads => threads::run(&Lab::build()?, options),
         Benchmark::Control => control::run(&Lab::build()?, options),
         Benchmark::Objects => objects::run(&Lab::build()?),
+        Benchmark::Inspect => inspection::run(&Lab::build()?),
         Benchmark::Dca if DCA_TABLES.iter().any(named) => Ok(()),
         Benchmark::Dca => DCA_TABLES.iter().try_for_each(|&table| run(table, options)),
         Benchmark::Attached => dca::attached(&Lab::build()?),

@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use xtask::shell::Run;
 
 use crate::client::Lab;
-use crate::dca::DRIVERS;
+use crate::dca::{DRIVERS, estimated};
 use crate::table;
 
 const CONNECTIONS: usize = 500;
 
 /// Prints the server's resident KiB while its client uses every connection in turn, and again four
-/// seconds after that has been stopped. The client never has DCA.
+/// seconds after that has been stopped, and then the KiB that DCA would save. The client never has DCA.
 const SCRIPT: &str = r#"
     set -eu
     hnsctl=$0 port=$1
@@ -32,9 +32,10 @@ const SCRIPT: &str = r#"
     kill -STOP $client
     sleep 4
     resident
+    "$hnsctl" inspect --json $server | grep -o '"would_save":[0-9]*' | awk -F: '{ print $2 / 1024 }'
 "#;
 
-fn resident(lab: &Lab, capability: &str, dca: &str) -> Result<[f64; 2]> {
+fn resident(lab: &Lab, capability: &str, dca: &str) -> Result<[f64; 3]> {
     let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
     let mut sim = lab.dist.sim();
     sim.args(["--enable", capability, "--", "bash", "-c", SCRIPT])
@@ -58,19 +59,33 @@ fn resident(lab: &Lab, capability: &str, dca: &str) -> Result<[f64; 2]> {
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let line = |name: &str, [busy, quiet]: [f64; 2]| {
-        vec![name.to_owned(), format!("{busy:.1}"), format!("{quiet:.1}")]
-    };
-    let mut lines = vec![line("no DCA", resident(lab, "dca", "0")?)];
+    let mut lines = Vec::new();
     for (driver, capability) in DRIVERS {
-        lines.push(line(
-            &format!("DCA, {driver}"),
+        let ([busy, quiet, estimate], [busy_with, quiet_with, _]) = (
+            resident(lab, capability, "0")?,
             resident(lab, capability, "1")?,
-        ));
+        );
+        let figures = [busy, busy_with, quiet, quiet_with].map(|mib| format!("{mib:.1}"));
+        lines.push(
+            [
+                &[driver.to_owned()][..],
+                &figures,
+                &estimated(quiet - quiet_with, estimate),
+            ]
+            .concat(),
+        );
     }
     table::print(
         "Resident MiB of UCX's io_demo server, with 500 connections over rc_verbs.",
-        &["io_demo's server", "All in use", "Quiet for 4 s"],
+        &[
+            "Driver",
+            "All in use",
+            "with DCA",
+            "Quiet for 4 s",
+            "with DCA",
+            "Saved",
+            "Estimate",
+        ],
         &lines,
     );
     Ok(())
