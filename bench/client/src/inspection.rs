@@ -1,12 +1,12 @@
 //! `hnsctl inspect` on this process: its estimate, its time, and whether it holds up a thread.
 
 use std::process::{Child, Stdio};
-use std::time::Instant;
 
 use hns_verbs::Rig;
 use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::loops;
+use crate::meter::time;
 use crate::program::{LEAST_DEPTH, Program};
 
 pub fn start(rig: &Rig) -> Child {
@@ -40,12 +40,14 @@ pub fn cost(rig: &Rig, count: usize, format: &str) -> [u64; 2] {
     qps.iter().for_each(|qp| program.send(qp, 2));
     let mut command = rig.context.inspect();
     command.args((format == "json").then_some("--json"));
-    let start = Instant::now();
-    let mut inspect = command.stdout(Stdio::null()).spawn().expect("hnsctl");
-    let (before, mut entries) = (sleeps(), loops::entries());
-    while inspect.try_wait().expect("our child").is_none() {
-        loops::poll_cq(program.cq.raw(), 1, 100, &mut entries);
-    }
-    assert!(inspect.wait().expect("our child").success());
-    [start.elapsed().as_nanos() as u64, sleeps() - before]
+    let (slept, elapsed) = time(|| {
+        let mut inspect = command.stdout(Stdio::null()).spawn().expect("hnsctl");
+        let (before, mut entries) = (sleeps(), loops::entries());
+        while inspect.try_wait().expect("our child").is_none() {
+            loops::poll_cq(program.cq.raw(), 1, 100, &mut entries);
+        }
+        assert!(inspect.wait().expect("our child").success());
+        sleeps() - before
+    });
+    [elapsed.as_nanos() as u64, slept]
 }
