@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use hns_kernel_abi::registry::{
-    FIRST_SLAB, Header, LISTING_BYTES, Listed, MARKER, Root, Totals, U64, locate,
+    FIRST_SLAB, Header, LISTING_BYTES, Listed, MARKER, Root, Totals, U32, U64, locate,
 };
 
 use crate::errno::{Errno, Result};
@@ -44,6 +44,14 @@ pub fn count(total: impl FnOnce(&Totals) -> &U64) {
     if let Ok(root) = root() {
         total(&root.totals).add(1);
     }
+}
+
+/// Counts a refused post, in its queue's `own` counter and in the totals. The caller still holds the queue's lock,
+/// since another thread may destroy the queue once that is released.
+#[cold]
+pub fn count_refusal(own: &U32) {
+    own.add(1);
+    count(|totals| &totals.refused_posts);
 }
 
 /// Maps the marker, unless the process has it. A process that cannot have one works all the same.

@@ -68,8 +68,7 @@ impl Qp {
     }
 
     pub(super) fn note_refusal(&self) {
-        self.listing.refused_posts.add(1);
-        registry::count(|totals| &totals.refused_posts);
+        registry::count_refusal(&self.listing.refused_posts);
     }
 }
 

@@ -309,8 +309,6 @@ impl SrqRing {
     #[cold]
     fn refuse(&self, request: &RecvWr, bad: Bad<'_>) -> c_int {
         let (log, name) = (&self.setup.log, self.number);
-        self.listing().refused_posts.add(1);
-        registry::count(|totals| &totals.refused_posts);
         let refuse = |errno, why: std::fmt::Arguments<'_>| {
             recv_wqe::refuse(log, format_args!("SRQ {name}"), request, bad, errno, why)
         };
@@ -371,8 +369,12 @@ impl<'a> Guard<'a, SrqRing, Posted> {
         if head != self.0 {
             self.publish(head);
         }
+        let Some(request) = list else {
+            return 0;
+        };
+        registry::count_refusal(&ring.listing().refused_posts);
         drop(self);
-        list.map_or(0, |request| ring.refuse(request, bad))
+        ring.refuse(request, bad)
     }
 
     #[inline(always)]
