@@ -23,8 +23,13 @@ impl Engine<'_> {
         use QpState as S;
         let mut qp = self.slot::<Qpc>(qpn)?;
         let len = self.state.tables.entry_bytes(Table::Qpc);
-        let old: Qpc = self.read_layout(qp.address, len)?;
+        let mut old: Qpc = self.read_layout(qp.address, len)?;
         let change = self.read_modification::<Qpc>(qpn, input)?;
+        // The vendor's driver does not reset QP 1 when it destroys it, and later takes the new one to INIT.
+        if qpn == 1 && old.state() != S::INIT && change.applied_to(old).state() == S::INIT {
+            self.state.scheduler.forget(qpn);
+            old = Qpc::ZERO;
+        }
         *qp = change.applied_to(old);
         self.trace(|| describe::context("result", qpn, &*qp, &Qpc::ZERO));
 

@@ -40,6 +40,10 @@ impl Engine<'_> {
         let Some(mut window) = self.own_entry(who, key)?.filter(bindable) else {
             return Ok(false);
         };
+        // Binding no bytes unbinds a window of type 1, and is an error for type 2.
+        if len == 0 && type_2 {
+            return Ok(false);
+        }
         if len > 0 {
             let writes =
                 segment.is_set(BindSegment::MW_RW_EN) || segment.is_set(BindSegment::MW_RA_EN);
@@ -122,11 +126,14 @@ impl Engine<'_> {
         Ok(true)
     }
 
-    /// A peer's invalidation. It may not touch a window of type 1.
+    /// A peer's invalidation. It may touch no window of type 1, nor one of type 2 that another QP has bound.
     pub fn invalidate(&mut self, who: Accessor, key: u32) -> Outcome<bool> {
         let allowed = |mpt: &Stored<Mpt>| {
-            let type_1 = mpt.is_set(Mpt::MR_MW) && !mpt.is_set(Mpt::BQP);
-            mpt.is_set(Mpt::R_INV_EN) && !type_1 && mpt.get(Mpt::LKEY) == key.into()
+            let is_own_window = mpt.is_set(Mpt::BQP)
+                && (is_free(mpt) || mpt.get(Mpt::MW_BIND_QPN) == who.qpn.into());
+            mpt.is_set(Mpt::R_INV_EN)
+                && (!mpt.is_set(Mpt::MR_MW) || is_own_window)
+                && mpt.get(Mpt::LKEY) == key.into()
         };
         let Some(mut mpt) = self.own_entry(who, key.into())?.filter(allowed) else {
             return Ok(false);

@@ -185,6 +185,7 @@ impl Engine<'_> {
             qp.set_wrapping(field, index + 1);
         }
         qp.set(Qpc::RNR_RETRY_FLAG, false);
+        self.state.scheduler.end_back_off(qp.number);
         self.store(qp)?;
         let Some(entry) = entry else {
             return Ok(());
@@ -202,7 +203,11 @@ impl Engine<'_> {
         let wait = self
             .timer(RNR_WAITS[code as usize] * 10_000)
             .max(SHORTEST_RNR_WAIT);
-        self.pause(qp, Wait::Receiver, Some(wait))
+        let least = match left {
+            RETRY_FOREVER => self.state.scheduler.back_off(qp.number, self.env.now),
+            _ => Duration::ZERO,
+        };
+        self.pause(qp, Wait::Receiver, Some(wait.max(least)))
     }
 
     fn pause(&mut self, qp: &mut Stored<Qpc>, wait: Wait, time: Option<Duration>) -> Outcome {

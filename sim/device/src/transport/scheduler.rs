@@ -25,6 +25,8 @@ pub(crate) struct Scheduler {
     active: HashMap<u32, Activity>,
     timers: BTreeSet<(Duration, u32)>,
     prefetchers: BTreeSet<u32>,
+    /// When each QP's oldest request got its first RNR NAK.
+    refused_since: HashMap<u32, Duration>,
 }
 
 impl Scheduler {
@@ -47,9 +49,21 @@ impl Scheduler {
 
     pub fn forget(&mut self, qpn: u32) {
         self.prefetchers.remove(&qpn);
+        self.refused_since.remove(&qpn);
         if let Some(Activity::Waiting(_, Some(deadline))) = self.active.remove(&qpn) {
             self.timers.remove(&(deadline, qpn));
         }
+    }
+
+    /// How long to put off a request that retries for ever, since the RNR timer is only a least time. The wait grows
+    /// until all such QPs together retry 5,000 times a second, so that they leave time for other work.
+    pub(super) fn back_off(&mut self, qpn: u32, now: Duration) -> Duration {
+        let waited = now.saturating_sub(*self.refused_since.entry(qpn).or_insert(now));
+        (7 * waited).min(Duration::from_micros(200) * self.timers.len() as u32)
+    }
+
+    pub(super) fn end_back_off(&mut self, qpn: u32) {
+        self.refused_since.remove(&qpn);
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {

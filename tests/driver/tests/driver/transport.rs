@@ -19,6 +19,11 @@ fn run_out_timers(rig: &Rig) -> Vec<Duration> {
     std::iter::from_fn(|| rig.next_timer()).collect()
 }
 
+fn sent_packets(rig: &Rig) -> u64 {
+    let mut names = hns_core::COUNTER_NAMES.iter();
+    rig.driver().counters().unwrap()[names.position(|&name| name == c"tx_rc_pkt").unwrap()]
+}
+
 #[test]
 fn a_lost_request_is_sent_as_often_as_the_retry_count_allows() {
     for setup in Setup::of_each_chip() {
@@ -97,11 +102,7 @@ fn a_send_waits_for_a_receive_as_often_as_the_rnr_count_allows() {
     let link = rig.link_with(|ours, _| ours.rnr_retry = 2);
     link.post(Operation::Send, &[]);
     run_out_timers(&rig);
-    let sent = hns_core::COUNTER_NAMES
-        .iter()
-        .position(|&name| name == c"tx_rc_pkt")
-        .unwrap();
-    assert_eq!(rig.driver().counters().unwrap()[sent], 3);
+    assert_eq!(sent_packets(&rig), 3);
     assert_eq!(link.statuses(), [status::RNR_RETRIES]);
 }
 
@@ -116,6 +117,27 @@ fn an_rnr_count_of_seven_waits_for_ever() {
         run_out_timers(&rig);
         assert_eq!(link.statuses(), [status::SUCCESS; 2]);
     }
+}
+
+#[test]
+fn qps_that_wait_for_ever_share_a_rate_and_do_not_delay_another() {
+    let rig = hip09().boot();
+    let stuck = [(); 50].map(|()| rig.link());
+    stuck
+        .iter()
+        .for_each(|link| link.post(Operation::Send, &[]));
+    let time: Duration = (0..1000).filter_map(|_| rig.next_timer()).sum();
+    let sent = sent_packets(&rig);
+    assert!(
+        sent < 200 + time.as_micros() as u64 / 190,
+        "{sent} in {time:?}"
+    );
+
+    let link = rig.link();
+    link.post(Operation::Send, &[]);
+    link.responder.post_recv(1, &[]).unwrap();
+    rig.machine.advance(Duration::from_millis(1));
+    assert_eq!(link.statuses(), [status::SUCCESS; 2]);
 }
 
 #[test]

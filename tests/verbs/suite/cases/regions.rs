@@ -20,6 +20,7 @@ cases! {
     rebinding_retires_the_old_key,
     window_needs_a_region_that_allows_it,
     type_2_window_serves_one_qp_until_invalidated,
+    type_2_window_needs_bytes_and_is_invalidated_only_through_its_qp,
     binding_opens_the_window_that_it_names: Once | BeyondC,
     zero_based_window_is_refused: Once | BeyondC,
     zero_based_region_is_reached_by_offsets: Once | CDefect,
@@ -278,6 +279,24 @@ fn type_2_window_serves_one_qp_until_invalidated() {
     assert_eq!(request(Op::SendInv(at.rkey), 2), Status::SUCCESS);
     assert_eq!(request(Op::Write(at), 3), Status::REM_ACCESS_ERR);
     region.assert_holds_only(0, &pattern(1, 8));
+}
+
+fn type_2_window_needs_bytes_and_is_invalidated_only_through_its_qp() {
+    let rig = open_for(Feature::Windows);
+    let [(peer, owner), (stranger, other)] = [(); 2].map(|()| rig.pair(&QpSpec::default()));
+    let region = rig.memory_with(4096, Access::LOCAL_WRITE | Access::MW_BIND);
+    let [window, empty] = [(); 2].map(|()| rig.pd.alloc_type_2_mw().unwrap());
+    let rights = Access::REMOTE_WRITE | Access::LOCAL_WRITE;
+    let at = window.bind(&owner.qp, 7, &region, 0..4096, rights).unwrap();
+    owner.send_cq.succeeds(7);
+    post_receives(&other, [1]);
+    stranger.post_op(1, Op::SendInv(at.rkey), 8);
+    assert_ne!(other.recv_cq.next().status, Status::SUCCESS);
+    peer.post_op(2, Op::Write(at), 8);
+    peer.send_cq.succeeds(2);
+
+    empty.bind(&owner.qp, 8, &region, 0..0, rights).unwrap();
+    owner.send_cq.ends(8, Status::MW_BIND_ERR);
 }
 
 fn binding_opens_the_window_that_it_names() {
