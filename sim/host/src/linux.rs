@@ -3,9 +3,11 @@
 
 pub mod clock;
 pub mod cm;
+pub mod netlink;
 pub mod pipes;
 pub mod program;
 pub mod task;
+mod unread;
 pub mod uverbs;
 
 use hns_core::{Errno, Result};

@@ -20,7 +20,7 @@ const QPS: u32 = 1 << 17;
 
 /// Runs COMMAND with a modelled HiSilicon RoCE card, `hns_0`, and exits with its status.
 ///
-/// Its GID 3 is 127.0.0.1, which is also its address for librdmacm. Every process that COMMAND
+/// Use its GID 3, or with librdmacm and libfabric the address 127.0.1.1. Every process that COMMAND
 /// starts shares the card.
 #[derive(Debug, Parser)]
 #[command(name = "hns-sim", version)]
@@ -69,6 +69,10 @@ pub struct Options {
     /// The memory that each process may pin, such as 64k or 8MiB
     #[arg(long, value_name = "SIZE", default_value = "unlimited", value_parser = parse_limit)]
     pub(crate) memlock: Limit,
+
+    /// Fail if no send request reaches a card, as when a test falls back on TCP
+    #[arg(long, conflicts_with_all = ["serve", "vfio_user", "plain_doorbells"])]
+    pub(crate) require_traffic: bool,
 
     /// Record what reaches the device, decoded by field name
     #[arg(long, value_name = "FILE")]

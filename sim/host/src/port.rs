@@ -8,9 +8,7 @@ pub use hns_sim_protocol::{address, mac};
 
 /// The number of a card's only port.
 pub const NUMBER: u8 = 1;
-/// The network device that has the ports' IP addresses.
-pub const NETWORK_DEVICE: &str = "lo";
-/// The index that Linux always gives to that device.
+/// The index that Linux always gives to `lo`, and so to its aliases.
 pub const NETWORK_DEVICE_INDEX: u32 = 1;
 /// The entries of a GID table.
 pub const GID_COUNT: usize = 4;
@@ -24,6 +22,19 @@ const ENETUNREACH: Errno = Errno(nix::libc::ENETUNREACH);
 /// The name of a card's device.
 pub fn device_name(card: u8) -> String {
     format!("hns_{card}")
+}
+
+/// The port's `ib_port_state` and its physical state: active and up, or down and disabled.
+pub fn states(is_up: bool) -> (u8, u8) {
+    if is_up { (4, 5) } else { (1, 3) }
+}
+
+/// The network device that has a card's IP address. The preload library adds the aliases.
+pub fn network_device(card: u8) -> String {
+    match card {
+        0 => "lo".into(),
+        _ => format!("lo:hns{card}"),
+    }
 }
 
 /// The node's GUID: the modified EUI-64 of its MAC address.

@@ -14,6 +14,7 @@ mod sysfs;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use hns_sim_protocol::SERVER_VARIABLE;
@@ -60,8 +61,31 @@ fn command(options: &Options, sim_directory: &Path) -> Result<Command> {
     Ok(command)
 }
 
-fn exit(violations: u64, outcome: Outcome) -> Result<ExitCode> {
-    Ok(match (violations, outcome) {
+/// What has happened while a command ran.
+struct Tally {
+    violations: u64,
+    opens: u64,
+    posts: u64,
+}
+
+impl Tally {
+    fn of(server: &Server) -> Self {
+        Self {
+            violations: server.finish(),
+            opens: server.opens.load(Relaxed),
+            posts: server.posts.load(Relaxed),
+        }
+    }
+}
+
+fn exit(options: &Options, tally: Tally, outcome: Outcome) -> Result<ExitCode> {
+    if tally.opens == 0 {
+        log::say("no process has opened the card");
+    }
+    Ok(match (tally.violations, outcome) {
+        (0, Outcome::Exited(0)) if options.require_traffic && tally.posts == 0 => {
+            anyhow::bail!("no send request has reached a card, and --require-traffic asks for one")
+        }
         (0, Outcome::Exited(status)) => status.into(),
         (0, Outcome::Killed(signal)) => children::die_of(signal),
         (violations, _) => anyhow::bail!("the model reported {violations} violation(s)"),
@@ -80,7 +104,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     ));
     let outcome = children.run(command);
     drop(directory);
-    exit(server.finish(), outcome?)
+    exit(options, Tally::of(&server), outcome?)
 }
 
 /// Keeps a simulator running for [`attach`], until a signal ends it.
@@ -95,7 +119,7 @@ pub fn serve(options: &Options, place: &Path) -> Result<ExitCode> {
     ));
     children.wait_for_the_end()?;
     drop((offer, directory));
-    exit(server.finish(), Outcome::Exited(0))
+    exit(options, Tally::of(&server), Outcome::Exited(0))
 }
 
 /// Runs the command on the simulator that is served in `place`.
@@ -109,5 +133,5 @@ pub fn attach(options: &Options, place: &Path) -> Result<ExitCode> {
         attachment.server.to_string(),
     );
     let outcome = children.run(command)?;
-    exit(attachment.leave()?, outcome)
+    exit(options, attachment.leave()?, outcome)
 }

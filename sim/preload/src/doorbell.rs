@@ -73,10 +73,21 @@ fn locate(address: usize) -> Option<(Label, usize)> {
     (label.address == page).then_some((label, offset))
 }
 
+/// A direct WQE that is being written: its page, its words, and how many of those have come.
+type Combined = (usize, [u64; STORE_WORDS], usize);
+
 thread_local! {
-    /// The direct WQE that this thread is writing, and how many of its words have come. A write
-    /// combining buffer does the same for the card.
-    static COMBINED: Cell<([u64; STORE_WORDS], usize)> = const { Cell::new(([0; STORE_WORDS], 0)) };
+    /// This thread's, as write combining buffers hold them for the card. There are several, since a signal
+    /// handler may post to another QP in the middle of one.
+    static COMBINED: [Cell<Combined>; 8] = const { [const { Cell::new((0, [0; STORE_WORDS], 0)) }; 8] };
+}
+
+/// Runs `work` on this thread's buffer for `page`, or else on one that is free.
+fn with_buffer<T>(page: usize, work: impl FnOnce(&Cell<Combined>) -> T) -> T {
+    COMBINED.with(|all| {
+        let find = |page| all.iter().find(|buffer| buffer.get().0 == page);
+        work(find(page).or_else(|| find(0)).unwrap_or(&all[0]))
+    })
 }
 
 fn send(file: FileId, register: Register, stored: &[u64]) {
@@ -107,7 +118,7 @@ fn send(file: FileId, register: Register, stored: &[u64]) {
 fn deliver(label: &Label, offset: usize, stored: &[u64]) {
     let page = Register::from_word(label.register);
     if let Register::DirectWqe(_) = page {
-        let (mut words, count) = COMBINED.take();
+        let (_, mut words, count) = with_buffer(label.address, Cell::take);
         let begins = offset == 0 && stored[0] & DIRECT_WQE_FLAG != 0;
         let continues = count > 0 && offset == count * size_of::<u64>();
         let start = if begins { 0 } else { count };
@@ -117,7 +128,9 @@ fn deliver(label: &Label, offset: usize, stored: &[u64]) {
             return if end == STORE_WORDS {
                 send(label.file, page, &words)
             } else {
-                COMBINED.set((words, end))
+                with_buffer(label.address, |buffer| {
+                    buffer.set((label.address, words, end))
+                })
             };
         }
     }

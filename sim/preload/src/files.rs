@@ -3,7 +3,7 @@
 //! One is the reading end of a pipe whose other end `hns-sim` holds. So `hns-sim` learns when the last
 //! copy is closed, however that happens. A card's pipe is never written, and is set to send SIGKILL
 //! when it hangs up, which ends a program that outlives a killed `hns-sim` instead of leaving it to
-//! poll for ever. The connection manager's holds a byte while there is an event, and sends nothing.
+//! poll for ever. The connection manager's is readable while there is an event, and sends nothing.
 //! The signal that a pipe is set to is also how it is recognised: there is no table to keep up with
 //! `dup` and `fork`.
 //!
@@ -17,24 +17,31 @@ use hns_sim_protocol::{
 };
 use libc::{off_t, size_t, ssize_t};
 
-use crate::system::{self, Errno, Result, check, keeping_errno, next, report};
-use crate::{channel, doorbell};
+use crate::system::{self, Errno, Result, check, hide, keeping_errno, next, report};
+use crate::{channel, credentials, doorbell, network};
 
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;
 const CARD_MARK: c_int = libc::SIGKILL;
 const MANAGER_MARK: c_int = libc::SIGSTOP;
+pub const NETLINK_MARK: c_int = libc::SIGTTOU;
 
-/// The file behind `fd`, and its mark.
+/// Marks a new descriptor, or else closes it.
+pub fn mark(fd: c_int, mark: c_int) -> Result<c_int> {
+    // SAFETY: takes no pointer.
+    check(unsafe { libc::fcntl(fd, F_SETSIG, mark) }).inspect_err(|_| system::close(fd))?;
+    Ok(fd)
+}
+
+pub fn mark_of(fd: c_int) -> Option<c_int> {
+    // SAFETY: takes no pointer.
+    system::directory().map(|_| keeping_errno(|| unsafe { libc::fcntl(fd, F_GETSIG) }))
+}
+
+/// The device file behind `fd`, and its mark.
 fn marked_file(fd: c_int) -> Option<(FileId, c_int)> {
-    system::directory()?;
-    keeping_errno(|| {
-        // SAFETY: takes no pointer.
-        match unsafe { libc::fcntl(fd, F_GETSIG) } {
-            mark @ (CARD_MARK | MANAGER_MARK) => Some((FileId(system::inode(fd).ok()?), mark)),
-            _ => None,
-        }
-    })
+    let mark = mark_of(fd).filter(|mark| matches!(*mark, CARD_MARK | MANAGER_MARK))?;
+    Some((FileId(keeping_errno(|| system::inode(fd)).ok()?), mark))
 }
 
 fn device_file(fd: c_int) -> Option<FileId> {
@@ -50,24 +57,27 @@ pub fn open_card(node: u8) -> Result<c_int> {
     let fd = channel::call(&Request::Open {
         node,
         verbose: system::variable(LOG_VARIABLE).is_some_and(is_raised),
-        c_provider: system::variable(c"HNS_PROVIDER")
-            .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"system")),
+        credentials: credentials::changes(),
     })? as c_int;
     // SAFETY: these take no pointer.
     unsafe {
-        check(libc::fcntl(fd, F_SETSIG, CARD_MARK))
-            .and_then(|_| check(libc::fcntl(fd, libc::F_SETOWN, libc::getpid())))
-            .and_then(|_| check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)))
-            .inspect_err(|_| system::close(fd))?;
+        check(libc::fcntl(
+            mark(fd, CARD_MARK)?,
+            libc::F_SETOWN,
+            libc::getpid(),
+        ))
+        .and_then(|_| check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)))
+        .inspect_err(|_| system::close(fd))?;
     }
     Ok(fd)
 }
 
 pub fn open_manager() -> Result<c_int> {
-    let fd = channel::call(&Request::OpenManager)? as c_int;
-    // SAFETY: takes no pointer.
-    check(unsafe { libc::fcntl(fd, F_SETSIG, MANAGER_MARK) }).inspect_err(|_| system::close(fd))?;
-    Ok(fd)
+    let credentials = credentials::changes();
+    mark(
+        channel::call(&Request::OpenManager { credentials })? as c_int,
+        MANAGER_MARK,
+    )
 }
 
 /// Sends a `write` to the connection manager, and again for as long as it has no event. Reading the
@@ -148,27 +158,6 @@ unsafe fn show_as_device(fd: c_int, status: *mut libc::stat, result: c_int) -> c
     result
 }
 
-/// Defines C functions that share a body, in which `$real` is the function that each one hides.
-///
-/// `open`, `ioctl` and `syscall` are variadic, but both targets pass such arguments as they pass fixed ones.
-macro_rules! hide {
-    ($(fn $($name:ident)|+: $arguments:tt -> $result:ty, $real:ident $body:block)*) => {
-        $($(hide!(@one $name $arguments $result, $real $body);)+)*
-    };
-    (@one $name:ident ($($argument:ident: $type:ty),*) $result:ty, $real:ident $body:block) => {
-        #[cfg_attr(not(test), unsafe(no_mangle))]
-        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
-            // SAFETY: the caller keeps the contract of the C function, which is all that the bodies
-            // ask. Cancelling a thread unwinds through here, and there is nothing to drop.
-            unsafe {
-                let $real = next!($name: unsafe extern "C-unwind" fn($($type),*) -> $result);
-                $body
-            }
-        }
-    };
-}
-pub(crate) use hide;
-
 hide! {
     fn fstat | fstat64: (fd: c_int, status: *mut libc::stat) -> c_int, real {
         show_as_device(fd, status, real(fd, status))
@@ -187,7 +176,7 @@ hide! {
         let written = real(fd, buffer, length);
         let refused = written == -1 && Errno::last() == Errno(libc::EBADF);
         let Some((file, mark)) = refused.then(|| marked_file(fd)).flatten() else { return written };
-        let request = Request::Write { file, address: buffer as u64, length: length as u64 };
+        let request = Request::Write { file, address: buffer as u64, length: length as u64, credentials: credentials::changes() };
         report(if mark == MANAGER_MARK { write_to_manager(fd, &request) } else { channel::call(&request) }) as ssize_t
     }
 
@@ -196,7 +185,10 @@ hide! {
             Some(file) => {
                 report(channel::call(&Request::Ioctl { file, address: argument as u64 })) as c_int
             }
-            None => real(fd, request, argument),
+            None => match real(fd, request, argument) {
+                -1 if request == libc::SIOCGIFADDR => network::give_address(argument.cast()),
+                result => result,
+            },
         }
     }
 
@@ -224,15 +216,6 @@ hide! {
             _ = channel::call(&Request::Closed);
         }
         result
-    }
-
-    fn socket: (domain: c_int, kind: c_int, protocol: c_int) -> c_int, real {
-        // libibverbs asks the kernel for its devices first, and reads sysfs only if it cannot.
-        let rdma = domain == libc::AF_NETLINK && protocol == libc::NETLINK_RDMA;
-        if rdma && system::directory().is_some() {
-            return report(Err(Errno(libc::EPROTONOSUPPORT)));
-        }
-        real(domain, kind, protocol)
     }
 }
 

@@ -16,11 +16,15 @@ mod channel;
 #[allow(unsafe_code)]
 mod clock;
 #[allow(unsafe_code)]
+mod credentials;
+#[allow(unsafe_code)]
 mod doorbell;
 #[allow(unsafe_code)]
 mod files;
 #[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
+mod netlink;
 #[allow(unsafe_code)]
 mod network;
 #[allow(unsafe_code)]

@@ -1,7 +1,7 @@
 //! What the real kernel cannot say of the cards' network: their interfaces and their MAC addresses.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::mem::{self, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -9,8 +9,7 @@ use std::sync::OnceLock;
 use hns_sim_protocol::{MOST_CARDS, VERBS_NODE, address, mac};
 use libc::{ifaddrs, sockaddr_in};
 
-use crate::files::hide;
-use crate::system::{self, keeping_errno, next};
+use crate::system::{self, Errno, hide, keeping_errno, next};
 
 const NO_VLAN: u16 = 0xffff;
 
@@ -47,17 +46,22 @@ fn has_card(card: u8) -> bool {
     path.is_some_and(|path| unsafe { libc::access(path.as_ptr(), libc::F_OK) } == 0)
 }
 
+fn socket_address(ip: Ipv4Addr) -> sockaddr_in {
+    sockaddr_in {
+        sin_family: libc::AF_INET as libc::sa_family_t,
+        sin_port: 0,
+        sin_addr: libc::in_addr {
+            s_addr: ip.to_bits().to_be(),
+        },
+        sin_zero: [0; 8],
+    }
+}
+
 /// A list with an interface for each card. It is never freed: `freeifaddrs` frees only the block that
 /// starts a list. The cards are not marked as loopbacks, which programs pass over.
 fn interfaces() -> *mut ifaddrs {
     static FIRST: OnceLock<usize> = OnceLock::new();
-    let leak = |ip: Ipv4Addr| {
-        // SAFETY: zeros are a valid address.
-        let mut address: sockaddr_in = unsafe { mem::zeroed() };
-        address.sin_family = libc::AF_INET as libc::sa_family_t;
-        address.sin_addr.s_addr = ip.to_bits().to_be();
-        Box::into_raw(Box::new(address)).cast()
-    };
+    let leak = |ip| Box::into_raw(Box::new(socket_address(ip))).cast();
     let prepend = |next, card: u8| {
         Box::into_raw(Box::new(ifaddrs {
             ifa_next: next,
@@ -71,6 +75,30 @@ fn interfaces() -> *mut ifaddrs {
     };
     let cards = || (0..MOST_CARDS).rev().filter(|&card| has_card(card));
     *FIRST.get_or_init(|| cards().fold(null_mut(), prepend) as usize) as *mut ifaddrs
+}
+
+/// Answers a `SIOCGIFADDR` that the kernel has refused, if it names a card's interface.
+///
+/// # Safety
+/// `request` is the call's argument, and errno its error.
+pub unsafe fn give_address(request: *mut libc::ifreq) -> c_int {
+    // SAFETY: with this error the kernel has read the request, and has found a terminated name in it.
+    let request = (Errno::last() == Errno(libc::EADDRNOTAVAIL)).then(|| unsafe { &mut *request });
+    let answer = |request: &mut libc::ifreq| {
+        let name = request.ifr_name.map(|byte| byte.to_ne_bytes()[0]);
+        let is_named = |&card: &u8| name.starts_with(NAMES[usize::from(card)].to_bytes_with_nul());
+        let card = (0..MOST_CARDS)
+            .find(is_named)
+            .filter(|&card| keeping_errno(|| has_card(card)))?;
+        // SAFETY: the union has room for an address.
+        unsafe {
+            (&raw mut request.ifr_ifru)
+                .cast::<sockaddr_in>()
+                .write(socket_address(address(card)))
+        };
+        Some(0)
+    };
+    request.and_then(answer).unwrap_or(-1)
 }
 
 hide! {

@@ -8,10 +8,11 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use hns_sim_protocol::{MANAGER_NODE, VERBS_NODE};
 use libc::{AT_FDCWD, AT_SYMLINK_NOFOLLOW, SYS_newfstatat, size_t, ssize_t};
 
-use crate::files::{self, hide, versioned_stat};
-use crate::system::{self, next, report};
+use crate::files::{self, versioned_stat};
+use crate::system::{self, hide, next, report};
 
-const REDIRECTED: [&[u8]; 3] = [
+const REDIRECTED: [&[u8]; 4] = [
+    b"/sys/class/net/lo:hns",
     b"/dev/infiniband",
     b"/sys/class/infiniband",
     b"/sys/class/misc/rdma_cm",

@@ -12,8 +12,7 @@ use std::{mem, ptr};
 use libc::{SIGSEGV, sighandler_t, siginfo_t, sigset_t};
 
 use crate::doorbell;
-use crate::files::hide;
-use crate::system::{self, keeping_errno, next};
+use crate::system::{self, hide, keeping_errno, next};
 
 type Action = libc::sigaction;
 type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);

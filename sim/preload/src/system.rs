@@ -36,6 +36,34 @@ macro_rules! next {
 }
 pub(crate) use next;
 
+/// Defines C functions that share a body, in which `$real` is the function that each one hides. One that
+/// succeeds leaves errno as it was, whatever its body has tried.
+///
+/// `open`, `ioctl` and `syscall` are variadic, but both targets pass such arguments as they pass fixed ones.
+macro_rules! hide {
+    ($(fn $($name:ident)|+: $arguments:tt -> $result:ty, $real:ident $body:block)*) => {
+        $($(hide!(@one $name $arguments $result, $real $body);)+)*
+    };
+    (@one $name:ident ($($argument:ident: $type:ty),*) $result:ty, $real:ident $body:block) => {
+        #[cfg_attr(not(test), unsafe(no_mangle))]
+        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the caller keeps the contract of the C function, which is all that the bodies
+            // ask. Cancelling a thread unwinds through here, and there is nothing to drop.
+            unsafe {
+                let $real = next!($name: unsafe extern "C-unwind" fn($($type),*) -> $result);
+                let errno = $crate::system::Errno::last();
+                #[allow(clippy::redundant_closure_call, reason = "a body may return")]
+                let result: $result = (|| $body)();
+                if !$crate::system::CResult::has_failed(result) {
+                    errno.set();
+                }
+                result
+            }
+        }
+    };
+}
+pub(crate) use hide;
+
 /// A positive errno.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Errno(pub c_int);
@@ -63,6 +91,22 @@ pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
     errno.set();
     value
 }
+
+/// What a hidden function returns.
+pub trait CResult: Copy {
+    fn has_failed(self) -> bool;
+}
+
+macro_rules! outcomes {
+    ($($type:ty: $failures:pat),*) => {$(
+        impl CResult for $type {
+            fn has_failed(self) -> bool {
+                matches!(self as isize, $failures)
+            }
+        }
+    )*};
+}
+outcomes!(c_int: -1, c_long: -1, isize: -1, usize: -1, *mut c_void: -1 | 0);
 
 /// A C function's result, where -1 means errno.
 pub fn check<T: PartialEq + From<i8>>(value: T) -> Result<T> {

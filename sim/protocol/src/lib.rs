@@ -36,6 +36,9 @@ pub const MANAGER_NODE: &str = "/dev/infiniband/rdma_cm";
 /// The 64-bit words of a direct WQE, which is the longest store.
 pub const STORE_WORDS: usize = 8;
 
+/// Room for any netlink request, or for its answer.
+pub const NETLINK_BYTES: usize = 2048;
+
 const WORDS: usize = 4 + STORE_WORDS;
 
 /// A message as it travels.
@@ -133,14 +136,21 @@ impl Register {
     reason = "the fields are the arguments of the system calls"
 )]
 pub enum Request {
-    /// `open` of a card's node, by a program that may want reasons, and may have chosen C libhns.
+    /// `open` of a card's node, by a program that may want reasons. `credentials` counts the changes to its own.
     Open {
         node: u8,
         verbose: bool,
-        c_provider: bool,
+        credentials: u32,
     },
     /// `open` of the connection manager's node.
-    OpenManager,
+    OpenManager { credentials: u32 },
+    /// A message to RDMA netlink. The value is the length of what has been written to `answer`.
+    Netlink {
+        address: u64,
+        length: u64,
+        port_id: u32,
+        answer: u64,
+    },
     /// `fstat`. The value is the node's device number.
     Identify { file: FileId },
     /// Follows an `mmap` of the doorbell page, which keeps its file open as a descriptor does.
@@ -152,6 +162,7 @@ pub enum Request {
         file: FileId,
         address: u64,
         length: u64,
+        credentials: u32,
     },
     /// `ioctl` with `RDMA_VERBS_IOCTL`.
     Ioctl { file: FileId, address: u64 },
@@ -211,9 +222,15 @@ impl Request {
             Self::Open {
                 node,
                 verbose,
-                c_provider,
-            } => pack(&[1], &[node.into(), verbose.into(), c_provider.into()]),
-            Self::OpenManager => pack(&[8], &[]),
+                credentials,
+            } => pack(&[1], &[node.into(), verbose.into(), credentials.into()]),
+            Self::OpenManager { credentials } => pack(&[8], &[credentials.into()]),
+            Self::Netlink {
+                address,
+                length,
+                port_id,
+                answer,
+            } => pack(&[11], &[address, length, port_id.into(), answer]),
             Self::Identify { file } => pack(&[9], &[file.0]),
             Self::Mapped { file, address } => pack(&[10], &[file.0, address]),
             Self::Closed => pack(&[2], &[]),
@@ -221,7 +238,8 @@ impl Request {
                 file,
                 address,
                 length,
-            } => pack(&[3], &[file.0, address, length]),
+                credentials,
+            } => pack(&[3], &[file.0, address, length, credentials.into()]),
             Self::Ioctl { file, address } => pack(&[4], &[file.0, address]),
             Self::Map {
                 file,
@@ -241,19 +259,28 @@ impl Request {
     /// What a message means, if anything.
     pub fn decode(packet: &Packet) -> Option<Self> {
         Some(match unpack(packet) {
-            [1, node, verbose, c_provider, ..] => Self::Open {
+            [1, node, verbose, credentials, ..] => Self::Open {
                 node: node.try_into().ok()?,
                 verbose: verbose != 0,
-                c_provider: c_provider != 0,
+                credentials: credentials as u32,
             },
-            [8, ..] => Self::OpenManager,
+            [8, credentials, ..] => Self::OpenManager {
+                credentials: credentials as u32,
+            },
+            [11, address, length, port_id, answer, ..] => Self::Netlink {
+                address,
+                length,
+                port_id: port_id as u32,
+                answer,
+            },
             [9, file, ..] => Self::Identify { file: FileId(file) },
             [10, file, address, ..] => Self::Mapped {
                 file: FileId(file),
                 address,
             },
             [2, ..] => Self::Closed,
-            [3, file, address, length, ..] => Self::Write {
+            [3, file, address, length, credentials, ..] => Self::Write {
+                credentials: credentials as u32,
                 file: FileId(file),
                 address,
                 length,
@@ -324,9 +351,15 @@ mod tests {
             Request::Open {
                 node: 3,
                 verbose: true,
-                c_provider: false,
+                credentials: 2,
             },
-            Request::OpenManager,
+            Request::OpenManager { credentials: 1 },
+            Request::Netlink {
+                address: 1,
+                length: 2,
+                port_id: 3,
+                answer: 4,
+            },
             Request::Identify { file },
             Request::Mapped { file, address: 6 },
             Request::Closed,
@@ -334,6 +367,7 @@ mod tests {
                 file,
                 address: 1,
                 length: 2,
+                credentials: 3,
             },
             Request::Ioctl { file, address: 3 },
             Request::Map {

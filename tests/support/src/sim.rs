@@ -110,7 +110,7 @@ impl Sim {
     pub fn attached(&self, directory: &Path) -> Self {
         Self {
             served: Some(directory.to_owned()),
-            ..self.clone()
+            ..Self::new(self.chip, self.provider)
         }
     }
 
@@ -119,11 +119,10 @@ impl Sim {
         let mut command = Command::new(crate::dist("bin/hns-sim"));
         match &self.served {
             Some(directory) => command.arg("--attach").arg(directory),
-            None => command
-                .args(["--chip", self.chip.name()])
-                .args(&self.options),
+            None => command.args(["--chip", self.chip.name()]),
         };
         command
+            .args(&self.options)
             .args(["--provider", self.provider.name(), "--"])
             .arg(program);
         command

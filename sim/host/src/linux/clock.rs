@@ -1,8 +1,9 @@
 //! The kernel's coarse clock, which a test can stop and move. Programs read it as
 //! `CLOCK_MONOTONIC_COARSE`, through a file that the preload library maps.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use std::time::Duration;
@@ -26,6 +27,8 @@ impl Clock {
     /// A clock that agrees with the real one.
     pub fn create(directory: &Path) -> io::Result<Self> {
         let file = File::create_new(directory.join(CLOCK_FILE))?;
+        // A daemon may have dropped root before its `exec`.
+        file.set_permissions(Permissions::from_mode(0o644))?;
         file.set_len(size_of::<AtomicI64>() as u64)?;
         MmapRaw::map_raw(&file).map(Self)
     }

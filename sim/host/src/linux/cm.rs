@@ -23,7 +23,7 @@ use nix::poll::PollTimeout;
 use parking_lot::Mutex;
 
 use crate::linux::pipes::{Change, Pipes};
-use crate::linux::task::Task;
+use crate::linux::task::{Opener, Task};
 use crate::platform::Alarm;
 use network::{Network, Stage};
 
@@ -40,11 +40,11 @@ pub struct Manager {
 }
 
 impl Manager {
-    /// For that many `cards`, whose ports have the MTU code `mtu`.
-    pub fn new(cards: usize, mtu: u8) -> io::Result<Self> {
+    /// For that many `cards`, whose ports have the MTU code `mtu`, and which take `ack_delay` to acknowledge.
+    pub fn new(cards: usize, mtu: u8, ack_delay: u8) -> io::Result<Self> {
         Ok(Self {
             pipes: Pipes::new()?,
-            network: Mutex::new(Network::new(cards, mtu)),
+            network: Mutex::new(Network::new(cards, mtu, ack_delay)),
             alarm: Alarm::default(),
         })
     }
@@ -62,16 +62,30 @@ impl Manager {
     }
 
     /// Gives `task` a new event channel.
-    pub fn open(&self, task: &Task) -> Result<RawFd> {
-        let add = |id, pipe: &_| self.with(|network| network.add_channel(id, Arc::clone(pipe)));
+    pub fn open(&self, task: &Task, credentials: u32) -> Result<RawFd> {
+        let add = |id, pipe: &_| {
+            self.with(|network| {
+                network.add_channel(id, Arc::clone(pipe), Opener::new(task, credentials))
+            })
+        };
         Ok(self.pipes.open(task, |()| (), add)?.0)
     }
 
     /// Serves a `write`. `EAGAIN` means that there is no event yet.
-    pub fn write(&self, task: &Task, channel: FileId, address: u64, length: u64) -> Result {
+    pub fn write(
+        &self,
+        task: &Task,
+        channel: FileId,
+        address: u64,
+        length: u64,
+        credentials: u32,
+    ) -> Result {
         // A program that has just ended must not be found listening.
         self.update_files();
-        self.with(|network| commands::serve(network, task, channel, address, length))
+        self.with(|network| {
+            network.opener(channel)?.check(task, credentials)?;
+            commands::serve(network, task, channel, address, length)
+        })
     }
 
     /// Destroys the ids of the channels that have been closed.
@@ -96,6 +110,11 @@ impl Manager {
     /// How many ids listen.
     pub fn listeners(&self) -> usize {
         self.with(|network| network.ids_where(|id| id.stage == Stage::Listening).len())
+    }
+
+    /// Linux's index for a card's device, which changes when it is reset.
+    pub fn device_index(&self, card: u8) -> u32 {
+        self.with(|network| network.indices[usize::from(card)])
     }
 
     pub fn set_link(&self, card: u8, up: bool) {

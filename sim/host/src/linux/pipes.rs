@@ -37,7 +37,7 @@ pub struct Pipes<Endpoint> {
 
 /// Takes back what has been written to a pipe and not yet read.
 pub fn take_back(writer: &File) -> Vec<u8> {
-    let mut unread = Vec::new();
+    let mut unread = Vec::with_capacity(1 << 16);
     // A reading end that we kept open would hide the program's `close`.
     let path = format!("/proc/self/fd/{}", writer.as_raw_fd());
     let reader = File::options()

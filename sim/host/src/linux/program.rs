@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, Weak};
 
@@ -31,6 +31,13 @@ fn live_thread(pid: Pid) -> Option<Pid> {
 
 fn proc_directory(pid: Pid) -> PathBuf {
     format!("/proc/{pid}/task/{}", live_thread(pid).unwrap_or(pid)).into()
+}
+
+/// A field of `status` in a process's `directory` of `/proc`.
+pub fn status_field(directory: &Path, name: &str) -> Option<String> {
+    let status = fs::read(directory.join("status")).ok()?;
+    let value = |line: &str| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned());
+    String::from_utf8_lossy(&status).lines().find_map(value)
 }
 
 /// Another process's memory.
@@ -89,7 +96,7 @@ impl Remote {
         SAID.call_once(|| {
             crate::log::say(format_args!(
                 "cannot reach the memory of process {} ({}): process_vm_readv must be \
-                 allowed by seccomp, and kernel.yama.ptrace_scope be 0 or 1",
+                 allowed by seccomp, and kernel.yama.ptrace_scope be 0 or 1. Another user's process needs CAP_SYS_PTRACE",
                 self.pid,
                 error.desc()
             ));

@@ -12,14 +12,39 @@ use hns_sim_protocol::{EMPTY_PACKET, FileId, Reply, Request};
 use nix::libc;
 use nix::sys::socket::{ControlMessage, MsgFlags, recv, sendmsg};
 
-use crate::linux::EBADF;
 use crate::linux::program::Program;
+use crate::linux::{EBADF, ensure};
+use crate::log;
 use crate::platform::{Caller, Extent, Process};
 
 /// The other end of one connection.
 pub struct Task {
     program: Program,
     socket: OwnedFd,
+}
+
+/// Who has opened a file. Linux takes commands by `write` from nobody else, since a set-uid program could be
+/// tricked into writing them. A fork, an exec and a change of user each make new credentials.
+pub struct Opener {
+    process: Arc<Process>,
+    /// How often that process had changed its credentials.
+    changes: u32,
+}
+
+impl Opener {
+    pub fn new(task: &Task, changes: u32) -> Self {
+        Self {
+            process: Arc::clone(task.process()),
+            changes,
+        }
+    }
+
+    pub fn check(&self, task: &Task, changes: u32) -> Result {
+        let is_same = Arc::ptr_eq(&self.process, task.process()) && self.changes == changes;
+        ensure(is_same, Errno(libc::EACCES)).inspect_err(|_| {
+            log::explain("a device file takes no command after fork, exec or a change of user: open it afterwards");
+        })
+    }
 }
 
 impl Task {
@@ -73,6 +98,11 @@ impl Task {
 
     fn path_of(&self, descriptor: RawFd) -> PathBuf {
         self.program.directory().join(format!("fd/{descriptor}"))
+    }
+
+    /// The program's directory in `/proc`.
+    pub fn directory(&self) -> PathBuf {
+        self.program.directory()
     }
 
     /// The file behind one of the program's descriptors.

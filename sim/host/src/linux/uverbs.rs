@@ -19,6 +19,7 @@ use std::sync::{Arc, OnceLock};
 
 use hns_core::{Errno, ResetPage, Result};
 use hns_kernel_abi::hns::ResetState;
+use hns_kernel_abi::registry::ANY_MARKER;
 use hns_sim_protocol::FileId;
 use nix::libc;
 use nix::poll::PollTimeout;
@@ -26,7 +27,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::linux::clock::Clock;
 use crate::linux::pipes::{Change, Pipes};
-use crate::linux::task::Task;
+use crate::linux::task::{Opener, Task};
 use crate::linux::{EBADF, ENOENT, ENOSPC, ensure};
 use crate::log::VerboseGuard;
 use crate::machine::Machine;
@@ -104,13 +105,25 @@ struct File {
     /// Where asynchronous events go unless an object names another file.
     async_events: OnceLock<Arc<EventFile>>,
     windows: Arc<mmap::Windows>,
-    offers_windows: bool,
-    /// Its QPs may break the rules that C libhns breaks.
-    is_excused: bool,
+    opener: Opener,
+    /// Whether C libhns drives it, once a QP has been asked for.
+    has_c_provider: OnceLock<bool>,
     mappings: mmap::Mappings,
     /// False after the fatal event. It is held for reading during each command and doorbell.
     alive: RwLock<bool>,
     _interest: Option<VerboseGuard>,
+}
+
+impl File {
+    /// A process may have both providers loaded, but ours marks it only once it has a device.
+    fn has_c_provider(&self, task: &Task) -> bool {
+        *self.has_c_provider.get_or_init(|| {
+            let maps = std::fs::read(task.directory().join("maps")).unwrap_or_default();
+            let maps = String::from_utf8_lossy(&maps);
+            let has_libhns = maps.contains("/libhns.so") || maps.contains("/libhns-rdmav");
+            has_libhns && !maps.contains(&format!("/memfd:{ANY_MARKER}"))
+        })
+    }
 }
 
 /// How much is open, and how much has been asked.
@@ -148,11 +161,8 @@ impl Uverbs {
         })
     }
 
-    /// Opens the device for `task`, which may want reasons, and may have chosen C libhns.
-    /// Returns its new descriptor.
-    pub fn open(&self, task: &Task, verbose: bool, c_provider: bool) -> Result<RawFd> {
-        // C libhns overruns a direct-WQE window on any processor but Arm.
-        let overruns = c_provider && !cfg!(target_arch = "aarch64");
+    /// Opens the device for `task`, which may want reasons. Returns its new descriptor.
+    pub fn open(&self, task: &Task, verbose: bool, credentials: u32) -> Result<RawFd> {
         let (descriptor, _) = self.pipes.open(task, Endpoint::Device, |id, _| {
             Arc::new(File {
                 id,
@@ -161,8 +171,8 @@ impl Uverbs {
                 reset_page: OnceLock::new(),
                 async_events: OnceLock::new(),
                 windows: Arc::default(),
-                offers_windows: !overruns || self.dialect.windows_for_all,
-                is_excused: c_provider && !self.dialect.strict_for_all,
+                opener: Opener::new(task, credentials),
+                has_c_provider: OnceLock::new(),
                 mappings: mmap::Mappings::default(),
                 alive: RwLock::new(true),
                 _interest: verbose.then(VerboseGuard::take),
@@ -223,7 +233,15 @@ impl Uverbs {
     }
 
     /// Serves a `write` of `length` bytes at `address`.
-    pub fn write(&self, task: &Task, file: FileId, address: u64, length: u64) -> Result {
+    pub fn write(
+        &self,
+        task: &Task,
+        file: FileId,
+        address: u64,
+        length: u64,
+        credentials: u32,
+    ) -> Result {
+        self.file(file)?.opener.check(task, credentials)?;
         self.run(task, file, |call| write::serve(call, address, length))
     }
 
@@ -283,6 +301,9 @@ impl Uverbs {
             let files = self.lingering.lock().clone();
             for file in files.iter().filter(|file| !file.mappings.any_is_left()) {
                 self.lingering.lock().retain(|other| other.id != file.id);
+                self.openeuler
+                    .iter()
+                    .for_each(|driver| driver.forget(file.id));
             }
         });
     }
@@ -335,6 +356,11 @@ impl Uverbs {
         if let Some(openeuler) = &self.openeuler {
             openeuler.age(&self.machine.card);
         }
+    }
+
+    /// Whether the port's link is up.
+    pub fn is_link_up(&self) -> bool {
+        self.link_up.load(Relaxed)
     }
 
     /// Takes the link up or down, and tells every context.

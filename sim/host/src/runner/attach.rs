@@ -2,7 +2,7 @@
 //! own directory, whose path suits a socket and a list whatever this one's is.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
@@ -12,13 +12,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::unistd::geteuid;
 
-use super::control;
+use super::{Tally, control};
 
 const LINK: &str = "hns-sim";
 /// The server may have been started in the background just before.
@@ -59,7 +59,7 @@ impl Drop for Offer {
 pub struct Attachment {
     pub sim_directory: PathBuf,
     pub server: i32,
-    violations_before: u64,
+    before: Tally,
     stream: UnixStream,
     leaving: Arc<AtomicBool>,
     echo: JoinHandle<()>,
@@ -69,12 +69,29 @@ fn connect(sim_directory: &Path) -> io::Result<UnixStream> {
     UnixStream::connect(sim_directory.join(control::SOCKET))
 }
 
-fn violations(sim_directory: &Path) -> Result<u64> {
-    let (mut stream, mut answer) = (connect(sim_directory)?, String::new());
-    stream.write_all(b"complaints\n")?;
-    BufReader::new(stream).read_line(&mut answer)?;
-    let count = answer.trim_end().rsplit('=').next().unwrap_or_default();
-    count.parse().context("the simulator has gone")
+fn tally(sim_directory: &Path) -> Result<Tally> {
+    let (mut stream, mut answers) = (connect(sim_directory)?, String::new());
+    stream.write_all(b"complaints\ncounts\n")?;
+    stream.shutdown(Shutdown::Write)?;
+    stream.read_to_string(&mut answers)?;
+    let count = |name| {
+        answers
+            .split_whitespace()
+            .find_map(|word| word.strip_prefix(name)?.parse().ok())
+    };
+    let tally = || {
+        Some(Tally {
+            violations: count("complaints=")?,
+            opens: count("opens=")?,
+            posts: count("posts=")?,
+        })
+    };
+    tally().context("the simulator has gone")
+}
+
+fn is_locked(place: &Path) -> bool {
+    File::open(place)
+        .is_ok_and(|directory| Flock::lock(directory, FlockArg::LockSharedNonblock).is_err())
 }
 
 /// Waits for the server in `place`. Returns a connection to it, and its own directory.
@@ -89,6 +106,17 @@ pub fn find(place: &Path) -> Result<(UnixStream, PathBuf)> {
                     && start.elapsed() < START_TIME =>
             {
                 thread::sleep(Duration::from_millis(20));
+            }
+            // The server holds the lock, but its link leads nowhere here.
+            Err(_)
+                if fs::read_link(place.join(LINK)).is_ok_and(|target| !target.exists())
+                    && is_locked(place) =>
+            {
+                bail!(
+                    "the simulator in {} has its files in a temporary directory that is not shared with this \
+                 process: start it with TMPDIR set to a directory that both see at one path",
+                    place.display()
+                )
             }
             found => {
                 return found.with_context(|| {
@@ -108,10 +136,12 @@ impl Attachment {
             "that simulator is another user's"
         );
 
-        stream.write_all(b"log\n")?;
+        stream.write_all(b"attach\nlog\n")?;
         let mut lines = BufReader::new(stream.try_clone()?)
             .lines()
             .map_while(Result::ok);
+        let answer = lines.next().context("the simulator has gone")?;
+        ensure!(answer == "ok", "{}", answer.trim_start_matches("error "));
         lines
             .find(|line| line == "ok")
             .context("the simulator has gone")?;
@@ -124,7 +154,7 @@ impl Attachment {
             }
         });
         Ok(Self {
-            violations_before: violations(&sim_directory)?,
+            before: tally(&sim_directory)?,
             sim_directory,
             server: server.pid(),
             stream,
@@ -133,12 +163,16 @@ impl Attachment {
         })
     }
 
-    /// Returns how often the model has complained meanwhile.
-    pub fn leave(self) -> Result<u64> {
-        let count = violations(&self.sim_directory).context("the simulator has gone")?;
+    /// Returns what has happened meanwhile.
+    pub fn leave(self) -> Result<Tally> {
+        let now = tally(&self.sim_directory).context("the simulator has gone")?;
         self.leaving.store(true, Relaxed);
         self.stream.shutdown(Shutdown::Write)?;
         _ = self.echo.join();
-        Ok(count - self.violations_before)
+        Ok(Tally {
+            violations: now.violations - self.before.violations,
+            opens: now.opens - self.before.opens,
+            posts: now.posts - self.before.posts,
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
-use nix::unistd::Pid;
+use nix::sys::socket::{UnixCredentials, getsockopt};
+use nix::unistd::{Pid, geteuid};
 
 use super::server::{Adapter, Server};
 use crate::linux::uverbs::Usage;
@@ -37,6 +37,10 @@ pub fn start(server: &Arc<Server>, directory: &Path) -> Result<()> {
 
 fn serve(server: &Server, connection: OwnedFd) {
     let stream = UnixStream::from(connection);
+    let is_own = |peer: UnixCredentials| [0, geteuid().as_raw()].contains(&peer.uid());
+    if !getsockopt(&stream, PeerCredentials).is_ok_and(is_own) {
+        return;
+    }
     let mut reader = BufReader::new(&stream);
     loop {
         let mut line = Vec::new();
@@ -66,6 +70,7 @@ fn serve(server: &Server, connection: OwnedFd) {
             break;
         }
     }
+    server.attached.lock().remove(&stream.as_raw_fd());
     // The log may have a copy.
     _ = stream.shutdown(Shutdown::Both);
 }
@@ -120,6 +125,13 @@ fn execute(server: &Server, client: &UnixStream, line: &str) -> Result<Values> {
         ["counts"] => return Ok(counts(server)),
         ["listeners"] => return one("listeners", server.manager.listeners() as u64),
         ["complaints"] => return one("complaints", server.finish()),
+        // Only `hns-sim --attach` sends this.
+        ["attach"] => match getsockopt(client, PeerCredentials)?.pid() {
+            0 => bail!(
+                "the simulator cannot see this process, and so cannot reach its memory: run both in one PID namespace"
+            ),
+            pid => _ = server.attached.lock().insert(client.as_raw_fd(), pid),
+        },
         ["log"] => log::add_listener(client.try_clone()?)?,
         [name, ref rest @ ..] if name.starts_with("hns_") => {
             let card =
@@ -194,6 +206,8 @@ fn counts(server: &Server) -> Values {
         ("contexts", total(|usage| usage.files as u64)),
         ("objects", total(|usage| usage.objects as u64)),
         ("syscalls", total(|usage| usage.commands)),
+        ("opens", server.opens.load(Relaxed)),
+        ("posts", server.posts.load(Relaxed)),
         ("doorbells", server.doorbells.load(Relaxed)),
     ];
     counts.map(|(name, value)| (name.to_owned(), value)).into()

@@ -8,6 +8,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use hns_sim_protocol::{DEVICE_PAGE_MAGIC, GDB_SCRIPT};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::geteuid;
 use tempfile::TempDir;
 
 use super::environment::suits_a_list;
@@ -19,8 +21,6 @@ const LONGEST_PARENT: usize = 64;
 
 pub struct Directory {
     directory: TempDir,
-    /// The number of each card's node.
-    pub nodes: Vec<u8>,
     /// Removes the directory if we are killed: it waits for the end of a pipe that only we hold.
     _cleaner: Child,
 }
@@ -47,12 +47,17 @@ impl Directory {
             .process_group(0)
             .spawn()
             .context("cannot run /bin/sh")?;
-        let nodes = fs::write(directory.path().join(GDB_SCRIPT), gdb_script(page_size))
+        // As in the real `/sys`, all may read. Only root's directory lets others in, since only root's daemon can change its user.
+        let mask = umask(Mode::from_bits_truncate(0o022));
+        fs::write(directory.path().join(GDB_SCRIPT), gdb_script(page_size))
             .and_then(|()| sysfs::populate(directory.path(), machines))
             .with_context(|| format!("cannot fill {}", directory.path().display()))?;
+        umask(mask);
+        if geteuid().is_root() {
+            fs::set_permissions(&directory, fs::Permissions::from_mode(0o711))?;
+        }
         Ok(Self {
             directory,
-            nodes,
             _cleaner: cleaner,
         })
     }

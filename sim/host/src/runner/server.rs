@@ -1,7 +1,9 @@
 //! The threads that do the kernel's work: one for each connection, and some for timers and files.
 
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,11 +14,13 @@ use std::{io, thread};
 use anyhow::{Context, Result};
 use hns_core::Errno;
 use hns_device::Bar;
-use hns_sim_protocol::{FileId, Register, Reply, Request, SOCKET};
+use hns_hw::Layout;
+use hns_hw::doorbell::{Doorbell, DoorbellKind};
+use hns_sim_protocol::{FileId, NETLINK_BYTES, Register, Reply, Request, SOCKET};
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::makedev;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, geteuid};
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
@@ -25,10 +29,10 @@ use super::plain_doorbells::PlainDoorbells;
 use super::scheduler::Scheduler;
 use super::sysfs;
 use crate::linux::clock::Clock;
-use crate::linux::program::Programs;
+use crate::linux::program::{Programs, status_field};
 use crate::linux::task::Task;
 use crate::linux::uverbs::{self, Mapping, Uverbs};
-use crate::linux::{EBADF, ENOENT, cm};
+use crate::linux::{EBADF, ENOENT, cm, netlink};
 use crate::log;
 use crate::machine::Machine;
 use crate::options::{Capability, Options};
@@ -44,7 +48,6 @@ pub struct Adapter {
     pub uverbs: Uverbs,
     pub scheduler: Scheduler,
     plain: Option<PlainDoorbells>,
-    node: u8,
 }
 
 impl Adapter {
@@ -67,7 +70,12 @@ pub struct Server {
     pub manager: cm::Manager,
     pub programs: Programs,
     pub clock: Arc<Clock>,
+    /// How often programs have opened a card, rung any doorbell, and rung one for sends.
+    pub opens: AtomicU64,
     pub doorbells: AtomicU64,
+    pub posts: AtomicU64,
+    /// The process of each `hns-sim --attach`, by its connection. Their descendants and ours may become another user.
+    pub attached: Mutex<HashMap<RawFd, i32>>,
     directory: PathBuf,
     prefetch: bool,
     violations: AtomicU64,
@@ -78,11 +86,11 @@ pub struct Server {
 
 impl Server {
     pub fn new(machines: Vec<Machine>, options: &Options, directory: &Directory) -> Result<Self> {
-        let manager = cm::Manager::new(machines.len(), machines[0].driver.attr().max_mtu)?;
+        let attr = machines[0].driver.attr();
+        let manager = cm::Manager::new(machines.len(), attr.max_mtu, attr.local_ca_ack_delay)?;
         let clock = Arc::new(Clock::create(directory.path()).context("cannot share the clock")?);
         let adapter = |machine: Machine| {
             Ok(Adapter {
-                node: directory.nodes[usize::from(machine.card.position())],
                 scheduler: Scheduler::new(&machine.card, options.has(Capability::Deferred, false)),
                 plain: options
                     .plain_doorbells
@@ -99,7 +107,10 @@ impl Server {
             manager,
             clock,
             programs: Programs::new(options.memlock.0),
+            opens: AtomicU64::new(0),
             doorbells: AtomicU64::new(0),
+            posts: AtomicU64::new(0),
+            attached: Mutex::default(),
             directory: directory.path().to_owned(),
             prefetch: options.has(Capability::Prefetch, false),
             violations: AtomicU64::new(0),
@@ -156,6 +167,8 @@ impl Server {
         let path = self.directory.join(SOCKET);
         let listener =
             listen(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
+        // A daemon may drop root before it connects. `serve` checks who it is.
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o666))?;
         self.accept("task", listener.into(), Self::serve);
         self.repeat("manager files", |server| server.manager.await_files());
         self.repeat("manager timers", |server| server.manager.await_timers());
@@ -251,8 +264,23 @@ impl Server {
         })
     }
 
+    fn devices(&self) -> Vec<netlink::Device> {
+        let device = |(adapter, card): (&Adapter, u8)| netlink::Device {
+            card,
+            index: self.manager.device_index(card),
+            firmware: sysfs::firmware(&adapter.uverbs.machine),
+            is_up: adapter.uverbs.is_link_up(),
+        };
+        self.adapters.iter().zip(0..).map(device).collect()
+    }
+
     fn store(&self, adapter: &Adapter, register: Register, data: &[u8]) {
         self.doorbells.fetch_add(1, Relaxed);
+        let is_send = || Doorbell::from_bytes(data).get(Doorbell::CMD) == DoorbellKind::SQ.bits();
+        self.posts.fetch_add(
+            (matches!(register, Register::DirectWqe(_)) || is_send()).into(),
+            Relaxed,
+        );
         let card = adapter.card();
         adapter.scheduler.note_call(card);
         match register {
@@ -266,6 +294,12 @@ impl Server {
         let Ok(peer) = socket::getsockopt(&connection, PeerCredentials) else {
             return;
         };
+        let is_runner = |pid| {
+            pid == Pid::this().as_raw() || self.attached.lock().values().any(|&other| other == pid)
+        };
+        if peer.uid() != geteuid().as_raw() && !ancestors(peer.pid()).any(is_runner) {
+            return;
+        }
         let task = Task::new(self.programs.connect(Pid::from_raw(peer.pid())), connection);
         while let Some(request) = task.receive() {
             let answer = self.answer(&task, request);
@@ -292,16 +326,26 @@ impl Server {
             Request::Open {
                 node,
                 verbose,
-                c_provider,
+                credentials,
             } => {
-                let adapter = self
-                    .adapters
-                    .iter()
-                    .find(|adapter| adapter.node == node)
-                    .ok_or(ENOENT)?;
-                value = adapter.uverbs.open(task, verbose, c_provider)?.into();
+                let adapter = self.adapters.get(usize::from(node)).ok_or(ENOENT)?;
+                value = adapter.uverbs.open(task, verbose, credentials)?.into();
+                self.opens.fetch_add(1, Relaxed);
             }
-            Request::OpenManager => value = self.manager.open(task)?.into(),
+            Request::OpenManager { credentials } => {
+                value = self.manager.open(task, credentials)?.into()
+            }
+            Request::Netlink {
+                address,
+                length,
+                port_id,
+                answer,
+            } => {
+                let request = task.read(address, NETLINK_BYTES.min(length as usize))?;
+                let messages = netlink::answer(&request, port_id, &self.devices());
+                task.write(answer, &messages)?;
+                value = messages.len() as i64;
+            }
             Request::Identify { file } => {
                 let card = self
                     .adapter_of(file)
@@ -314,10 +358,17 @@ impl Server {
                 file,
                 address,
                 length,
+                credentials,
             } => {
                 match self.adapter_of(file) {
-                    Ok(adapter) => adapter.uverbs.write(task, file, address, length)?,
-                    Err(_) => self.manager.write(task, file, address, length)?,
+                    Ok(adapter) => {
+                        adapter
+                            .uverbs
+                            .write(task, file, address, length, credentials)?
+                    }
+                    Err(_) => self
+                        .manager
+                        .write(task, file, address, length, credentials)?,
                 }
                 value = length as i64;
             }
@@ -364,6 +415,15 @@ impl Server {
         }
         Ok((Reply::Done(value), None))
     }
+}
+
+/// A process, its parent, and so on.
+fn ancestors(pid: i32) -> impl Iterator<Item = i32> {
+    std::iter::successors(Some(pid), |pid| {
+        status_field(format!("/proc/{pid}").as_ref(), "PPid")?
+            .parse()
+            .ok()
+    })
 }
 
 fn listen(path: &Path) -> nix::Result<OwnedFd> {

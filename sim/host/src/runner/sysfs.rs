@@ -1,8 +1,6 @@
 //! What Linux would show of the cards in `/sys` and `/dev`, in the same layout.
 
-use std::ffi::OsString;
 use std::fmt::Display;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -17,6 +15,7 @@ use crate::port;
 
 /// The version of hns-abi, which has never changed.
 const DRIVER_ABI_VERSION: u32 = 1;
+const LOOPBACK: &str = "/sys/class/net/lo";
 const VERBS_CLASS: &str = "sys/class/infiniband_verbs";
 
 fn put(directory: &Path, files: &[(&str, &dyn Display)]) -> io::Result<()> {
@@ -56,20 +55,13 @@ fn port_directory(root: &Path, card: u8) -> PathBuf {
     ))
 }
 
-/// Makes a directory for each node, and returns the nodes' numbers in the order of a listing. That is
-/// the file system's choice, and libibverbs's order of devices, which is to start with `hns_0`.
-fn list_nodes(verbs: &Path, count: usize) -> io::Result<Vec<u8>> {
-    (0..count).try_for_each(|node| fs::create_dir_all(verbs.join(format!("uverbs{node}"))))?;
-    let number = |name: OsString| name.as_bytes().last().map_or(0, |digit| digit - b'0');
-    fs::read_dir(verbs)?
-        .map(|entry| Ok(number(entry?.file_name())))
-        .collect()
+pub fn firmware(machine: &Machine) -> String {
+    let part = |shift| ((machine.driver.attr().fw_ver >> shift) as u16).to_string();
+    [32u32, 16, 0].map(part).join(".")
 }
 
-/// Returns the number of each card's node.
-pub fn populate(root: &Path, machines: &[Machine]) -> io::Result<Vec<u8>> {
+pub fn populate(root: &Path, machines: &[Machine]) -> io::Result<()> {
     let verbs = root.join(VERBS_CLASS);
-    let nodes = list_nodes(&verbs, machines.len())?;
     put(&verbs, &[("abi_version", &ABI_VERSION)])?;
     put(
         &root.join("sys/class/misc/rdma_cm"),
@@ -79,17 +71,16 @@ pub fn populate(root: &Path, machines: &[Machine]) -> io::Result<Vec<u8>> {
         ],
     )?;
     add_node(root, MANAGER_NODE)?;
-    for (machine, &node) in machines.iter().zip(&nodes) {
-        add_card(root, machine, node)?;
-    }
-    Ok(nodes)
+    machines
+        .iter()
+        .try_for_each(|machine| add_card(root, machine))
 }
 
-fn add_card(root: &Path, machine: &Machine, node: u8) -> io::Result<()> {
+fn add_card(root: &Path, machine: &Machine) -> io::Result<()> {
     let (card, attr) = (machine.card.position(), machine.driver.attr());
     let (name, verbs) = (
         port::device_name(card),
-        root.join(format!("{VERBS_CLASS}/uverbs{node}")),
+        root.join(format!("{VERBS_CLASS}/uverbs{card}")),
     );
     // With a PCI address in its path, MPICH would look for it in the real topology, and crash.
     let function = root.join(format!("sys/devices/platform/hns-sim.{card}"));
@@ -105,17 +96,15 @@ fn add_card(root: &Path, machine: &Machine, node: u8) -> io::Result<()> {
             ("numa_node", &0),
         ],
     )?;
-    let interface = port::NETWORK_DEVICE;
-    link(
-        format!("/sys/class/net/{interface}"),
-        &function.join("net").join(interface),
-    )?;
+    let interface = port::network_device(card);
+    link(LOOPBACK, &function.join("net").join(&interface))?;
+    link(LOOPBACK, &root.join(format!("sys/class/net/lo:hns{card}")))?;
     let device = function.join("infiniband").join(&name);
     // Absolute, for programs that follow links themselves.
     link(&device, &root.join("sys/class/infiniband").join(&name))?;
     link(
         &verbs,
-        &function.join(format!("infiniband_verbs/uverbs{node}")),
+        &function.join(format!("infiniband_verbs/uverbs{card}")),
     )?;
     link(&function, &device.join("device"))?;
     link(&function, &verbs.join("device"))?;
@@ -129,7 +118,6 @@ fn add_card(root: &Path, machine: &Machine, node: u8) -> io::Result<()> {
     )?;
 
     let guid = in_groups(&port::guid(card));
-    let firmware = [32, 16, 0].map(|shift| ((attr.fw_ver >> shift) as u16).to_string());
     put(
         &device,
         &[
@@ -137,12 +125,12 @@ fn add_card(root: &Path, machine: &Machine, node: u8) -> io::Result<()> {
             ("node_guid", &guid),
             ("sys_image_guid", &guid),
             ("node_desc", &""),
-            ("fw_ver", &firmware.join(".")),
+            ("fw_ver", &firmware(machine)),
         ],
     )?;
     add_port(&port_directory(root, card), card, attr.gid_tbl_len as usize)?;
     show_link(root, card, true)?;
-    add_node(root, &format!("{VERBS_NODE}{node}"))
+    add_node(root, &format!("{VERBS_NODE}{card}"))
 }
 
 fn add_port(port: &Path, card: u8, gid_slots: usize) -> io::Result<()> {
@@ -171,12 +159,15 @@ fn add_port(port: &Path, card: u8, gid_slots: usize) -> io::Result<()> {
         let gid = entry.map_or([0; 16], |entry| entry.gid);
         let is_v2 = entry.is_some_and(|entry| entry.kind == GidType::RoceV2);
         put(&gids, &[(&name, &in_groups(&gid))])?;
-        put(
-            &types,
-            &[(&name, &if is_v2 { "RoCE v2" } else { "IB/RoCE v1" })],
-        )?;
         if entry.is_some() {
-            put(&interfaces, &[(&name, &port::NETWORK_DEVICE)])?;
+            put(
+                &types,
+                &[(&name, &if is_v2 { "RoCE v2" } else { "IB/RoCE v1" })],
+            )?;
+            put(&interfaces, &[(&name, &port::network_device(card))])?;
+        } else {
+            // Reading this gives EINVAL, as reading an unused entry's type must.
+            link(format!("{LOOPBACK}/speed"), &types.join(name))?;
         }
     }
     for table in [gids, types] {

@@ -27,6 +27,9 @@ const SUITE: &[Check] = functions![programs::the_verbs_suite_passes];
 const SELF_TEST: &[Check] = functions![programs::the_self_test_passes];
 const INSPECTION: &[Check] = functions![programs::hnsctl_names_what_is_wrong];
 const MANAGER: &[Check] = functions![programs::the_connection_manager_gives_the_known_events];
+const SEQUENCES: &[Check] = functions![programs::the_simulator_answers_random_calls_as_linux_does];
+const DAEMON: &[Check] = functions![programs::a_daemon_drops_root_and_recovers_from_a_reset];
+const NAMESPACES: &[Check] = functions![programs::the_device_works_after_a_move_between_namespaces];
 const TWO_CARDS: &[Check] = functions![programs::traffic_passes_between_two_cards];
 const DCA: &[Check] = functions![programs::dca_serves_real_workloads];
 const RDS: &[Check] = functions![sockets::rds_carries_checked_messages];
@@ -154,8 +157,8 @@ pub const FULL: &[Row] = &[
     ("debian_12", Stock, Ours, Hip08, &[DEBIAN_12], &[PROBE, DATA, PROGRAMS, SELF_TEST, SUITE, FLUSH]),
     ("debian_12", Stock, Ours, Hip09, &[DEBIAN_12, RQ_INLINE, WITH_PYVERBS], &[PROBE, PYVERBS, SELF_TEST, SUITE, FLUSH, RELOAD]),
     ("applications", Stock, System, Hip08, &[WITH_APPLICATIONS], &[PROBE, DATA, PROGRAMS, APPLICATIONS, ECC, INJECTED, RELOAD, FAULTS]),
-    ("resets", Stock, System, Hip09, &[IOMMU], &[PROBE, DATA, PROGRAMS, ECC, INJECTED, RESETS, FAULTS]),
-    ("every_capability", Stock, Ours, Hip09, &[EVERY_CAPABILITY, "--page-size=16k --cards=2"], &[PROBE, DATA, PROGRAMS, TWO_CARDS, MANAGER, DMA_BUF, SUITE]),
+    ("resets", Stock, System, Hip09, &[IOMMU], &[PROBE, DATA, PROGRAMS, SEQUENCES, NAMESPACES, ECC, INJECTED, RESETS, FAULTS]),
+    ("every_capability", Stock, Ours, Hip09, &[EVERY_CAPABILITY, "--page-size=16k --cards=2"], &[PROBE, DATA, PROGRAMS, TWO_CARDS, MANAGER, DMA_BUF, SUITE, DAEMON]),
 
     ("debian_12", Module, System, Hip08, &[DEBIAN_12], &[PROBE, PROGRAMS, FAULTS]),
     ("debian_12", Module, Ours, Hip09, &[DEBIAN_12, storage::MODULES], &[PROBE, DATA, PROGRAMS, SELF_TEST, DCA, OPERATING, STORAGE, ECC, INJECTED, RELOAD, FAULTS, SUITE]),

@@ -1,8 +1,10 @@
 //! Other people's programs, unmodified, and our black-box suite.
 
 use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
 
-use hns_test_support::{Chip, Provider, Run, full, retry_known_races, workspace_root};
+use hns_test_support::{Chip, Provider, Run, Sim, full, retry_known_races, workspace_root};
 use xtask::cross::Toolchain;
 
 use crate::guest::{Driver, Guest};
@@ -138,20 +140,73 @@ pub fn the_connection_manager_connects(guest: &mut Guest) {
     retry_known_races(|| perftest(guest, "ib_write_bw", "-R -n 20"));
 }
 
+/// Builds one of the simulator's C programs for the guest. Returns its source file.
+fn compile(guest: &Guest, name: &str) -> PathBuf {
+    let source = workspace_root().join(format!("tests/programs/tests/programs/{name}.c"));
+    let toolchain = Toolchain::fetch().expect("the guest's toolchain");
+    let mut cc = toolchain.linker().gcc();
+    cc.arg("-o").arg(guest.path(name)).arg(&source);
+    cc.args(["-lrdmacm", "-libverbs"]).run().success();
+    source
+}
+
+pub fn the_simulator_answers_random_calls_as_linux_does(guest: &mut Guest) {
+    let (source, native) = (compile(guest, "sequences"), guest.path("sequences.native"));
+    let mut cc = Command::new("cc");
+    cc.arg("-o")
+        .arg(&native)
+        .arg(&source)
+        .args(["-lrdmacm", "-libverbs"])
+        .run()
+        .success();
+    let mut simulator = Sim::new(guest.machine.chip, Provider::Rust).command(native);
+    let ours = simulator
+        .args(["127.0.0.1", "0", "200"])
+        .run()
+        .success()
+        .stdout;
+    let linux = guest.run("sequences 192.0.2.1 0 200");
+    assert!(
+        linux.starts_with(
+            &fs::read_to_string(source.with_extension("txt")).expect("the transcript")
+        )
+    );
+    for (ours, linux) in ours.split("== ").zip(linux.split("== ")) {
+        assert!(ours == linux, "hns-sim gives {ours}Linux gives {linux}");
+    }
+    assert_eq!(
+        [ours, linux].map(|text| text.matches("== ").count()),
+        [200; 2]
+    );
+}
+
+/// The simulator is held to the same program.
+pub fn a_daemon_drops_root_and_recovers_from_a_reset(guest: &mut Guest) {
+    compile(guest, "daemon");
+    guest.run(
+        "daemon find_the_second_cards_address 192.0.2.11
+         for case in drop_root post_in_a_handler recover; do daemon $case 192.0.2.1; done",
+    );
+}
+
+/// The stock driver does not reset QP 1 for the move, and the model must bear that.
+pub fn the_device_works_after_a_move_between_namespaces(guest: &mut Guest) {
+    guest.run(
+        "rdma system set netns exclusive
+         ip netns add other
+         rdma dev set hns_0 netns other
+         ip netns delete other
+         eventually test -e /sys/class/infiniband/hns_0",
+    );
+    rping(guest);
+}
+
 /// The simulator's connection manager is held to the same transcript.
 pub fn the_connection_manager_gives_the_known_events(guest: &mut Guest) {
-    let source = workspace_root().join("tests/programs/tests/programs");
-    let mut cc = Toolchain::fetch()
-        .expect("the guest's toolchain")
-        .linker()
-        .gcc();
-    cc.arg("-o")
-        .arg(guest.path("manager"))
-        .arg(source.join("manager.c"));
-    cc.args(["-lrdmacm", "-libverbs"]).run().success();
+    let source = compile(guest, "manager");
     let (slow, known) = (
         if full() { "slow" } else { "" },
-        fs::read_to_string(source.join("manager.txt")).expect("the transcript"),
+        fs::read_to_string(source.with_extension("txt")).expect("the transcript"),
     );
     let known = if full() {
         &known

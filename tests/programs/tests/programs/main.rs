@@ -1,6 +1,7 @@
 //! Other people's programs, unmodified, under `hns-sim`.
 
 mod arm64;
+mod daemon;
 mod examples;
 mod manager;
 mod middleware;

@@ -10,11 +10,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define NEED(condition) ((condition) ? (void)0 : (printf("line %d: %m\n", __LINE__), exit(1)))
 #define SHOW(call) printf("%s: %s\n", #call, (call) ? strerror(errno) : "ok")
+/* The first of some numbers that no real QP has. */
+#define NO_QP 0xf00000
 
 static const char *own;
 static int port = 7100;
@@ -212,6 +217,89 @@ static void datagrams(void)
 	next("active", scene.active);
 }
 
+static struct rdma_cm_id *routed(int number, uint8_t timeout)
+{
+	struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+
+	NEED(!timeout || !rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1));
+	NEED(!rdma_resolve_addr(id, NULL, at(own, number), 10000) && next(NULL, id));
+	NEED(!rdma_resolve_route(id, 10000) && next(NULL, id));
+	return id;
+}
+
+static void requests(void)
+{
+	struct rdma_cm_id *listener = new_id(RDMA_PS_TCP), *first = routed(++port, 10), *second = routed(port, 0), *passive;
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RTS };
+	struct epoll_event edge = { EPOLLIN | EPOLLET };
+	int epoll = epoll_create1(0), mask, on = 1;
+
+	puts("== Options, edges, and a QP that is connected already");
+	NEED(!rdma_bind_addr(listener, at(own, port)) && !rdma_listen(listener, 0));
+	NEED(!epoll_ctl(epoll, EPOLL_CTL_ADD, listener->channel->fd, &edge));
+	NEED(!rdma_set_option(first, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(uint8_t){ 32 }, 1));
+	for (int count = 0; count < 2; count++) {
+		NEED(!rdma_connect(count ? routed(port, 0) : first, &(struct rdma_conn_param){ .qp_num = NO_QP + count }));
+		printf("edges: %d\n", epoll_wait(epoll, &edge, 1, 60000));
+	}
+	NEED(!rdma_init_qp_attr(passive = next(NULL, listener), &attr, &mask));
+	printf("the passive side's timeout: %d\n", attr.timeout);
+	attr.qp_state = IBV_QPS_RTR;
+	NEED(!rdma_init_qp_attr(passive, &attr, &mask));
+	printf("its class, which was set after the route: %d\n", attr.ah_attr.grh.traffic_class);
+	NEED(!rdma_accept(passive, &(struct rdma_conn_param){ .qp_num = NO_QP + 2 }) && next(NULL, first));
+	NEED(!rdma_establish(first) && next(NULL, passive));
+	NEED(!rdma_connect(second, &(struct rdma_conn_param){ .qp_num = NO_QP }));
+	next("second", second);
+	next("first", first);
+
+	puts("== The listener at that port has another address");
+	listener = new_id(RDMA_PS_TCP);
+	NEED(!rdma_set_option(listener, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &on, sizeof(on)));
+	NEED(!rdma_bind_addr(listener, (void *)&(struct sockaddr_in6){ AF_INET6, htons(++port) }) && !rdma_listen(listener, 0));
+	NEED(!rdma_connect(first = routed(port, 0), &(struct rdma_conn_param){ .qp_num = NO_QP + 3 }));
+	next("active", first);
+}
+
+static void show_file(const char *path)
+{
+	char text[64];
+	int fd = open(path, O_RDONLY);
+
+	printf("%s: %s\n", path, read(fd, text, sizeof(text)) < 0 ? strerror(errno) : "ok");
+}
+
+static void processes(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_id *id;
+	struct rlimit limit;
+
+	puts("== Processes");
+	errno = 0;
+	NEED(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	printf("errno after a success: %d\n", errno);
+	if (!fork()) {
+		SHOW(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+		channel = rdma_create_event_channel();
+		SHOW(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+		/* A daemon may close all that it has not opened itself. */
+		for (int fd = 3; fd < 1024; fd++)
+			if (!getsockname(fd, &(struct sockaddr){ 0 }, &(socklen_t){ 0 }))
+				close(fd);
+		usleep(50000);
+		/* Only the second of these makes new credentials. */
+		SHOW(seteuid(geteuid()) || rdma_bind_addr(id, at(own, 0)));
+		SHOW(setuid(getuid()) || rdma_listen(id, 0));
+		NEED(!getrlimit(RLIMIT_NOFILE, &limit) && !setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, limit.rlim_max }));
+		SHOW(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP));
+		_exit(0);
+	}
+	wait(NULL);
+	show_file("/sys/class/infiniband/hns_0/ports/1/gid_attrs/types/0");
+	show_file("/sys/class/infiniband/hns_0/ports/1/gid_attrs/types/15");
+}
+
 /* Under hns-sim there is no need to sit the time out. */
 static void hurry(void)
 {
@@ -244,6 +332,8 @@ int main(int count, char **arguments)
 	connections();
 	refusals(arguments[2]);
 	datagrams();
+	requests();
+	processes();
 	if (count > 3)
 		time_outs();
 }

@@ -150,3 +150,15 @@ fn each_address_of_the_host_leads_to_the_first_card() {
         pair_passes(&sim, &server, &client, "rdma-ping-2");
     }
 }
+
+/// The guest's tests have recorded these from Linux, and compare 200 seeds.
+#[test]
+fn random_calls_get_the_answers_of_linux() {
+    let program = compile("sequences.c", &["-lrdmacm", "-libverbs"]);
+    let sim = Sim::new(Chip::Hip09, Provider::Rust);
+    let output = Stage::new(&sim, &program, 1).with("127.0.0.1 0 5").run();
+    assert_eq!(
+        output.stdout,
+        fs::read_to_string(source("sequences.txt")).unwrap()
+    );
+}

@@ -25,7 +25,9 @@ fn it_says_which_chip_and_provider_are_in_use() {
         let output = run(&format!("{options} echo --chip")).success();
         assert_eq!(
             output.stderr,
-            format!("hns-sim: hns_0 is a modelled {said}\n")
+            format!(
+                "hns-sim: hns_0 is a modelled {said}\nhns-sim: no process has opened the card\n"
+            )
         );
         assert_eq!(output.stdout, "--chip\n");
     }

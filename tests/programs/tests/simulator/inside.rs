@@ -94,7 +94,7 @@ pub fn counts() -> BTreeMap<String, u64> {
 /// The [`counts`] that come down again.
 pub fn held() -> BTreeMap<String, u64> {
     let mut counts = counts();
-    counts.retain(|name, _| name != "syscalls" && name != "doorbells");
+    counts.retain(|name, _| !["syscalls", "opens", "posts", "doorbells"].contains(&&**name));
     assert_eq!(counts.len(), 5);
     counts
 }

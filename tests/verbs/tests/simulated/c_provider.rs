@@ -54,21 +54,15 @@ fn documented_defects_show() {
     }
 }
 
-/// Without its variable the simulator takes C libhns for ours, which shows what ours is held to.
+/// The simulator knows C libhns by what is loaded, whatever has become of the variable.
 #[test]
-fn only_c_is_excused_the_rules_that_it_breaks() {
-    let sim = theirs(Chip::Hip09).disable("direct-wqe");
+fn c_is_excused_the_rules_that_it_breaks_unless_they_are_asked_for() {
+    let sim = theirs(Chip::Hip09);
     let run = |sim: &Sim, wrapper: &[&str]| suite_under(sim, wrapper).arg("script").run();
-    const DISGUISE: &[&str] = &["env", "-u", "HNS_PROVIDER"];
-    run(&sim, &[]).success();
-    run(&sim.clone().disable("strict-provider"), DISGUISE).success();
-    for output in [
-        run(&sim, DISGUISE),
-        run(&sim.clone().enable("strict-provider"), &[]),
-    ] {
-        let is_reported = output
-            .stderr
-            .contains("(rule sge-index of strict-provider)");
-        assert!(is_reported && output.status.code() == Some(125), "{output}");
-    }
+    run(&sim, &["env", "-u", "HNS_PROVIDER"]).success();
+    let output = run(&sim.enable("strict-provider"), &[]);
+    let is_reported = output
+        .stderr
+        .contains("(rule sge-index of strict-provider)");
+    assert!(is_reported && output.status.code() == Some(125), "{output}");
 }

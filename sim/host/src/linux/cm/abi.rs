@@ -25,6 +25,7 @@ pub mod command {
     pub const SET_OPTION: u32 = 14;
     pub const NOTIFY: u32 = 15;
     pub const MIGRATE_ID: u32 = 18;
+    pub const WRITE_EVENT: u32 = 24;
 }
 
 pub mod space {
@@ -93,10 +94,10 @@ structures! {
         pkey: u16, hop_limit: u8, traffic_class: u8, paths: u8, sl: u8, mtu_selector: u8, rate_selector: u8, rate: u8,
         packet_life_time_selector: u8, packet_life_time: u8, preference: u8,
     }
-    /// It goes on with the device's index, which librdmacm does without.
+    WriteEvent { id: u32, reserved: u32, kind: u32, status: i32, argument: u64 }
     Route {
         node_guid: [u8; 8], paths: [PathRecord; 2], source: Address, destination: Address, path_count: u32, port: u8,
-        reserved: [u8; 3],
+        reserved: [u8; 3], device_index: u32, more_reserved: u32,
     }
     QpAttributes {
         mask: u32, state: u32, current_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32, rq_psn: u32,

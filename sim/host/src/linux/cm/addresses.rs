@@ -14,6 +14,8 @@ use crate::{log, port};
 
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 const LONGEST_BACKLOG: u32 = 1024;
+/// Linux's for RoCE. It is an exponent, so one more is the time there and back.
+const PACKET_LIFE_TIME: u8 = 16;
 
 fn wildcard_like(address: SocketAddr) -> SocketAddr {
     match address {
@@ -31,7 +33,7 @@ pub fn of_the_host() -> Vec<IpAddr> {
 }
 
 impl Network {
-    /// The cards are on 127.0.0.0/24. The host's other names for itself mean the first.
+    /// The cards are on 127.0.0.0/24. The host's other names for itself, such as 127.0.1.1, mean the first.
     fn card_at(&self, ip: IpAddr) -> Option<u8> {
         match ip.to_canonical() {
             IpAddr::V4(ip) if ip.octets().starts_with(&[127, 0, 0]) => {
@@ -110,33 +112,37 @@ impl Network {
     }
 
     pub fn listen(&mut self, handle: Handle, backlog: u32) -> Result {
+        let is_usual = (1..LONGEST_BACKLOG).contains(&backlog);
+        self[handle].backlog = if is_usual { backlog } else { LONGEST_BACKLOG };
         if self[handle].stage == Stage::Idle {
             self.bind(handle, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         let (Stage::Bound, Some(address)) = (self[handle].stage, self[handle].source) else {
             return Err(Errno::EINVAL);
         };
-        self.check_port(handle, address, false)?;
+        if self[handle].reuses_address {
+            self.check_port(handle, address, false)?;
+        }
         self[handle].reuses_address = false;
-        self[handle].backlog = if (1..LONGEST_BACKLOG).contains(&backlog) {
-            backlog
-        } else {
-            LONGEST_BACKLOG
-        };
         self.enter(handle, Stage::Listening);
         Ok(())
     }
 
-    /// The id that listens at `address`.
-    pub fn listener(&self, space: u16, address: SocketAddr) -> Option<Handle> {
-        self.holders(space, address.port()).find(|&handle| {
-            let (id, own) = (&self[handle], self[handle].source.unwrap_or(address));
-            let is_there = match id.card {
-                Some(_) => id.card == self.card_at(address.ip()),
-                None => own.is_ipv4() == address.is_ipv4() || !self.is_single_stack(handle, own),
-            };
-            id.stage == Stage::Listening && is_there
+    /// The ids that listen at `address`'s port on its card, whatever their own address.
+    pub fn listeners(&self, space: u16, address: SocketAddr) -> impl Iterator<Item = Handle> {
+        let cards = [None, self.card_at(address.ip())];
+        self.holders(space, address.port()).filter(move |&handle| {
+            self[handle].stage == Stage::Listening && cards.contains(&self[handle].card)
         })
+    }
+
+    pub fn listens_at(&self, listener: Handle, address: SocketAddr) -> bool {
+        match self[listener].source {
+            Some(own) if own.ip().is_unspecified() => {
+                own.is_ipv4() == address.is_ipv4() || !self.is_single_stack(listener, own)
+            }
+            own => own == Some(address),
+        }
     }
 
     /// The card at the other end of an id that has an address there.
@@ -197,6 +203,12 @@ impl Network {
         if self[handle].stage != Stage::Resolved || timeout_ms == 0 {
             return Err(Errno::EINVAL);
         }
+        let id = &mut self[handle];
+        id.traffic_class = id.type_of_service;
+        id.packet_life_time = id
+            .ack_timeout
+            .and_then(|timeout| timeout.checked_sub(1))
+            .unwrap_or(PACKET_LIFE_TIME);
         self.enter(handle, Stage::Routed);
         self.tell(handle, Event::new(EventKind::RouteResolved, 0));
         Ok(())

@@ -11,9 +11,6 @@ use crate::port;
 
 /// What every UD QP of the connection manager has.
 pub const QKEY: u32 = 0x0123_4567;
-/// Linux's for RoCE. It is an exponent, so one more is the time there and back.
-const PACKET_LIFE_TIME: u8 = 16;
-const RATE_100_GBPS: u8 = 16;
 const EXACTLY: u8 = 2;
 
 fn gid(card: Option<u8>) -> [u8; 16] {
@@ -31,6 +28,7 @@ impl Network {
             return route;
         };
         (route.node_guid, route.port) = (port::guid(card), port::NUMBER);
+        route.device_index = self.indices[usize::from(card)];
         route.path_count = u32::from(!matches!(
             id.stage,
             Idle | Bound | Listening | Resolving | Resolved
@@ -42,30 +40,52 @@ impl Network {
             reversible: 1,
             mtu: self.mtu.into(),
             hop_limit: port::ROUTE_HOP_LIMIT,
-            traffic_class: id.type_of_service,
+            traffic_class: id.traffic_class,
             mtu_selector: EXACTLY,
             rate_selector: EXACTLY,
-            rate: RATE_100_GBPS,
+            flow_label: self.flow_label(handle).to_be(),
             packet_life_time_selector: EXACTLY,
-            packet_life_time: id
-                .ack_timeout
-                .map_or(PACKET_LIFE_TIME, |timeout| timeout.saturating_sub(1)),
+            packet_life_time: id.packet_life_time,
             ..PathRecord::new_zeroed()
         };
         route
     }
 
+    /// Linux's hash of the active side's port and the listener's.
+    fn flow_label(&self, handle: Handle) -> u32 {
+        let id = &self[handle];
+        let [own, theirs] =
+            [id.source, id.destination].map(|end| end.map_or(0, |end| u32::from(end.port())));
+        (if id.is_passive {
+            theirs * 31 + own
+        } else {
+            own * 31 + theirs
+        }) & 0xf_ffff
+    }
+
+    /// The exponent of the time for a packet's way there and back, and for the card to acknowledge it. The passive
+    /// side's packet life time comes from this figure of the active side's, and so has the card's share in it.
+    pub fn ack_timeout(&self, handle: Handle) -> u8 {
+        let round_trip = self[handle].packet_life_time.saturating_add(1);
+        // Two times of about one size take twice as long as either.
+        let doubling = u8::from(round_trip.abs_diff(self.ack_delay) <= 1);
+        match self[handle].is_passive {
+            true => round_trip,
+            false => round_trip.max(self.ack_delay).min(31 - doubling) + doubling,
+        }
+    }
+
     pub fn way_to_peer(&self, handle: Handle) -> AhAttr {
         let grh = GlobalRoute {
             dgid: gid(self.far_card(handle)),
+            flow_label: self.flow_label(handle),
             sgid_index: port::DEFAULT_GID,
             hop_limit: port::ROUTE_HOP_LIMIT,
-            traffic_class: self[handle].type_of_service,
+            traffic_class: self[handle].traffic_class,
             ..Default::default()
         };
         AhAttr {
             grh,
-            static_rate: RATE_100_GBPS,
             is_global: 1,
             port_num: port::NUMBER,
             ..Default::default()
@@ -75,9 +95,7 @@ impl Network {
     pub fn qp_attributes(&self, handle: Handle, state: u32) -> Result<QpAttributes> {
         use Stage::*;
         let id = &self[handle];
-        id.card
-            .filter(|_| id.stage != Removed)
-            .ok_or(Errno::EINVAL)?;
+        id.card.ok_or(Errno::EINVAL)?;
         let (own, theirs) = (&id.own.parameters, &id.theirs.parameters);
         // The later of the two messages decides how many reads each side issues and serves.
         let (issued, served) = match own.valid != 0 && (id.is_passive || theirs.valid == 0) {
@@ -95,7 +113,7 @@ impl Network {
                 (attr.port, attr.qkey) = (port::NUMBER, QKEY);
                 place | QpMask::QKEY
             }
-            (Bound | Listening | Resolving | Resolved | Routed, _) => {
+            (Bound | Resolving | Resolved | Routed, _) => {
                 attr.port = port::NUMBER;
                 place | QpMask::ACCESS_FLAGS
             }
@@ -121,7 +139,7 @@ impl Network {
             (Answered | Requested | Replying | Established, QpState::Rts) => {
                 (attr.sq_psn, attr.max_rd_atomic) = (id.their_psn, issued);
                 (attr.retry_count, attr.rnr_retry) = (id.retry_count, theirs.rnr_retry_count);
-                attr.timeout = id.ack_timeout.unwrap_or(PACKET_LIFE_TIME + 1);
+                attr.timeout = id.ack_timeout.unwrap_or(self.ack_timeout(handle));
                 let requester = when(
                     id.qp_type != qp_type::XRC_TGT,
                     QpMask::RETRY_CNT | QpMask::RNR_RETRY | QpMask::MAX_QP_RD_ATOMIC,

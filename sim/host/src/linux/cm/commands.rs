@@ -1,5 +1,6 @@
 //! The commands that librdmacm writes to an event channel.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use hns_core::{Errno, Result};
@@ -10,12 +11,28 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::abi::{self, command, space};
 use super::handshake::{BY_THE_PROGRAM, UNSUPPORTED_OPTION};
-use super::network::{Handle, Network, Stage};
+use super::network::{Handle, Id, Network, Stage};
+use crate::linux::program::status_field;
 use crate::linux::task::Task;
-use crate::linux::{EBADF, ENOSPC, ensure, read_padded};
+use crate::linux::{ENOENT, ENOSPC, ensure, read_padded};
 
 /// Of `enum ibv_event_type`.
 const COMMUNICATION_ESTABLISHED: u32 = 4;
+/// `RDMA_CM_EVENT_USER` and `RDMA_CM_EVENT_INTERNAL`, which a program may queue for itself on kernels after 6.12.
+const PROGRAMS_EVENTS: [u32; 2] = [18, 19];
+
+/// Taking a port below 1024 needs `CAP_NET_BIND_SERVICE`.
+fn check_may_bind(task: &Task, id: &Id, address: Option<SocketAddr>) -> Result {
+    let is_capable = || {
+        let mask = status_field(&task.directory(), "CapEff").unwrap_or_default();
+        u64::from_str_radix(&mask, 16).is_ok_and(|mask| mask & 1 << 10 != 0)
+    };
+    let is_low = address.is_some_and(|address| (1..1024).contains(&address.port()));
+    ensure(
+        id.stage != Stage::Idle || !is_low || is_capable(),
+        Errno(libc::EACCES),
+    )
+}
 
 /// Writes as much of a reply as the program has `room` for.
 fn write(task: &Task, address: u64, room: u16, reply: &(impl IntoBytes + Immutable)) -> Result {
@@ -40,7 +57,6 @@ pub fn serve(
     let input = bytes
         .get(HEADER..HEADER + usize::from(header.input))
         .ok_or(Errno::EINVAL)?;
-    ensure(network.has_channel(channel), EBADF)?;
     let (question, request, room): (abi::Question, abi::IdAndArgument, _) =
         (read_padded(input), read_padded(input), header.output);
     let answer = question.response;
@@ -58,11 +74,12 @@ pub fn serve(
                 .inspect_err(|_| _ = network.destroy(handle))
         }
         command::DESTROY_ID => {
-            let handle = network.check(channel, question.id)?;
+            let handle = network.check_even_if_removed(channel, question.id)?;
             write(task, answer, room, &network.destroy(handle))
         }
         command::MIGRATE_ID => {
-            let handle = network.check(task.file_id(question.argument as i32)?, question.id)?;
+            let old = task.file_id(question.argument as i32).map_err(|_| ENOENT)?;
+            let handle = network.check(old, question.id)?;
             write(task, answer, room, &network.migrate(handle, channel))
         }
         command::GET_EVENT => network.read_event(channel, |event| write(task, answer, room, event)),
@@ -77,21 +94,19 @@ pub fn serve(
         }
         command::BIND_IP => {
             let request: abi::Bind = read_padded(input);
-            network.bind(
-                network.check(channel, request.id)?,
-                request.address.parse()?.ok_or(Errno::EINVAL)?,
-            )
+            let handle = network.check(channel, request.id)?;
+            let address = request.address.parse()?;
+            check_may_bind(task, &network[handle], address)?;
+            network.bind(handle, address.ok_or(Errno::EINVAL)?)
         }
         command::RESOLVE_IP => {
             let request: abi::Resolve = read_padded(input);
             let destination = request.destination.parse()?.ok_or(Errno::EINVAL)?;
             let timeout = Duration::from_millis(request.timeout_ms.into());
-            network.resolve(
-                network.check(channel, request.id)?,
-                request.source.parse()?,
-                destination,
-                timeout,
-            )
+            let handle = network.check(channel, request.id)?;
+            let source = request.source.parse()?;
+            check_may_bind(task, &network[handle], source)?;
+            network.resolve(handle, source, destination, timeout)
         }
         command::RESOLVE_ROUTE => {
             network.resolve_route(network.check(channel, request.id)?, request.argument)
@@ -140,6 +155,24 @@ pub fn serve(
                 &value,
             )
         }
+        command::WRITE_EVENT => {
+            let abi::WriteEvent {
+                id,
+                kind,
+                status,
+                argument,
+                ..
+            } = read_padded(input);
+            ensure(PROGRAMS_EVENTS.contains(&kind), Errno::EINVAL)?;
+            let event = abi::Event {
+                kind,
+                status,
+                ..abi::Event::new_zeroed()
+            };
+            network.tell(network.check(channel, id)?, event.with(&argument));
+            Ok(())
+        }
+        number if number > command::WRITE_EVENT => Err(Errno::EINVAL),
         // Multicast, which the cards lack, and all that takes InfiniBand's own addresses.
         _ => Err(Errno::EOPNOTSUPP),
     }
@@ -159,7 +192,11 @@ fn set_option(
     let (id, on) = (&mut network[handle], value.iter().any(|&byte| byte != 0));
     match (option.level, option.name, value) {
         (OF_THE_ID, TYPE_OF_SERVICE, &[service]) => id.type_of_service = service,
-        (OF_THE_ID, ACK_TIMEOUT, &[timeout]) if !id.is_datagram() => id.ack_timeout = Some(timeout),
+        (OF_THE_ID, ACK_TIMEOUT, &[timeout])
+            if matches!(id.qp_type, qp_type::RC | qp_type::XRC_INI) =>
+        {
+            id.ack_timeout = Some(timeout)
+        }
         (OF_THE_ID, REUSE_ADDRESS, [_, _, _, _])
             if id.stage == Stage::Idle || on && id.stage != Stage::Listening =>
         {

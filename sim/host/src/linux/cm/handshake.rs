@@ -14,10 +14,10 @@ use crate::log;
 
 // Linux's own figures, for RoCE.
 const TRIES: u8 = 16;
-const ANSWER_TIME: Duration = Duration::from_millis(4608);
-/// How long to wait for an answer once the other side has sent an MRA (message receipt acknowledgement).
-const DECISION_TIME: Duration = Duration::from_millis(66_048);
-const TIME_WAIT: Duration = Duration::from_millis(512);
+/// The exponent of how long the other side may take to answer, and of that once it has sent an MRA (message receipt
+/// acknowledgement).
+const ANSWER_TIME: u8 = 20;
+const DECISION_TIME: u8 = 24;
 const MOST_RETRIES: u8 = 7;
 
 // The private data that each message carries, whatever was put in.
@@ -30,11 +30,17 @@ const DATAGRAM_REPLY_DATA: u8 = 136;
 // The reasons for a rejection.
 const GAVE_UP: u8 = 4;
 const NO_SUCH_SERVICE: u8 = 8;
+const STALE_CONNECTION: u8 = 10;
 pub const BY_THE_PROGRAM: u8 = 28;
 pub const UNSUPPORTED_OPTION: u8 = 35;
 // And for datagrams.
 const NO_DATAGRAM_SERVICE: i32 = 1;
 const DATAGRAMS_REFUSED: i32 = 2;
+
+/// Linux's rounding of 4.096 µs times two to the `exponent`.
+fn time(exponent: u8) -> Duration {
+    Duration::from_millis(1 << exponent.saturating_sub(8).min(31))
+}
 
 /// `parameters` as they travel in a message with `room` for private data.
 fn padded(mut parameters: Parameters, room: u8) -> Result<Parameters> {
@@ -112,16 +118,26 @@ impl Network {
             && !self[handle].is_datagram()
             && self.gets_through(handle);
         self[handle].tries += 1;
-        self.set_timer(
-            handle,
-            Some(if patient { DECISION_TIME } else { ANSWER_TIME }),
-        );
+        let id = &self[handle];
+        let wait = match (patient, id.is_passive || id.is_datagram()) {
+            (true, _) => time(DECISION_TIME) + 2 * time(id.packet_life_time),
+            (false, false) => time(ANSWER_TIME) + 2 * time(id.packet_life_time),
+            (false, true) => time(ANSWER_TIME),
+        };
+        self.set_timer(handle, Some(wait));
         match (stage, peer) {
             _ if !self.gets_through(handle) => {
                 log::explain("the connection manager has lost a message: a link is down")
             }
             (Stage::Requesting, None) => self.receive_request(handle),
             (Stage::Replying, Some((peer, Stage::Requesting))) => {
+                if self.end_stale_connection(handle) {
+                    return self.end(
+                        handle,
+                        rejection(STALE_CONNECTION, Parameters::new_zeroed()),
+                    );
+                }
+                self.note_remote_qp(peer, handle);
                 (self[peer].theirs, self[peer].their_psn) =
                     (self[handle].own, self[handle].own_psn);
                 self.enter(peer, Stage::Answered);
@@ -138,6 +154,30 @@ impl Network {
             (Stage::Leaving, None | Some((_, Stage::TimeWait))) => self.finish_leaving(handle, 0),
             _ => {}
         }
+    }
+
+    fn own_qp(&self, handle: Handle) -> (u8, u32) {
+        let id = &self[handle];
+        (id.card.unwrap_or(0), id.own.parameters.qp_num)
+    }
+
+    /// If the QP that `sender` names has a connection already, ends that and returns true.
+    fn end_stale_connection(&mut self, sender: Handle) -> bool {
+        let qp = self.own_qp(sender);
+        let Some(&old) = self.remote_qps.get(&qp) else {
+            return false;
+        };
+        log::explain(format_args!("QP {:#x} has another connection", qp.1));
+        if self[old].stage == Stage::Established {
+            self.begin(old, Stage::Leaving);
+        }
+        true
+    }
+
+    fn note_remote_qp(&mut self, receiver: Handle, sender: Handle) {
+        let qp = self.own_qp(sender);
+        self.remote_qps.insert(qp, receiver);
+        self[receiver].remote_qp = Some(qp);
     }
 
     pub fn time_out(&mut self, handle: Handle) {
@@ -170,41 +210,63 @@ impl Network {
         Ok(())
     }
 
+    fn refuse(&mut self, active: Handle, reason: u8) {
+        let data = Parameters::new_zeroed();
+        let event = match (self[active].is_datagram(), reason) {
+            (true, NO_SUCH_SERVICE) => datagram_refusal(NO_DATAGRAM_SERVICE, data),
+            (true, _) => datagram_refusal(DATAGRAMS_REFUSED, data),
+            (false, _) => rejection(reason, data),
+        };
+        self.end(active, event);
+    }
+
+    /// The listener for `active`'s request for a QP of `kind`, or the reason to refuse it.
+    fn choose_listener(&mut self, active: Handle, kind: u8) -> Result<Handle, u8> {
+        if !self[active].is_datagram() && self.end_stale_connection(active) {
+            return Err(STALE_CONNECTION);
+        }
+        let address = self[active].destination.ok_or(NO_SUCH_SERVICE)?;
+        let mut reason = NO_SUCH_SERVICE;
+        for listener in self.listeners(self[active].space, address) {
+            if self.listens_at(listener, address) && [0, kind].contains(&self[listener].qp_type) {
+                return Ok(listener);
+            }
+            reason = BY_THE_PROGRAM;
+        }
+        log::explain(format_args!("rdma_connect: nobody listens at {address}"));
+        Err(reason)
+    }
+
     fn receive_request(&mut self, active: Handle) {
         let (id, card) = (&self[active], self.far_card(active));
         let (space, source, destination, request) = (id.space, id.source, id.destination, id.own);
-        let (is_datagram, psn, service) = (id.is_datagram(), id.own_psn, id.type_of_service);
-        let kind = if id.qp_type == qp_type::XRC_INI {
-            qp_type::XRC_TGT
-        } else {
-            id.qp_type
+        let (is_datagram, psn, service) = (id.is_datagram(), id.own_psn, id.traffic_class);
+        let life_time = self.ack_timeout(active).saturating_sub(1);
+        let kind = match id.qp_type {
+            qp_type::XRC_INI => qp_type::XRC_TGT,
+            other => other,
         };
-        let listener = destination.and_then(|address| self.listener(space, address));
-        let Some(listener) =
-            listener.filter(|&listener| [0, kind].contains(&self[listener].qp_type))
-        else {
-            destination.inspect(|address| {
-                log::explain(format_args!("rdma_connect: nobody listens at {address}"))
-            });
-            let refusal = match is_datagram {
-                true => datagram_refusal(NO_DATAGRAM_SERVICE, Parameters::new_zeroed()),
-                false => rejection(NO_SUCH_SERVICE, Parameters::new_zeroed()),
-            };
-            return self.end(active, refusal);
+        let listener = match self.choose_listener(active, kind) {
+            Ok(listener) => listener,
+            Err(reason) => return self.refuse(active, reason),
         };
-        // It will come again.
-        let Some(room) = self[listener].backlog.checked_sub(1) else {
-            return;
-        };
-        self[listener].backlog = room;
+        match self[listener].backlog {
+            0 if is_datagram => return self.refuse(active, BY_THE_PROGRAM),
+            // The request is dropped, and will come again.
+            0 => return,
+            _ => self[listener].backlog -= 1,
+        }
 
         let passive = self.create(self[listener].channel, 0, space, kind);
         let id = &mut self[passive];
         (id.stage, id.card, id.source, id.destination) =
             (Stage::Requested, card, destination, source);
         (id.peer, id.theirs, id.their_psn) = (Some(active), request, psn);
-        (id.retry_count, id.type_of_service, id.is_passive) =
-            (request.parameters.retry_count, service, true);
+        (id.retry_count, id.is_passive) = (request.parameters.retry_count, true);
+        (id.traffic_class, id.packet_life_time) = (service, life_time);
+        if !is_datagram {
+            self.note_remote_qp(passive, active);
+        }
         self[active].peer = Some(passive);
         let event = match is_datagram {
             true => {
@@ -222,13 +284,20 @@ impl Network {
     }
 
     /// The passive side's reply, or with no parameters the active side's last word.
-    pub fn accept(&mut self, handle: Handle, uid: u64, mut reply: Connect) -> Result {
+    /// One that fails becomes a rejection.
+    pub fn accept(&mut self, handle: Handle, uid: u64, reply: Connect) -> Result {
+        let outcome = self.reply(handle, uid, reply);
+        outcome.inspect_err(|_| _ = self.reject(handle, BY_THE_PROGRAM, Parameters::new_zeroed()))
+    }
+
+    fn reply(&mut self, handle: Handle, uid: u64, mut reply: Connect) -> Result {
         let room = if self[handle].is_datagram() {
             DATAGRAM_REPLY_DATA
         } else {
             REPLY_DATA
         };
-        match (self[handle].stage, reply.parameters.valid != 0) {
+        let is_reply = reply.parameters.valid != 0 || self[handle].is_datagram();
+        match (self[handle].stage, is_reply) {
             (Stage::Answered, false) => {
                 self.enter(handle, Stage::Established);
                 if let Some((peer, Stage::Replying)) = self.reachable_peer(handle) {
@@ -236,9 +305,7 @@ impl Network {
                 }
             }
             (Stage::Requested, true) => {
-                // A reply that cannot be sent becomes a rejection.
-                reply.parameters =
-                    padded(reply.parameters, room).inspect_err(|_| self.take_leave(handle))?;
+                reply.parameters = padded(reply.parameters, room)?;
                 reply.parameters.retry_count = 0;
                 (self[handle].uid, self[handle].own) = (uid, reply);
                 if !self[handle].is_datagram() {
@@ -287,8 +354,10 @@ impl Network {
             }
             _ => return Err(Errno::EINVAL),
         };
-        if let Some((peer, Requesting | Answered | Requested | Replying)) =
-            self.reachable_peer(handle)
+        // Until it has the reply, the active side lacks its peer's number. Only giving up does without that.
+        let is_addressed = self[handle].stage != Requesting || reason == GAVE_UP;
+        if let Some((peer, Requesting | Answered | Requested | Replying | Established | Leaving)) =
+            self.reachable_peer(handle).filter(|_| is_addressed)
         {
             self.end(peer, event);
         }
@@ -299,9 +368,8 @@ impl Network {
     pub fn disconnect(&mut self, handle: Handle) -> Result {
         use Stage::*;
         match self[handle].stage {
-            Idle | Bound | Listening | Resolving | Resolved | Routed | Removed => {
-                return Err(Errno::EINVAL);
-            }
+            Idle | Bound | Resolving | Resolved | Routed => return Err(Errno::EINVAL),
+            Listening if self[handle].card.is_none() => return Err(Errno::EINVAL),
             Established => self.begin(handle, Leaving),
             Left => {
                 if let Some((peer, Leaving)) = self.reachable_peer(handle) {
@@ -321,7 +389,7 @@ impl Network {
 
     fn wait_out(&mut self, handle: Handle) {
         self.enter(handle, Stage::TimeWait);
-        self.set_timer(handle, Some(TIME_WAIT));
+        self.set_timer(handle, Some(time(self.ack_timeout(handle))));
     }
 
     /// Says what an id that is about to go owes its peer. At each stage one of the two applies, at most.
@@ -332,7 +400,9 @@ impl Network {
             BY_THE_PROGRAM
         };
         _ = self.reject(handle, reason, Parameters::new_zeroed());
-        _ = self.disconnect(handle);
+        if (self[handle].qp_type, self[handle].stage) != (qp_type::XRC_TGT, Stage::Established) {
+            _ = self.disconnect(handle);
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Every id and event channel, and the clock of their timers.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
@@ -14,7 +14,9 @@ use hns_sim_protocol::FileId;
 
 use super::abi::{Connect, Event, EventKind};
 use super::addresses;
-use crate::linux::{ENOENT, ensure, pipes};
+use crate::linux::task::Opener;
+use crate::linux::unread::Unread;
+use crate::linux::{EBADF, ENOENT, ensure, pipes};
 
 /// What a program knows an id by.
 pub type Handle = u32;
@@ -59,8 +61,14 @@ pub struct Id {
     pub destination: Option<SocketAddr>,
     pub reuses_address: bool,
     pub one_family: Option<bool>,
+    /// The program's options. The first counts only for a route that is resolved later.
     pub type_of_service: u8,
     pub ack_timeout: Option<u8>,
+    /// Those of its route, which the passive side takes from the request.
+    pub traffic_class: u8,
+    pub packet_life_time: u8,
+    /// Its key in [`Network::remote_qps`], while it is there.
+    pub remote_qp: Option<(u8, u32)>,
     /// How many more requests may wait at a listener.
     pub backlog: u32,
     pub peer: Option<Handle>,
@@ -86,10 +94,12 @@ impl Id {
 }
 
 struct Channel {
-    /// It holds a byte while there is an event.
+    /// It is readable while there is an event.
     pipe: Arc<File>,
     /// Each with the id that it counts for, which for a request is the listener.
-    events: VecDeque<(Handle, Event)>,
+    events: Unread<Event>,
+    ids: BTreeSet<Handle>,
+    opener: Opener,
 }
 
 pub struct Network {
@@ -101,7 +111,12 @@ pub struct Network {
     pub last_port: u16,
     /// Whether each card's link is up.
     pub links: Vec<bool>,
+    /// Each card's device index. A device that has been reset is a new one.
+    pub indices: Vec<u32>,
+    /// The id that is connected to each QP, which is named by its card and its number.
+    pub remote_qps: HashMap<(u8, u32), Handle>,
     pub mtu: u8,
+    pub ack_delay: u8,
     pub host_addresses: Vec<IpAddr>,
     timers: BTreeSet<(Duration, Handle)>,
     started: Instant,
@@ -123,7 +138,7 @@ impl IndexMut<Handle> for Network {
 }
 
 impl Network {
-    pub fn new(cards: usize, mtu: u8) -> Self {
+    pub fn new(cards: usize, mtu: u8, ack_delay: u8) -> Self {
         let (ids, made, channels, ports, last_port, timers, skipped) = Default::default();
         Self {
             ids,
@@ -132,7 +147,10 @@ impl Network {
             ports,
             last_port,
             links: vec![true; cards],
+            indices: (0..cards as u32).collect(),
+            remote_qps: HashMap::new(),
             mtu,
+            ack_delay,
             host_addresses: addresses::of_the_host(),
             timers,
             started: Instant::now(),
@@ -152,8 +170,10 @@ impl Network {
             own_psn: self.made.wrapping_mul(SPREAD) >> 8,
             ..Id::default()
         };
-        self.ids.insert(self.made, id);
-        self.made
+        let handle = self.made;
+        self.ids.insert(handle, id);
+        self.siblings(handle).map(|ids| ids.insert(handle));
+        handle
     }
 
     pub fn get(&self, handle: Handle) -> Option<&Id> {
@@ -161,38 +181,57 @@ impl Network {
     }
 
     /// `handle`, if it is an id of `channel`.
-    pub fn check(&self, channel: FileId, handle: Handle) -> Result<Handle> {
+    pub fn check_even_if_removed(&self, channel: FileId, handle: Handle) -> Result<Handle> {
         let id = self.get(handle).ok_or(ENOENT)?;
         ensure(id.channel == channel, Errno::EINVAL).map(|()| handle)
     }
 
+    /// `handle`, if it is an id of `channel` whose device has not been removed.
+    pub fn check(&self, channel: FileId, handle: Handle) -> Result<Handle> {
+        let stage = self[self.check_even_if_removed(channel, handle)?].stage;
+        ensure(stage != Stage::Removed, Errno(nix::libc::ENXIO)).map(|()| handle)
+    }
+
+    /// The ids of the channel that `handle` is on.
+    fn siblings(&mut self, handle: Handle) -> Option<&mut BTreeSet<Handle>> {
+        Some(&mut self.channels.get_mut(&self.ids[&handle].channel)?.ids)
+    }
+
     /// Returns how many of its events the program has read.
     pub fn destroy(&mut self, handle: Handle) -> u32 {
+        if self.get(handle).is_none() {
+            return 0;
+        }
         self.take_leave(handle);
         self.release_port(handle);
-        self.set_timer(handle, None);
-        for (_, event) in self.withdraw_events(handle) {
+        self.enter(handle, Stage::Over);
+        for event in self.withdraw_events(handle) {
             if event.kind == EventKind::ConnectRequest as u32 {
                 self.destroy(event.id);
             }
         }
+        self.siblings(handle).map(|ids| ids.remove(&handle));
         self.ids.remove(&handle).map_or(0, |id| id.events_read)
     }
 
-    /// Moves an id and its unread events to `channel`. Returns how many the program has read.
+    /// Moves an id and its unread events to `channel`. Returns how many the program has read. As under Linux,
+    /// the new id of an unread request stays behind.
     pub fn migrate(&mut self, handle: Handle, channel: FileId) -> u32 {
         let events = self.withdraw_events(handle);
+        self.siblings(handle).map(|ids| ids.remove(&handle));
         self[handle].channel = channel;
-        for (_, event) in events {
-            self[event.id].channel = channel;
-            self.queue(handle, event);
-        }
+        self.siblings(handle).map(|ids| ids.insert(handle));
+        events
+            .into_iter()
+            .for_each(|event| self.queue(handle, event));
         self[handle].events_read
     }
 
     pub fn remove_card(&mut self, card: u8) {
-        for handle in self.ids_where(|id| id.card == Some(card) && id.stage != Stage::Removed) {
-            self.take_leave(handle);
+        self.indices[usize::from(card)] = self.indices.iter().max().map_or(0, |last| last + 1);
+        let handles = self.ids_where(|id| id.card == Some(card) && id.stage != Stage::Removed);
+        // Nothing more leaves the card, so a peer on another is not told.
+        for handle in handles {
             self.release_port(handle);
             self.enter(handle, Stage::Removed);
             self.tell(handle, Event::new(EventKind::DeviceRemoval, 0));
@@ -204,20 +243,30 @@ impl Network {
         ids.map(|(&handle, _)| handle).collect()
     }
 
-    pub fn add_channel(&mut self, channel: FileId, pipe: Arc<File>) {
-        let events = VecDeque::new();
-        self.channels.insert(channel, Channel { pipe, events });
+    pub fn add_channel(&mut self, channel: FileId, pipe: Arc<File>, opener: Opener) {
+        let (events, ids) = Default::default();
+        let open = Channel {
+            pipe,
+            events,
+            ids,
+            opener,
+        };
+        self.channels.insert(channel, open);
     }
 
-    pub fn has_channel(&self, channel: FileId) -> bool {
-        self.channels.contains_key(&channel)
+    pub fn opener(&self, channel: FileId) -> Result<&Opener> {
+        Ok(&self.channels.get(&channel).ok_or(EBADF)?.opener)
     }
 
     pub fn close_channel(&mut self, channel: FileId) {
-        self.channels.remove(&channel);
-        for handle in self.ids_where(|id| id.channel == channel) {
+        while let Some(&handle) = self
+            .channels
+            .get(&channel)
+            .and_then(|open| open.ids.first())
+        {
             self.destroy(handle);
         }
+        self.channels.remove(&channel);
     }
 
     /// Gives the program an event of `handle`.
@@ -235,23 +284,23 @@ impl Network {
     pub fn queue(&mut self, owner: Handle, event: Event) {
         let (uid, channel) = (self[owner].uid, self[owner].channel);
         if let (1.., Some(open)) = (uid, self.channels.get_mut(&channel)) {
-            open.events.push_back((owner, Event { uid, ..event }));
-            self.show_readiness(channel);
+            open.events.push(owner.into(), Event { uid, ..event });
+            // Each byte is an edge for epoll. They are taken back once the pipe is full, or no event is left.
+            if (&*open.pipe).write(&[0]).is_err() {
+                pipes::take_back(&open.pipe);
+                self.show_readiness(channel);
+            }
         }
     }
 
-    fn withdraw_events(&mut self, owner: Handle) -> VecDeque<(Handle, Event)> {
+    fn withdraw_events(&mut self, owner: Handle) -> Vec<Event> {
         let channel = self[owner].channel;
-        let Some(open) = self.channels.get_mut(&channel) else {
-            return VecDeque::new();
-        };
-        let withdrawn;
-        (withdrawn, open.events) = open
-            .events
-            .drain(..)
-            .partition(|(other, _)| *other == owner);
+        let withdrawn = self
+            .channels
+            .get_mut(&channel)
+            .map(|open| open.events.withdraw(owner.into()));
         self.show_readiness(channel);
-        withdrawn
+        withdrawn.unwrap_or_default()
     }
 
     /// Hands the oldest event to `deliver`, and keeps it if that fails.
@@ -261,19 +310,20 @@ impl Network {
         deliver: impl FnOnce(&Event) -> Result,
     ) -> Result {
         let events = &mut self.channels.get_mut(&channel).ok_or(Errno::EINVAL)?.events;
-        let &(owner, event) = events.front().ok_or(Errno::EAGAIN)?;
+        let &(owner, event) = events.first().ok_or(Errno::EAGAIN)?;
+        let owner = owner as Handle;
         deliver(&event)?;
-        events.pop_front();
+        events.remove_first();
         self[owner].events_read += 1;
         self[owner].backlog += u32::from(event.kind == EventKind::ConnectRequest as u32);
         self.show_readiness(channel);
         Ok(())
     }
 
-    /// Leaves one byte in the channel's pipe if it has an event, and otherwise none.
+    /// Leaves the channel's pipe empty just if it has no event.
     pub fn show_readiness(&self, channel: FileId) {
-        if let Some(Channel { pipe, events }) = self.channels.get(&channel) {
-            match (pipes::is_empty(pipe), events.is_empty()) {
+        if let Some(Channel { pipe, events, .. }) = self.channels.get(&channel) {
+            match (pipes::is_empty(pipe), events.first().is_none()) {
                 (true, false) => _ = (&**pipe).write(&[0]),
                 (false, true) => _ = pipes::take_back(pipe),
                 _ => {}
@@ -284,6 +334,10 @@ impl Network {
     /// Changes an id's stage, which ends whatever it waited for.
     pub fn enter(&mut self, handle: Handle, stage: Stage) {
         self.set_timer(handle, None);
+        if matches!(stage, Stage::TimeWait | Stage::Over | Stage::Removed) {
+            let qp = self[handle].remote_qp.take();
+            qp.map(|qp| self.remote_qps.remove(&qp));
+        }
         (self[handle].stage, self[handle].tries) = (stage, 0);
     }
 

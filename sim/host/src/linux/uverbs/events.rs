@@ -3,7 +3,7 @@
 //! Destroying an object takes back its unread events, and reports how many were read: libibverbs
 //! waits for that many to be acknowledged.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::fs;
 use std::io::Write;
 use std::os::fd::RawFd;
@@ -16,10 +16,11 @@ use hns_core::verbs::{Cookie, Event};
 use hns_kernel_abi::uverbs::{AsyncEventDesc, CompEventDesc};
 use hns_sim_protocol::{EVENT_FILE_PERMISSIONS, FileId};
 use parking_lot::Mutex;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::{Call, EBADF, Endpoint};
 use crate::linux::pipes;
+use crate::linux::unread::Unread;
 use crate::port;
 
 /// Of `enum ib_event_type`.
@@ -39,7 +40,7 @@ pub struct EventFile {
     owner: FileId,
     pipe: Arc<fs::File>,
     /// Events for which the pipe has no room yet.
-    backlog: Mutex<VecDeque<AsyncEventDesc>>,
+    backlog: Mutex<Unread<AsyncEventDesc>>,
 }
 
 impl EventFile {
@@ -82,11 +83,14 @@ impl EventFile {
     }
 
     fn push(&self, element: u64, event_type: u32) {
-        self.backlog.lock().push_back(AsyncEventDesc {
+        self.backlog.lock().push(
             element,
-            event_type,
-            reserved: 0,
-        });
+            AsyncEventDesc {
+                element,
+                event_type,
+                reserved: 0,
+            },
+        );
         self.flush();
     }
 
@@ -108,27 +112,28 @@ impl EventFile {
     /// Moves as much of the backlog into the pipe as fits.
     pub fn flush(&self) {
         let mut backlog = self.backlog.lock();
-        while let Some(event) = backlog.front() {
+        while let Some((_, event)) = backlog.first() {
             match (&*self.pipe).write(&event.as_bytes()[..self.record_size()]) {
                 Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => break,
                 // Written, or there is nobody left to read it.
-                _ => backlog.pop_front(),
-            };
+                _ => backlog.remove_first(),
+            }
         }
     }
 
     /// Takes back the unread events of `element`, and returns their number.
     fn withdraw(&self, element: u64) -> u32 {
         let mut backlog = self.backlog.lock();
+        // The pipe holds at most 64 KiB, and what is kept of that goes back in one write.
         let unread = pipes::take_back(&self.pipe);
-        for record in unread.rchunks_exact(self.record_size()) {
-            let mut event = AsyncEventDesc::new_zeroed();
-            event.as_mut_bytes()[..record.len()].copy_from_slice(record);
-            backlog.push_front(event);
-        }
-        let before = backlog.len();
-        backlog.retain(|event| event.element != element);
-        let withdrawn = before - backlog.len();
+        let mut kept = Vec::with_capacity(unread.len());
+        let others = unread
+            .chunks(self.record_size())
+            .filter(|record| !record.starts_with(element.as_bytes()));
+        others.for_each(|record| kept.extend_from_slice(record));
+        _ = (&*self.pipe).write_all(&kept);
+        let withdrawn =
+            (unread.len() - kept.len()) / self.record_size() + backlog.withdraw(element).len();
         drop(backlog);
         self.flush();
         withdrawn as u32

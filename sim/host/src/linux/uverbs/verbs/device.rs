@@ -1,7 +1,5 @@
 //! Contexts, and what the device and its port say of themselves.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use hns_core::verbs::{GidEntry, GidType};
 use hns_core::{Errno, ResetPage, Result};
 use hns_kernel_abi::hns::{AllocContext, context_config};
@@ -13,10 +11,6 @@ use crate::port;
 
 // From the enumerations of `verbs.h`.
 const ATOMIC_HCA: u32 = 1;
-const PORT_DOWN: u8 = 1;
-const PORT_ACTIVE: u8 = 4;
-const PHYSICALLY_DISABLED: u8 = 3;
-const PHYSICALLY_UP: u8 = 5;
 const LINK_LAYER_ETHERNET: u8 = 2;
 const WIDTH_4X: u8 = 2;
 const SPEED_25_GBPS: u8 = 32;
@@ -106,18 +100,14 @@ pub fn query_port(call: &Call, number: u32) -> Result<abi::QueryPortResp> {
     call.context()?;
     check_port(number)?;
     let attr = call.driver().attr();
-    let up = call.uverbs.link_up.load(Relaxed);
+    let (state, phys_state) = port::states(call.uverbs.is_link_up());
     Ok(abi::QueryPortResp {
         port_cap_flags: port_capabilities(),
         max_msg_sz: attr.max_msg_sz,
         gid_tbl_len: attr.gid_tbl_len,
         pkey_tbl_len: 1,
-        state: if up { PORT_ACTIVE } else { PORT_DOWN },
-        phys_state: if up {
-            PHYSICALLY_UP
-        } else {
-            PHYSICALLY_DISABLED
-        },
+        state,
+        phys_state,
         max_mtu: attr.max_mtu,
         active_mtu: attr.max_mtu,
         active_width: WIDTH_4X,

@@ -49,6 +49,10 @@ impl OpenEulerDca {
         }
     }
 
+    pub fn forget(&self, file: FileId) {
+        self.contexts.lock().remove(&file);
+    }
+
     fn restart_timer(&self, call: &Call, context: &mut Context) {
         context.due = self.clock.now() + AGEING;
         call.card().alarm().set(call.card().now() + AGEING);

@@ -95,10 +95,13 @@ pub fn create(
         .driver()
         .create_qp(init, sends.then(|| call.user(&payload)).transpose()?)?;
     let card = &call.uverbs.machine.card;
-    card.with(|model, _| model.set_vendor_qp(qp.number(), call.file.is_excused));
+    let (is_c, dialect) = (call.file.has_c_provider(call.task), call.uverbs.dialect);
+    card.with(|model, _| model.set_vendor_qp(qp.number(), is_c && !dialect.strict_for_all));
+    // C libhns overruns a direct-WQE window on any processor but Arm.
+    let may_have_window = !is_c || cfg!(target_arch = "aarch64") || dialect.windows_for_all;
     let window = qp
         .direct_wqe()
-        .filter(|_| call.file.offers_windows)
+        .filter(|_| may_have_window)
         .map(|leave| Window::offer(&call.file.windows, leave.offset()));
     if window.is_none() {
         reply.cap_flags &= !qp_cap::DIRECT_WQE;
