@@ -16,7 +16,7 @@ use std::process::{Command, ExitCode};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hns_sim_protocol::SERVER_VARIABLE;
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -29,10 +29,15 @@ use directory::Directory;
 use server::Server;
 
 fn start(options: &Options) -> Result<(Arc<Server>, Directory)> {
+    ensure!(
+        std::fs::read_link("/proc/self")
+            .is_ok_and(|own| own.as_os_str() == &*std::process::id().to_string()),
+        "/proc is not that of this PID namespace: mount it, as `unshare --mount-proc` does"
+    );
     let page_size = sysconf(SysconfVar::PAGE_SIZE)?.context("the page size is unknown")?;
     let machines = Machine::boot_all(options.models()?, &options.settings(page_size as u64))
         .context("the driver's probe failed")?;
-    let directory = Directory::create(&machines, page_size as u64)?;
+    let directory = Directory::create(&machines, page_size as u64, options.serve.is_some())?;
     let server = Arc::new(Server::new(machines, options, &directory)?);
     server.start()?;
     control::start(&server, directory.path())?;

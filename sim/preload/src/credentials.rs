@@ -1,21 +1,63 @@
-//! Counts the changes to the process's credentials. Linux takes a command by `write` only under the very
-//! credentials that the file was opened with, and each of these calls makes new ones,
-//! except that those for effective ids do nothing if no id changes.
+//! Tells one thread's credentials from another's. Linux takes a command by `write` only under the very
+//! credentials that the file was opened with. A thread starts with its creator's, and each of these
+//! calls makes new ones, except that those for effective ids do nothing if no id changes.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::system::{hide, next};
 
-static CHANGES: AtomicU32 = AtomicU32::new(0);
+#[derive(Clone, Copy)]
+pub struct Credentials {
+    pub id: u32,
+    /// The value of [`LAST_SHARED_CHANGE`] that these have taken into account.
+    seen: u32,
+}
 
-pub fn changes() -> u32 {
-    CHANGES.load(Relaxed)
+static LAST_ID: AtomicU32 = AtomicU32::new(0);
+/// The C library repeats a change of ids in every thread, and each makes its own credentials. These
+/// are the caller's, and stand in for those of a thread whose creator is not known.
+static LAST_SHARED_CHANGE: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static OWN: Cell<Option<Credentials>> = const { Cell::new(None) };
+}
+
+pub fn current() -> Credentials {
+    let seen = LAST_SHARED_CHANGE.load(Relaxed);
+    match OWN.get() {
+        Some(own) if own.seen == seen => own,
+        Some(_) => renew(),
+        None => inherit(Credentials { id: seen, seen }),
+    }
+}
+
+pub fn inherit(credentials: Credentials) -> Credentials {
+    OWN.set(Some(credentials));
+    credentials
+}
+
+fn renew() -> Credentials {
+    inherit(Credentials {
+        id: LAST_ID.fetch_add(1, Relaxed) + 1,
+        seen: LAST_SHARED_CHANGE.load(Relaxed),
+    })
 }
 
 fn note(result: c_int) -> c_int {
-    CHANGES.fetch_add((result == 0).into(), Relaxed);
+    if result == 0 {
+        let id = renew().id;
+        LAST_SHARED_CHANGE.store(id, Relaxed);
+        inherit(Credentials { id, seen: id });
+    }
     result
+}
+
+fn note_for_this_thread(has_changed: bool) {
+    if has_changed {
+        renew();
+    }
 }
 
 fn note_if_ids_change(call: impl FnOnce() -> c_int) -> c_int {
@@ -51,7 +93,26 @@ hide! {
         note_if_ids_change(|| real(own, effective, saved))
     }
 
-    fn setgroups | initgroups | capset: (first: *const c_void, second: *const c_void) -> c_int, real {
+    fn setgroups | initgroups: (first: *const c_void, second: *const c_void) -> c_int, real {
         note(real(first, second))
+    }
+
+    fn capset: (header: *const c_void, data: *const c_void) -> c_int, real {
+        let result = real(header, data);
+        note_for_this_thread(result == 0);
+        result
+    }
+
+    fn setfsuid | setfsgid: (id: u32) -> c_int, real {
+        let before = real(id);
+        note_for_this_thread(real(u32::MAX) != before);
+        before
+    }
+
+    fn prctl: (option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int, real {
+        let result = real(option, a, b, c, d);
+        let changes = [libc::PR_SET_KEEPCAPS, libc::PR_CAPBSET_DROP, libc::PR_SET_SECUREBITS];
+        note_for_this_thread(result == 0 && changes.contains(&option));
+        result
     }
 }

@@ -35,4 +35,6 @@ mod store;
 #[allow(unsafe_code)]
 mod system;
 #[allow(unsafe_code)]
+mod threads;
+#[allow(unsafe_code)]
 mod tools;

@@ -51,8 +51,8 @@ pub fn unlock_in_forked_child() {
     PROGRAM.locked.store(false, Ordering::Release);
 }
 
-/// Unblocks the signal, in case the program inherited it blocked.
-pub fn start() {
+/// Unblocks the signal, in case the process or the thread has started with it blocked.
+pub fn allow_faults() {
     let mut faults = default_action().sa_mask;
     // SAFETY: `faults` is a valid set.
     unsafe { libc::sigaddset(&mut faults, SIGSEGV) };
@@ -195,6 +195,24 @@ fn set_program_handler(handler: sighandler_t, flags: c_int) -> sighandler_t {
     exchange_program_action(Some(action)).sa_sigaction
 }
 
+/// Calls `call` with a copy of `set` that lets faults through.
+///
+/// # Safety
+/// `set` is null or a valid set.
+unsafe fn with_faults_allowed(
+    set: *const sigset_t,
+    call: impl FnOnce(*const sigset_t) -> c_int,
+) -> c_int {
+    // SAFETY: as this function requires.
+    let allowed = unsafe { set.as_ref() }.filter(|_| system::directory().is_some());
+    call(
+        allowed
+            .map(|set| without_faults(*set))
+            .as_ref()
+            .map_or(set, ptr::from_ref),
+    )
+}
+
 fn is_shared(signal: c_int) -> bool {
     signal == SIGSEGV && system::directory().is_some()
 }
@@ -229,8 +247,31 @@ hide! {
     }
 
     fn sigprocmask | pthread_sigmask: (how: c_int, set: *const sigset_t, old: *mut sigset_t) -> c_int, real {
-        let blocks = how != libc::SIG_UNBLOCK && system::directory().is_some();
-        let allowed = set.as_ref().filter(|_| blocks).map(|set| without_faults(*set));
-        real(how, allowed.as_ref().map_or(set, ptr::from_ref), old)
+        match how {
+            libc::SIG_UNBLOCK => real(how, set, old),
+            _ => with_faults_allowed(set, |set| real(how, set, old)),
+        }
+    }
+
+    // A handler that interrupts one of these runs with its mask.
+
+    fn sigsuspend: (set: *const sigset_t) -> c_int, real {
+        with_faults_allowed(set, |set| real(set))
+    }
+
+    fn ppoll: (fds: usize, count: usize, timeout: usize, set: *const sigset_t) -> c_int, real {
+        with_faults_allowed(set, |set| real(fds, count, timeout, set))
+    }
+
+    fn __ppoll_chk: (fds: usize, count: usize, timeout: usize, set: *const sigset_t, room: usize) -> c_int, real {
+        with_faults_allowed(set, |set| real(fds, count, timeout, set, room))
+    }
+
+    fn epoll_pwait: (fd: c_int, events: usize, room: c_int, timeout: c_int, set: *const sigset_t) -> c_int, real {
+        with_faults_allowed(set, |set| real(fd, events, room, timeout, set))
+    }
+
+    fn pselect: (count: c_int, reads: usize, writes: usize, errors: usize, timeout: usize, set: *const sigset_t) -> c_int, real {
+        with_faults_allowed(set, |set| real(count, reads, writes, errors, timeout, set))
     }
 }

@@ -241,7 +241,7 @@ unsafe extern "C" fn start(count: c_int, arguments: *const *const c_char) {
             variable(SERVER_VARIABLE).and_then(|pid| std::str::from_utf8(pid).ok()?.parse().ok());
         SERVER.store(server.unwrap_or(0), Relaxed);
         keeping_errno(admit_server);
-        crate::signals::start();
+        crate::signals::allow_faults();
         // SAFETY: the handler stays loaded, and makes only calls that are allowed after `fork`.
         unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
     }

@@ -136,7 +136,7 @@ impl Register {
     reason = "the fields are the arguments of the system calls"
 )]
 pub enum Request {
-    /// `open` of a card's node, by a program that may want reasons. `credentials` counts the changes to its own.
+    /// `open` of a card's node, by a program that may want reasons. `credentials` tells those of its threads apart.
     Open {
         node: u8,
         verbose: bool,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use hns_core::{Errno, Result};
 use hns_sim_protocol::FileId;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, tee};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use parking_lot::Mutex;
@@ -35,16 +35,33 @@ pub struct Pipes<Endpoint> {
     handling: Mutex<()>,
 }
 
+/// A copy of what has been written to a pipe and not yet read.
+pub fn peek(writer: &File) -> io::Result<Vec<u8>> {
+    let (copy, into_copy) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+    tee(
+        reader_of(writer)?,
+        into_copy,
+        usize::MAX,
+        SpliceFFlags::SPLICE_F_NONBLOCK,
+    )
+    .or_else(|error| (error == nix::Error::EAGAIN).then_some(0).ok_or(error))?;
+    let mut unread = Vec::with_capacity(1 << 16);
+    File::from(copy).read_to_end(&mut unread)?;
+    Ok(unread)
+}
+
+/// A reading end that we kept open would hide the program's `close`.
+fn reader_of(writer: &File) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK)
+        .open(format!("/proc/self/fd/{}", writer.as_raw_fd()))
+}
+
 /// Takes back what has been written to a pipe and not yet read.
 pub fn take_back(writer: &File) -> Vec<u8> {
     let mut unread = Vec::with_capacity(1 << 16);
-    // A reading end that we kept open would hide the program's `close`.
-    let path = format!("/proc/self/fd/{}", writer.as_raw_fd());
-    let reader = File::options()
-        .read(true)
-        .custom_flags(nix::libc::O_NONBLOCK)
-        .open(path);
-    _ = reader.and_then(|mut reader| reader.read_to_end(&mut unread));
+    _ = reader_of(writer).and_then(|mut reader| reader.read_to_end(&mut unread));
     unread
 }
 

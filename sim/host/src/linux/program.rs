@@ -96,7 +96,7 @@ impl Remote {
         SAID.call_once(|| {
             crate::log::say(format_args!(
                 "cannot reach the memory of process {} ({}): process_vm_readv must be \
-                 allowed by seccomp, and kernel.yama.ptrace_scope be 0 or 1. Another user's process needs CAP_SYS_PTRACE",
+                 allowed by seccomp, and kernel.yama.ptrace_scope be 0 or 1. A process that is another user's, or not dumpable, needs CAP_SYS_PTRACE",
                 self.pid,
                 error.desc()
             ));

@@ -27,22 +27,22 @@ pub struct Task {
 /// tricked into writing them. A fork, an exec and a change of user each make new credentials.
 pub struct Opener {
     process: Arc<Process>,
-    /// How often that process had changed its credentials.
-    changes: u32,
+    /// Which of that process's credentials the thread had.
+    credentials: u32,
 }
 
 impl Opener {
-    pub fn new(task: &Task, changes: u32) -> Self {
+    pub fn new(task: &Task, credentials: u32) -> Self {
         Self {
             process: Arc::clone(task.process()),
-            changes,
+            credentials,
         }
     }
 
-    pub fn check(&self, task: &Task, changes: u32) -> Result {
-        let is_same = Arc::ptr_eq(&self.process, task.process()) && self.changes == changes;
+    pub fn check(&self, task: &Task, credentials: u32) -> Result {
+        let is_same = Arc::ptr_eq(&self.process, task.process()) && self.credentials == credentials;
         ensure(is_same, Errno(libc::EACCES)).inspect_err(|_| {
-            log::explain("a device file takes no command after fork, exec or a change of user: open it afterwards");
+            log::explain("a device file takes no command after fork, exec or a change of user: open it afterwards, and start its threads afterwards too");
         })
     }
 }

@@ -26,11 +26,13 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn create(machines: &[Machine], page_size: u64) -> Result<Self> {
+    pub fn create(machines: &[Machine], page_size: u64, is_served: bool) -> Result<Self> {
         let wanted = env::temp_dir();
         let usable = wanted.is_absolute()
             && wanted.as_os_str().len() <= LONGEST_PARENT
-            && suits_a_list(&wanted);
+            && suits_a_list(&wanted)
+            // Root's command may become another user. A server's clients may share only this path with it.
+            && (is_served || !geteuid().is_root() || wanted.ancestors().all(lets_all_in));
         let parent = if usable { &wanted } else { Path::new("/tmp") };
         let directory = tempfile::Builder::new()
             .prefix("hns-sim.")
@@ -65,6 +67,10 @@ impl Directory {
     pub fn path(&self) -> &Path {
         self.directory.path()
     }
+}
+
+fn lets_all_in(directory: &Path) -> bool {
+    fs::metadata(directory).map_or(true, |found| found.permissions().mode() & 0o001 != 0)
 }
 
 /// A doorbell is a SIGSEGV on a page that starts with a known word. gdb is to stop at every other.

@@ -146,7 +146,9 @@ fn compile(guest: &Guest, name: &str) -> PathBuf {
     let toolchain = Toolchain::fetch().expect("the guest's toolchain");
     let mut cc = toolchain.linker().gcc();
     cc.arg("-o").arg(guest.path(name)).arg(&source);
-    cc.args(["-lrdmacm", "-libverbs"]).run().success();
+    cc.args(["-lrdmacm", "-libverbs", "-lpthread", "-lrt"])
+        .run()
+        .success();
     source
 }
 
@@ -185,7 +187,9 @@ pub fn a_daemon_drops_root_and_recovers_from_a_reset(guest: &mut Guest) {
     compile(guest, "daemon");
     guest.run(
         "daemon find_the_second_cards_address 192.0.2.11
-         for case in drop_root post_in_a_handler recover; do daemon $case 192.0.2.1; done",
+         for case in drop_root post_in_a_handler post_with_every_signal_blocked destroy_beside_an_unread_event recover; do
+             daemon $case 192.0.2.1
+         done",
     );
 }
 

@@ -1,12 +1,17 @@
 /* What long-running programs do, under hns-sim or Linux. Usage: daemon CASE CARDS-ADDRESS. It exits with 0 if that has worked. */
+#define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <net/if.h>
+#include <poll.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <sys/time.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -76,10 +81,46 @@ static void recover(void)
 	write_once(looped(new));
 }
 
+static struct rdma_event_channel *shared_channel;
+static pthread_barrier_t channel_made;
+
+/* Returns the errno of a command on the channel. */
+static void *try_channel(void *waits)
+{
+	struct rdma_cm_id *id;
+
+	if (waits)
+		pthread_barrier_wait(&channel_made);
+	return (void *)(long)(rdma_create_id(shared_channel, &id, NULL, RDMA_PS_TCP) ? errno : 0);
+}
+
+static void *keep_capabilities(void *unused)
+{
+	NEED(!prctl(PR_SET_KEEPCAPS, 1));
+	return try_channel(NULL);
+}
+
+static long result_of(pthread_t thread)
+{
+	void *result;
+
+	NEED(!pthread_join(thread, &result));
+	return (long)result;
+}
+
+/* Credentials are each thread's own, unless it has inherited them. */
 static void drop_root(void)
 {
+	pthread_t older, newer;
+
+	NEED(!pthread_barrier_init(&channel_made, NULL, 2) && !pthread_create(&older, NULL, try_channel, &channel_made));
 	NEED(!setgid(65534) && !setuid(65534));
 	write_once(looped(bound()));
+	shared_channel = rdma_create_event_channel();
+	pthread_barrier_wait(&channel_made);
+	NEED(result_of(older) == EACCES);
+	NEED(!pthread_create(&newer, NULL, keep_capabilities, NULL) && result_of(newer) == EACCES);
+	NEED(!pthread_create(&newer, NULL, try_channel, NULL) && !result_of(newer) && !try_channel(NULL));
 }
 
 static struct rdma_cm_id *handlers_id;
@@ -102,6 +143,52 @@ static void post_in_a_handler(void)
 		write_once(id);
 	}
 	NEED(handled > 0);
+}
+
+static void post_with_every_signal_blocked(void)
+{
+	struct sigevent event = { .sigev_notify = SIGEV_THREAD, .sigev_notify_function = (void *)on_alarm };
+	sigset_t all, others;
+	timer_t timer;
+
+	handlers_id = looped(bound());
+	signal(SIGALRM, on_alarm);
+	NEED(!sigfillset(&all) && !sigprocmask(SIG_SETMASK, &all, NULL));
+	others = all;
+	sigdelset(&others, SIGALRM);
+	NEED(!raise(SIGALRM) && sigsuspend(&others));
+	NEED(!raise(SIGALRM) && ppoll(NULL, 0, NULL, &others));
+	NEED(!raise(SIGALRM) && pselect(0, NULL, NULL, NULL, NULL, &others));
+	NEED(!raise(SIGALRM) && epoll_pwait(epoll_create(1), &(struct epoll_event){}, 1, -1, &others) && handled == 4);
+	NEED(!timer_create(CLOCK_MONOTONIC, &event, &timer));
+	NEED(!timer_settime(timer, 0, &(struct itimerspec){ .it_value.tv_nsec = 1 }, NULL));
+	while (handled < 5)
+		usleep(1000);
+}
+
+/* A CQ whose events have all been read goes without a trace on its channel. */
+static void destroy_beside_an_unread_event(void)
+{
+	struct rdma_cm_id *first = bound(), *second = bound();
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(first->verbs);
+	struct epoll_event edge = { EPOLLIN | EPOLLET };
+	int epoll = epoll_create(1);
+	struct ibv_cq *cq;
+	void *context;
+
+	for (struct rdma_cm_id *id = first; id; id = id == first ? second : NULL) {
+		struct ibv_cq *own = ibv_create_cq(id->verbs, 1, NULL, channel, 0);
+		struct ibv_qp_init_attr init = { .send_cq = own, .recv_cq = own, .cap = { 1, 1, 1, 1 }, .qp_type = IBV_QPT_RC };
+		struct ibv_recv_wr request = {}, *bad;
+
+		NEED(!rdma_create_qp(id, NULL, &init) && !ibv_req_notify_cq(own, 0) && !ibv_post_recv(id->qp, &request, &bad));
+		NEED(!ibv_modify_qp(id->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+		if (id == first)
+			NEED(!ibv_get_cq_event(channel, &cq, &context));
+	}
+	NEED(!epoll_ctl(epoll, EPOLL_CTL_ADD, channel->fd, &edge) && epoll_wait(epoll, &edge, 1, -1) == 1);
+	ibv_ack_cq_events(cq, 1);
+	NEED(!ibv_destroy_qp(first->qp) && !ibv_destroy_cq(cq) && !epoll_wait(epoll, &edge, 1, 0));
 }
 
 /* What rdma_write_cm_event sends, which older librdmacm lacks. */
@@ -136,6 +223,8 @@ int main(int count, char **arguments)
 	CASE(recover);
 	CASE(drop_root);
 	CASE(post_in_a_handler);
+	CASE(post_with_every_signal_blocked);
+	CASE(destroy_beside_an_unread_event);
 	CASE(write_an_event);
 	CASE(find_the_second_cards_address);
 	return 2;

@@ -26,7 +26,12 @@ fn a_daemon_recovers_from_a_reset_and_posts_in_a_handler() {
     Stage::new(&ours(), &program, 1)
         .with("post_in_a_handler 127.0.0.1")
         .run();
-    for case in ["write_an_event", "find_the_second_cards_address"] {
+    for case in [
+        "post_with_every_signal_blocked",
+        "destroy_beside_an_unread_event",
+        "write_an_event",
+        "find_the_second_cards_address",
+    ] {
         ours()
             .option("--cards", "2")
             .command(&program)
@@ -62,7 +67,14 @@ fn a_daemon_may_drop_root_first() {
         .arg("--require-traffic")
         .arg(&program)
         .args(["drop_root", "127.0.0.1"]);
-    let output = command.env("LD_DEBUG", "files").run().success();
+    let private = copy.path().join("private");
+    fs::create_dir(&private).unwrap();
+    fs::set_permissions(&private, fs::Permissions::from_mode(0o700)).unwrap();
+    let output = command
+        .env("TMPDIR", private)
+        .env("LD_DEBUG", "files")
+        .run()
+        .success();
     assert!(
         output.stderr.contains(&format!(
             "calling init: {}/lib/libhns",
@@ -156,6 +168,25 @@ fn a_container_that_the_simulator_cannot_serve_is_told_why() {
         output.stderr.contains("one PID namespace") && output.stderr.contains("TMPDIR") == full(),
         "{output}"
     );
+}
+
+#[test]
+fn a_container_needs_its_own_proc_and_gets_no_low_port() {
+    for (namespace, command, why) in [
+        ("--pid", "true", "/proc is not that of this PID namespace"),
+        (
+            "--mount",
+            "rping -s -a 127.0.1.1 -p 80",
+            "Permission denied",
+        ),
+    ] {
+        let mut unshare = Command::new("unshare");
+        unshare
+            .args(["--map-root-user", "--fork", namespace])
+            .arg(dist("bin/hns-sim"));
+        let output = unshare.args(command.split(' ')).run();
+        assert!(output.stderr.contains(why), "{output}");
+    }
 }
 
 #[test]

@@ -21,11 +21,13 @@ const COMMUNICATION_ESTABLISHED: u32 = 4;
 /// `RDMA_CM_EVENT_USER` and `RDMA_CM_EVENT_INTERNAL`, which a program may queue for itself on kernels after 6.12.
 const PROGRAMS_EVENTS: [u32; 2] = [18, 19];
 
-/// Taking a port below 1024 needs `CAP_NET_BIND_SERVICE`.
+/// Taking a port below 1024 needs `CAP_NET_BIND_SERVICE`, in the user namespace that maps every id.
 fn check_may_bind(task: &Task, id: &Id, address: Option<SocketAddr>) -> Result {
     let is_capable = || {
         let mask = status_field(&task.directory(), "CapEff").unwrap_or_default();
+        let ids = std::fs::read_to_string(task.directory().join("uid_map")).unwrap_or_default();
         u64::from_str_radix(&mask, 16).is_ok_and(|mask| mask & 1 << 10 != 0)
+            && ids.trim_end().ends_with(&u32::MAX.to_string())
     };
     let is_low = address.is_some_and(|address| (1..1024).contains(&address.port()));
     ensure(

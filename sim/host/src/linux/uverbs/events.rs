@@ -124,12 +124,17 @@ impl EventFile {
     /// Takes back the unread events of `element`, and returns their number.
     fn withdraw(&self, element: u64) -> u32 {
         let mut backlog = self.backlog.lock();
+        let is_its = |record: &[u8]| record.starts_with(element.as_bytes());
+        // Emptying the pipe hides the others' events for a moment, so it is done only if need be.
         // The pipe holds at most 64 KiB, and what is kept of that goes back in one write.
-        let unread = pipes::take_back(&self.pipe);
+        let unread = match pipes::peek(&self.pipe) {
+            Ok(unread) if !unread.chunks(self.record_size()).any(is_its) => Vec::new(),
+            _ => pipes::take_back(&self.pipe),
+        };
         let mut kept = Vec::with_capacity(unread.len());
         let others = unread
             .chunks(self.record_size())
-            .filter(|record| !record.starts_with(element.as_bytes()));
+            .filter(|record| !is_its(record));
         others.for_each(|record| kept.extend_from_slice(record));
         _ = (&*self.pipe).write_all(&kept);
         let withdrawn =
