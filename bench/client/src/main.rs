@@ -13,6 +13,7 @@
 //! | `idle QPS` | growth of peak resident memory, and of the driver's memory, in bytes |
 //! | `quiet WORKLOAD QPS SECONDS` | growth of resident and of pinned memory, and what `hnsctl inspect` says that DCA would save, in bytes |
 //! | `inspect QPS text\|json` | nanoseconds of `hnsctl inspect`, and how often a polling thread has slept meanwhile |
+//! | `simulator WORK OTHERS`, `rate BYTES` | operations, nanoseconds |
 //! | `turns QPS` | uverbs commands, messages |
 //! | `slowest quiet\|stuck posts\|others QPS` | QPs with a ring, milliseconds, 1 if it ended in time, uverbs commands in all, and in the slowest of each kind of call |
 //! | `first QPS` | uverbs commands in all first posts, and in the slowest |
@@ -31,6 +32,8 @@ mod queues;
 mod rows;
 #[allow(unsafe_code)]
 mod share;
+#[allow(unsafe_code)]
+mod simulator;
 mod slowest;
 mod threads;
 mod wake;
@@ -92,6 +95,8 @@ fn main() {
                 workloads::after_quiet(&rig, workload, number(qps), quiet).to_vec()
             }
             ["inspect", qps, format] => inspection::cost(&rig, number(qps), format).to_vec(),
+            ["simulator", work, others] => simulator::cost(&rig, work, number(others)).to_vec(),
+            ["rate", bytes] => simulator::rate(&rig, number(bytes)).to_vec(),
             ["turns", qps] => workloads::in_turn(&rig, number(qps)).to_vec(),
             ["slowest", "quiet", calls, qps] => slowest::among_quiet(&rig, calls, number(qps)),
             ["slowest", "stuck", calls, qps] => slowest::among_stuck(&rig, calls, number(qps)),

@@ -10,6 +10,7 @@ mod dca;
 mod inspection;
 mod objects;
 mod regression;
+mod simulator;
 mod slowest;
 mod table;
 mod targets;
@@ -41,6 +42,8 @@ enum Benchmark {
     Objects,
     /// The time that `hnsctl inspect` takes, and whether it holds up the process.
     Inspect,
+    /// The rate of hns-sim itself, and how its costs grow.
+    Simulator,
     /// The memory that DCA saves, and the instructions that it costs: the next seven tables, or those of them that are named.
     Dca,
     /// DCA: the instructions of a QP that has its ring.
@@ -100,6 +103,7 @@ fn run(benchmark: Benchmark, options: &Options) -> Result<()> {
         Benchmark::Control => control::run(&Lab::build()?, options),
         Benchmark::Objects => objects::run(&Lab::build()?),
         Benchmark::Inspect => inspection::run(&Lab::build()?),
+        Benchmark::Simulator => simulator::run(&Lab::build()?, options),
         Benchmark::Dca if DCA_TABLES.iter().any(named) => Ok(()),
         Benchmark::Dca => DCA_TABLES.iter().try_for_each(|&table| run(table, options)),
         Benchmark::Attached => dca::attached(&Lab::build()?),
