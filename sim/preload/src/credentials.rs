@@ -8,16 +8,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::system::{hide, next};
 
-#[derive(Clone, Copy)]
-pub struct Credentials {
-    pub id: u32,
-    /// The value of [`LAST_SHARED_CHANGE`] that these have taken into account.
-    seen: u32,
-}
+/// A number that rises with each change, in whichever thread.
+pub type Credentials = u32;
 
-static LAST_ID: AtomicU32 = AtomicU32::new(0);
-/// The C library repeats a change of ids in every thread, and each makes its own credentials. These
-/// are the caller's, and stand in for those of a thread whose creator is not known.
+static NEWEST: AtomicU32 = AtomicU32::new(0);
+/// The C library repeats a change of ids in every thread, and each makes its own credentials, so all
+/// before these are out of date. These are the caller's, and stand in for those of a thread whose
+/// creator is not known.
 static LAST_SHARED_CHANGE: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
@@ -25,11 +22,11 @@ thread_local! {
 }
 
 pub fn current() -> Credentials {
-    let seen = LAST_SHARED_CHANGE.load(Relaxed);
+    let shared = LAST_SHARED_CHANGE.load(Relaxed);
     match OWN.get() {
-        Some(own) if own.seen == seen => own,
+        Some(own) if own >= shared => own,
         Some(_) => renew(),
-        None => inherit(Credentials { id: seen, seen }),
+        None => inherit(shared),
     }
 }
 
@@ -39,17 +36,12 @@ pub fn inherit(credentials: Credentials) -> Credentials {
 }
 
 fn renew() -> Credentials {
-    inherit(Credentials {
-        id: LAST_ID.fetch_add(1, Relaxed) + 1,
-        seen: LAST_SHARED_CHANGE.load(Relaxed),
-    })
+    inherit(NEWEST.fetch_add(1, Relaxed) + 1)
 }
 
 fn note(result: c_int) -> c_int {
     if result == 0 {
-        let id = renew().id;
-        LAST_SHARED_CHANGE.store(id, Relaxed);
-        inherit(Credentials { id, seen: id });
+        LAST_SHARED_CHANGE.store(renew(), Relaxed);
     }
     result
 }

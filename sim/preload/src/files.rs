@@ -57,7 +57,7 @@ pub fn open_card(node: u8) -> Result<c_int> {
     let fd = channel::call(&Request::Open {
         node,
         verbose: system::variable(LOG_VARIABLE).is_some_and(is_raised),
-        credentials: credentials::current().id,
+        credentials: credentials::current(),
     })? as c_int;
     // SAFETY: these take no pointer.
     unsafe {
@@ -73,7 +73,7 @@ pub fn open_card(node: u8) -> Result<c_int> {
 }
 
 pub fn open_manager() -> Result<c_int> {
-    let credentials = credentials::current().id;
+    let credentials = credentials::current();
     mark(
         channel::call(&Request::OpenManager { credentials })? as c_int,
         MANAGER_MARK,
@@ -176,7 +176,7 @@ hide! {
         let written = real(fd, buffer, length);
         let refused = written == -1 && Errno::last() == Errno(libc::EBADF);
         let Some((file, mark)) = refused.then(|| marked_file(fd)).flatten() else { return written };
-        let request = Request::Write { file, address: buffer as u64, length: length as u64, credentials: credentials::current().id };
+        let request = Request::Write { file, address: buffer as u64, length: length as u64, credentials: credentials::current() };
         report(if mark == MANAGER_MARK { write_to_manager(fd, &request) } else { channel::call(&request) }) as ssize_t
     }
 
