@@ -5,7 +5,7 @@ use hns_verbs::{Api, Cq, Qp, QpSpec, Rig, State};
 use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::loops::List;
-use crate::meter::time;
+use crate::meter::nanoseconds;
 use crate::queues::{Bench, run_on_each};
 use crate::share::share_of;
 
@@ -78,6 +78,6 @@ fn first_posts(bench: &Bench, qps: &[Qp]) -> [u64; 3] {
     let mut post = |qp: &Qp| assert_eq!(write.try_post(qp.raw()), 0);
     post(&qps[0]);
     let before = faults();
-    let elapsed = time(|| qps[1..].iter().for_each(post)).1.as_nanos() as u64;
+    let elapsed = nanoseconds(|| qps[1..].iter().for_each(post));
     [qps.len() as u64 - 1, elapsed, faults() - before]
 }

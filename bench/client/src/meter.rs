@@ -29,6 +29,11 @@ pub fn time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     (work(), start.elapsed())
 }
 
+/// How long `work` takes.
+pub fn nanoseconds(work: impl FnOnce()) -> u64 {
+    time(work).1.as_nanos() as u64
+}
+
 /// The objects that a row calls. Whoever makes this keeps them alive.
 pub struct Targets {
     /// One QP for every call, or the QP of each call.

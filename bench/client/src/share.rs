@@ -8,7 +8,7 @@ use std::ffi::c_long;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::meter::time;
+use crate::meter::{nanoseconds, time};
 
 /// The nanoseconds in the simulated kernel, and in `madvise`.
 static WAITED: AtomicU64 = AtomicU64::new(0);
@@ -35,10 +35,6 @@ macro_rules! interpose {
             result
         }
     };
-}
-
-fn nanoseconds(call: impl FnOnce()) -> u64 {
-    time(call).1.as_nanos() as u64
 }
 
 interpose!(madvise(start, length, advice), |call| ADVISED

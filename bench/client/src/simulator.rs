@@ -6,15 +6,11 @@ use hns_verbs::sys::{
 };
 use hns_verbs::{Op, Path, Qp, QpSpec, Rig, State, Wr, eventually};
 
-use crate::meter;
+use crate::meter::nanoseconds;
 use crate::program::{LEAST_DEPTH, Program};
 
 /// How many operations are timed, whatever the number of other objects.
 const TIMED: usize = 30;
-
-fn time(work: impl FnOnce()) -> u64 {
-    meter::time(work).1.as_nanos() as u64
-}
 
 /// Returns the operations of `work` beside so many `others`, and their nanoseconds.
 pub fn cost(rig: &Rig, work: &str, others: usize) -> [u64; 2] {
@@ -29,14 +25,14 @@ pub fn cost(rig: &Rig, work: &str, others: usize) -> [u64; 2] {
                     .for_each(|qp| qp.post_send(&send).expect("ibv_post_send"))
             };
             post(&qps[..others]);
-            time(|| post(&qps[others..]))
+            nanoseconds(|| post(&qps[others..]))
         }
         // A QP with an SRQ gets an event when it fails.
         "events" => {
             let mut qps = connected(others + TIMED);
             qps.iter().for_each(|qp| qp.force(State::ERR));
             eventually("the events", || rig.context.has_event().then_some(()));
-            time(|| qps.truncate(others))
+            nanoseconds(|| qps.truncate(others))
         }
         "ids" => destroy_ids(others),
         _ => panic!("unknown work: {work}"),
@@ -72,7 +68,7 @@ fn destroy_ids(others: usize) -> u64 {
             ids.iter()
                 .for_each(|&id| assert_eq!(rdma_destroy_id(id), 0))
         };
-        let elapsed = time(|| destroy(&ids[..TIMED]));
+        let elapsed = nanoseconds(|| destroy(&ids[..TIMED]));
         destroy(&ids[TIMED..]);
         rdma_destroy_event_channel(channel);
         elapsed
@@ -89,7 +85,7 @@ pub fn rate(rig: &Rig, bytes: usize) -> [u64; 2] {
         mr.fill(0, bytes, 1),
         [Wr::new(0, Op::Write(mr.at(bytes)), [mr.sge(0, bytes)])],
     );
-    let elapsed = time(|| {
+    let elapsed = nanoseconds(|| {
         for _ in 0..WRITES {
             qp.post_send(&write).expect("ibv_post_send");
             cq.succeeds(0);
